@@ -1,0 +1,95 @@
+"""Record exactly which tokens an LLM server sampled, and say when the record cannot be trusted.
+
+A map of the concepts:
+
+    Capture    Takes one response body's bytes and gives its Record. No I/O.
+    Record     One call: its status, prompt ids, Choices and Findings.
+    Choice     One sampled sequence: ids, logprobs and weight versions, with a verdict on them.
+    Finding    Something that is wrong, with a stable code and a remedy.
+
+    tap            A Capture around a live stream, which passes through untouched.
+    attach         A tap on every generation call of an HTTP or SDK client.
+    TapMiddleware  A tap on every generation call that an ASGI app serves.
+    replay         A Capture for each response in a saved log.
+
+    Ledger     Stores records, behind a Sink. `read` gives them back.
+    Rollout    The calls of one episode. Its Links say which call continues which, and its
+               Samples are the token sequences to train on.
+
+`streamtap.stages` has the parts that a Capture is made of, and `streamtap.testing` a stub engine.
+Every other module is private.
+"""
+
+from typing import TYPE_CHECKING
+
+from ._capture import Capture
+from ._errors import Error
+from ._labels import labels
+from ._lazy import lazy_exports
+from ._record import (
+    Alternative,
+    Choice,
+    Extra,
+    Finding,
+    Record,
+    RoutedExperts,
+    ServerError,
+    ToolCall,
+    Usage,
+    WeightSpan,
+)
+
+if TYPE_CHECKING:
+    from ._bulk import audit, export
+    from ._engines import with_token_flags
+    from ._ledger import Ledger, Sink, read
+    from ._live import TapMiddleware, attach, tap
+    from ._logs import replay
+    from ._rollouts import Link, Rollout, Sample, rollouts
+else:
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            **dict.fromkeys(["audit", "export"], "._bulk"),
+            **dict.fromkeys(["with_token_flags"], "._engines"),
+            **dict.fromkeys(["Ledger", "Sink", "read"], "._ledger"),
+            **dict.fromkeys(["TapMiddleware", "attach", "tap"], "._live"),
+            **dict.fromkeys(["replay"], "._logs"),
+            **dict.fromkeys(["Link", "Rollout", "Sample", "rollouts"], "._rollouts"),
+            "testing": ".testing",
+        },
+    )
+
+__all__ = [
+    "Alternative",
+    "Capture",
+    "Choice",
+    "Error",
+    "Extra",
+    "Finding",
+    "Ledger",
+    "Link",
+    "Record",
+    "Rollout",
+    "RoutedExperts",
+    "Sample",
+    "ServerError",
+    "Sink",
+    "TapMiddleware",
+    "ToolCall",
+    "Usage",
+    "WeightSpan",
+    "attach",
+    "audit",
+    "export",
+    "labels",
+    "read",
+    "replay",
+    "rollouts",
+    "tap",
+    "with_token_flags",
+]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "stages", "testing"]

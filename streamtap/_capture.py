@@ -1,0 +1,133 @@
+"""Drives the first four stages over one response body, with no I/O."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from ._deltas import Delta, Event, Fault
+from ._errors import CaptureError, UsageError
+from ._findings import CAPTURE_FAULT
+from ._record import Record
+from .stages._body import BodyParser
+from .stages._detector import DialectDetector
+from .stages._merger import DeltaMerger
+from .stages._reconciler import TokenReconciler
+
+
+class Capture:
+    """Records one call: `feed` it the response body, cut anywhere, then `close` it.
+
+    Nothing in the body can make it raise. A fault in streamtap itself becomes a finding, or with
+    `strict=True` an `Error`.
+
+    Args:
+        request: The request body. It gives the sampling settings, and the digests that link calls.
+        labels: Strings to store with the record, over those of `streamtap.labels`.
+        dialect: Read the body as this dialect instead of detecting it.
+        http_status: The response's status; from 300 up, the record's status is `error`.
+    """
+
+    def __init__(
+        self,
+        *,
+        request: Mapping[str, Any] | bytes | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        dialect: str | None = None,
+        http_status: int | None = None,
+        strict: bool = False,
+    ) -> None:
+        self._parser = BodyParser()
+        self._detector = DialectDetector(dialect=dialect)
+        self._merger = DeltaMerger()
+        self._reconciler = TokenReconciler(request=request, labels=labels, http_status=http_status)
+        self._strict = strict
+        self._record: Record | None = None
+        self._reading = True
+        self._fault: Fault | None = None
+
+    @property
+    def record(self) -> Record | None:
+        """The record, once the terminal event has come or the capture is closed."""
+        return self._record
+
+    def feed(self, chunk: bytes | bytearray | memoryview) -> None:
+        """Take the next bytes of the body. Those after the terminal event are ignored."""
+        if type(chunk) is not bytes:
+            chunk = _as_bytes(chunk)
+        if self._reading:
+            try:
+                self._read(self._parser.feed(chunk))
+            except Exception as error:
+                self._fail(error)
+
+    def close(self) -> Record:
+        """The body has ended, properly or not. Closing again returns the same record."""
+        if self._reading:
+            try:
+                self._read(self._parser.close())
+                self._merge(self._detector.close())
+            except Exception as error:
+                self._fail(error)
+        self._reading = False
+        if self._record is None:
+            self._record = self._seal()
+        return self._record
+
+    def _read(self, events: list[Event]) -> None:
+        for event in events:
+            for delta in self._detector.feed(event):
+                if replies := self._merger.feed(delta):
+                    self._reading = False
+                    (self._record,) = self._reconciler.feed(replies[0])
+                    return
+
+    def _merge(self, deltas: Iterable[Delta]) -> None:
+        for delta in deltas:
+            for reply in self._merger.feed(delta):
+                self._reading = False
+                (self._record,) = self._reconciler.feed(reply)
+
+    def _seal(self) -> Record:
+        try:
+            for reply in self._merger.close():
+                return self._reconciler.feed(reply)[0]
+        except Exception as error:
+            self._fail(error)
+        findings = (self._fault.finding,) if self._fault else ()
+        return replace(self._begin_mark, findings=findings, ended_at=time.time())
+
+    def _fail(self, error: Exception) -> None:
+        """Stay failed: a stage that raised may have lost a token, so nothing more is read."""
+        self._reading = False
+        first = self._fault is None
+        self._fault = CAPTURE_FAULT.fault(f"streamtap failed with {error!r:.200}")
+        self._merger.feed(self._fault)
+        if self._strict:
+            raise CaptureError(self._fault.finding.message) from error
+        if first:
+            import logging  # here, as it would add a fifth to the time of `import streamtap`
+
+            logging.getLogger("streamtap").error("Capture stopped recording", exc_info=error)
+
+    # For the rest of the package:
+
+    @property
+    def _begin_mark(self) -> Record:
+        """The record that stands for this call until it ends."""
+        return self._reconciler._begun
+
+    def _add_fault(self, fault: Fault) -> None:
+        """Report what only the carrier of the bytes can know, such as a broken connection."""
+        self._merger.feed(fault)
+
+    def _set_http_status(self, http_status: int) -> None:
+        """For a capture that began before the response did."""
+        self._reconciler._begun = replace(self._begin_mark, http_status=http_status)
+
+
+def _as_bytes(chunk: object) -> bytes:
+    if isinstance(chunk, bytes | bytearray | memoryview):
+        return bytes(chunk)
+    raise UsageError(f"Capture takes the body's bytes, not {type(chunk).__name__}")

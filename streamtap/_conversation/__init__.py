@@ -1,0 +1,1 @@
+"""Digests of what was asked and answered, the same in every dialect."""

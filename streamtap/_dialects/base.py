@@ -1,0 +1,40 @@
+"""What a dialect is, and the checked wire types that all of them use."""
+
+from abc import ABC, abstractmethod
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta
+
+from .._deltas import Delta, Event, Snapshot
+from .._limits import MAX_CHOICES, MAX_COUNT
+
+Index = Annotated[int, Meta(ge=0, lt=MAX_CHOICES)]
+Size = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
+
+
+class Dialect(ABC):
+    """Turns one stream's wire events into neutral deltas.
+
+    Within an event, a choice's steps come first, then its finish reason, then its count: the
+    merger takes a count as final only if the choice has finished.
+    """
+
+    name: ClassVar[str]
+
+    @staticmethod
+    @abstractmethod
+    def recognises(payload: dict[str, Any]) -> bool:
+        """Whether this payload, from anywhere in a stream, can only be of this dialect."""
+
+    @abstractmethod
+    def read(self, event: Event) -> list[Delta]:
+        """Return the event's deltas, or raise `Unreadable`."""
+
+    def close(self) -> list[Delta]:
+        """Return whatever is still held when the body ends."""
+        return []
+
+
+def identity(**fields: object) -> list[Delta]:
+    """Snapshots of fields such as `model`. Servers leave them blank or mistype them at no cost."""
+    return [Snapshot(name, value) for name, value in fields.items() if value and type(value) is str]

@@ -1,0 +1,83 @@
+"""Leniency, kept beside the strict parser: the forms that response bodies really take."""
+
+from .._deltas import NOISE_EVENT, Event
+from ._json_body import JSONArrayParser, JSONLinesParser
+from ._sse import BOM, SSEParser
+
+_PREVIEW_BYTES = 80
+
+
+class BodyParser:
+    """Turns any response body into events: an event stream, NDJSON, a JSON object or an array.
+
+    Unlike `SSEParser`, it keeps a last event that has no blank line after it.
+    """
+
+    def __init__(self) -> None:
+        self._parser: SSEParser | JSONLinesParser | JSONArrayParser | None = None
+        self._start = b""
+        self._quiet = True  # no event so far
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        if self._quiet or self._parser is None:
+            return self._feed_opening(chunk)
+        return self._parser.feed(chunk)
+
+    def close(self) -> list[Event]:
+        events = self._parser.close() if self._parser else []
+        if self._quiet and not events and self._start:
+            events = [Event(self._start, NOISE_EVENT)]
+        self._parser, self._start = None, b""
+        return events
+
+    def _feed_opening(self, chunk: bytes) -> list[Event]:
+        if self._parser is None:
+            chunk = (self._start + chunk).lstrip()
+            if len(chunk) < len(BOM) and BOM.startswith(chunk):
+                self._start = chunk
+                return []
+            self._start = b""
+            chunk = chunk.removeprefix(BOM).lstrip()
+            if not chunk:
+                return []
+            self._parser = _parser_for(chunk)
+        self._start += chunk[: _PREVIEW_BYTES - len(self._start)]
+        events = self._parser.feed(chunk)
+        self._quiet = not events
+        return events
+
+
+def _parser_for(opening: bytes) -> SSEParser | JSONLinesParser | JSONArrayParser:
+    if opening.startswith(b"{"):
+        return JSONLinesParser()
+    if opening.startswith(b"["):
+        return JSONArrayParser()
+    return _LenientSSEParser()
+
+
+class _LenientSSEParser(SSEParser):
+    """Also surfaces what the standard ignores but a server meant, or damage left behind."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stray = bytearray()
+        self._comment = b""
+
+    def close(self) -> list[Event]:
+        return self.feed(b"\n\n")
+
+    def _read_other(self, line: bytes) -> None:
+        if line.startswith(b":"):
+            self._comment = line[1:]
+        elif self._stray or b"{" in line:
+            # JSON outside a data field: Gemini's errors, or an event whose `data:` was damaged.
+            self._stray += line + b"\n"
+
+    def _dispatch(self, events: list[Event]) -> None:
+        if self._name == "error" and not self._data:
+            self._data.append(self._comment)  # older Dynamo puts the reason in a comment
+        super()._dispatch(events)
+        if self._stray:
+            events.append(Event(bytes(self._stray)))
+            self._stray.clear()
+        self._comment = b""

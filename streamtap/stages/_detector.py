@@ -1,0 +1,121 @@
+"""Finds a stream's dialect and hands its events to it.
+
+Events are held until one of them shows the dialect, then replayed to it, so detection does not
+depend on the opening event. What all dialects share is handled here: `[DONE]`, events named
+`error`, keep-alives, and events that cannot be read.
+"""
+
+from .._deltas import NOISE_EVENT, OVERSIZED_EVENT, Delta, End, Event, Fault, Snapshot
+from .._dialects import dialect_named, recognise
+from .._dialects.base import Dialect
+from .._dialects.errors import error_in, server_error
+from .._findings import DIALECT_UNKNOWN, EVENT_UNREADABLE
+from .._json import Unreadable, loads
+from .._limits import MAX_EVENT_BYTES, MAX_HELD_EVENTS
+
+_KEEP_ALIVES = frozenset({"ping", "keepalive", "keep-alive", "heartbeat"})
+_NOT_PAYLOADS = _KEEP_ALIVES | {"error", OVERSIZED_EVENT, NOISE_EVENT}
+
+
+class DialectDetector:
+    """Turns events into neutral deltas. `dialect` names the dialect instead of detecting it."""
+
+    def __init__(self, *, dialect: str | None = None) -> None:
+        self._chosen = None if dialect is None else dialect_named(dialect)
+        self._dialect: Dialect | None = None
+        self._held: list[Event] = []
+        self._held_bytes = 0
+        self._empty = True
+
+    def feed(self, event: Event) -> list[Delta]:
+        if self._dialect is None:
+            return self._detect(event)
+        if event.event in _NOT_PAYLOADS:
+            return _read_without_dialect(event)
+        try:
+            return self._dialect.read(event)
+        except Unreadable as reason:
+            return _read_unparsed(event, reason)
+
+    def close(self) -> list[Delta]:
+        if self._dialect is not None:
+            return self._dialect.close()
+        if not self._empty:
+            return self._give_up()
+        named = [Snapshot("dialect", self._chosen.name)] if self._chosen else []
+        return [*named, DIALECT_UNKNOWN.fault("The body is empty")]
+
+    def _detect(self, event: Event) -> list[Delta]:
+        self._empty = False
+        self._held.append(event)
+        self._held_bytes += len(event.data)
+        if found := self._chosen or _dialect_of(event):
+            self._dialect = found()
+            deltas = [delta for held in self._release() for delta in self.feed(held)]
+            return [Snapshot("dialect", found.name), *deltas]
+        full = len(self._held) > MAX_HELD_EVENTS or self._held_bytes > MAX_EVENT_BYTES
+        return self._give_up() if full or _is_done(event) else []
+
+    def _give_up(self) -> list[Delta]:
+        return [delta for held in self._release() for delta in _read_without_dialect(held)]
+
+    def _release(self) -> list[Event]:
+        held, self._held, self._held_bytes = self._held, [], 0
+        return held
+
+
+def _dialect_of(event: Event) -> type[Dialect] | None:
+    try:
+        payload = loads(event.data)
+    except Unreadable:
+        return None
+    return recognise(payload) if isinstance(payload, dict) else None
+
+
+def _read_without_dialect(event: Event) -> list[Delta]:
+    if event.event in _KEEP_ALIVES:
+        return []
+    if event.event == OVERSIZED_EVENT:
+        return [EVENT_UNREADABLE.fault(f"An event is larger than {MAX_EVENT_BYTES >> 20} MiB")]
+    if event.event == NOISE_EVENT:
+        return [_noise(event)]
+    try:
+        payload = loads(event.data)
+    except Unreadable as reason:
+        if event.event != "error":
+            return _read_unparsed(event, reason)
+        payload = event.data.decode(errors="replace").strip()
+    error = error_in(payload)
+    if error is None and event.event == "error":
+        error = server_error(payload)
+    if error is not None:
+        return [Snapshot("error", error)]
+    return [DIALECT_UNKNOWN.fault(f"No known dialect has a payload like {_preview(event)}")]
+
+
+def _read_unparsed(event: Event, reason: Unreadable) -> list[Delta]:
+    if _is_done(event):
+        return [End()]
+    if not event.data.strip():
+        return []
+    return [EVENT_UNREADABLE.fault(f"The event {_preview(event)} is unreadable, because {reason}")]
+
+
+def _noise(event: Event) -> Fault:
+    if event.data.startswith(b"<"):
+        what = "is an HTML or XML page"
+    elif event.data.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd")):  # gzip, zstd
+        what = "is still compressed"
+    else:
+        what = "holds no event and no JSON"
+    return DIALECT_UNKNOWN.fault(f"The body {what}: {_preview(event)}")
+
+
+def _is_done(event: Event) -> bool:
+    return event.data.strip() == b"[DONE]"
+
+
+def _preview(event: Event) -> str:
+    """The start of an event, with control characters escaped."""
+    text = event.data[:60].decode(errors="replace")
+    return repr(text + "..." if len(event.data) > 60 else text)

@@ -1,0 +1,132 @@
+"""One choice while it is being merged."""
+
+from array import array
+from collections.abc import Callable
+from math import nan
+from typing import Any
+
+from .._deltas import Count, Fault, Step, TokenLogprob, ToolCallStep
+from .._findings import ARGUMENTS_CUMULATIVE
+from .._record import Extra, ToolCall
+from ._merge_rules import are_cumulative, merge_counts, whole_characters
+from ._reply import NO_ID, ReplyChoice, Tally, TokenEvidence
+
+
+class _DraftCall:
+    __slots__ = ("fragments", "id", "name")
+
+    def __init__(self) -> None:
+        self.id = ""
+        self.name = bytearray()
+        self.fragments: list[str] = []
+
+
+class DraftChoice:
+    __slots__ = ("_calls", "_extras", "_reasoning", "_received", "_text", "_tokens", "snapshots")
+
+    def __init__(self) -> None:
+        # As UTF-8, because a list of small strings costs about 60 bytes a token.
+        self._text = bytearray()
+        self._reasoning = bytearray()
+        self._calls: dict[int, _DraftCall] = {}
+        self._extras: list[Extra] = []
+        self._tokens = TokenEvidence()
+        self._received = 0  # ids that had come by the last count
+        self.snapshots: dict[str, Any] = {}
+
+    @property
+    def finished(self) -> bool:
+        return "finish_reason" in self.snapshots
+
+    def add_step(self, step: Step) -> None:
+        if step.text:
+            self._text += step.text.encode("utf-8", "surrogatepass")
+        if step.reasoning:
+            self._reasoning += step.reasoning.encode("utf-8", "surrogatepass")
+        tokens = self._tokens
+        unpaired = 0
+        if (ids := step.token_ids) is not None:
+            if tokens.ids is None:
+                tokens.ids = array("i")
+            tokens.ids.fromlist(ids)
+            unpaired = len(ids)
+        if (entries := step.logprobs) is not None:
+            if (logprobs := tokens.logprobs) is None:
+                logprobs = tokens.logprobs = array("d")
+            for entry in entries:
+                if entry.id is not None or entry.top_logprobs:
+                    self._add_details(entry, len(logprobs))
+                logprobs.append(nan if entry.logprob is None else entry.logprob)
+                tokens.tokens.append(entry.token or "")
+                unpaired -= 1
+        if unpaired:
+            tokens.out_of_step = True
+
+    def _add_details(self, entry: TokenLogprob, position: int) -> None:
+        """Most streams have neither of these, so earlier positions are only padded on need."""
+        if entry.id is not None:
+            ids = self._tokens.logprob_ids
+            ids.fromlist([NO_ID] * (position - len(ids)) + [entry.id])
+        if entry.top_logprobs:
+            top = self._tokens.top_logprobs
+            top += [()] * (position - len(top))
+            top.append(entry.top_logprobs)
+
+    def add_tool_call(self, step: ToolCallStep) -> None:
+        if (call := self._calls.get(step.slot)) is None:
+            call = self._calls[step.slot] = _DraftCall()
+        call.id = call.id or step.id
+        if step.name:
+            call.name += step.name.encode("utf-8", "surrogatepass")
+        if step.arguments:
+            call.fragments.append(step.arguments)
+
+    def add_extra(self, extra: Extra) -> None:
+        if extra.kind != "refusal":
+            self._extras.append(extra)
+        elif self._extras and self._extras[-1].kind == "refusal":
+            self._extras[-1].data.append(extra.data)
+        else:
+            self._extras.append(Extra("refusal", [extra.data]))
+
+    def add_count(self, count: Count) -> None:
+        tokens = self._tokens
+        if count.completion_tokens:
+            counted_before = (tokens.count and tokens.count.completion_tokens) or 0
+            received = max(len(tokens.ids or ()), len(tokens.logprob_ids))
+            in_step = count.completion_tokens - counted_before == received - self._received
+            if not in_step:
+                tally = Tally(counted_before, count.completion_tokens, self._received, received)
+                tokens.tallies.append(tally)
+            self._received = received
+        tokens.count = merge_counts(tokens.count, count, final=count.final or self.finished)
+
+    def merged(self, index: int, report: Callable[[Fault], None]) -> ReplyChoice:
+        calls = []
+        for _, call in sorted(self._calls.items()):
+            name, fragments = _decoded(call.name), call.fragments
+            if are_cumulative(fragments):
+                what = f"Each fragment of the arguments to {name!r} repeats the one before"
+                report(ARGUMENTS_CUMULATIVE.fault(what, index))
+                fragments = fragments[-1:]
+            calls.append(ToolCall(call.id, name, whole_characters("".join(fragments))))
+        extras = tuple(
+            Extra("refusal", whole_characters("".join(extra.data)))
+            if extra.kind == "refusal"
+            else extra
+            for extra in self._extras
+        )
+        return ReplyChoice(
+            index,
+            _decoded(self._text),
+            _decoded(self._reasoning),
+            tuple(calls),
+            extras,
+            self.snapshots.get("finish_reason"),
+            self._tokens,
+            self.snapshots,
+        )
+
+
+def _decoded(text: bytearray) -> str:
+    return whole_characters(text.decode("utf-8", "surrogatepass"))

@@ -1,0 +1,75 @@
+"""One declared merge rule for each field. No rule looks at a value's type to decide."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, Final
+
+from .._deltas import Count
+from .._json import is_json
+
+DISPUTED: Final = object()
+"""Stands for a value that the server sent in two different forms."""
+
+Rule = Callable[[Any, Any], Any]
+
+
+def keep_first(old: Any, new: Any) -> Any:
+    return old
+
+
+def keep_last(old: Any, new: Any) -> Any:
+    return new
+
+
+def must_agree(old: Any, new: Any) -> Any:
+    return old if old == new else DISPUTED
+
+
+def keep_all(old: Any, new: Any) -> Any:
+    """For sources of ids, which the reconciler compares. The value is a list of distinct ones."""
+    return old if new[0] in old else [*old[:3], *new]
+
+
+SNAPSHOT_RULES: Final[dict[str, Rule]] = {
+    "dialect": keep_first,
+    "engine": keep_first,
+    "model": keep_first,
+    "response_id": keep_first,
+    "error": keep_first,  # later errors are usually its consequences
+    "finish_reason": keep_last,
+    "token_ids": keep_all,
+    "logprobs": keep_last,
+    "prompt_token_ids": must_agree,
+    "prompt_logprobs": keep_last,
+    "weight_versions": must_agree,
+    "routed_experts": keep_last,
+    # Two hints on how to read the logprobs, which are not fields of the record:
+    "may_echo_prompt": keep_first,
+    "zero_means_unknown": keep_first,
+}
+
+
+def merge_counts(old: Count | None, new: Count, *, final: bool) -> Count:
+    """The later number replaces the earlier; a number that `new` leaves out stays."""
+    old = old or Count(new.choice)
+    prompt = old.prompt_tokens if new.prompt_tokens is None else new.prompt_tokens
+    if new.completion_tokens is None:
+        return Count(new.choice, old.completion_tokens, prompt, old.final)
+    return Count(new.choice, new.completion_tokens, prompt, final)
+
+
+def are_cumulative(fragments: list[str]) -> bool:
+    """Whether a server resent a call's arguments from the start in each fragment."""
+    return (
+        len(fragments) > 1
+        and all(later.startswith(earlier) for earlier, later in pairwise(fragments))
+        and is_json(fragments[-1])
+        and not is_json("".join(fragments))
+    )
+
+
+def whole_characters(text: str) -> str:
+    """Rejoin surrogate pairs whose halves came in different events. A lone half stays."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")

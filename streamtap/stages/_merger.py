@@ -1,0 +1,120 @@
+"""Folds deltas into one reply.
+
+Invariants:
+- It knows no dialect. A delta's type, and a snapshot's field, choose the merge rule.
+- It never drops, reorders or adds a token, and never mixes two sources of ids: judging them is
+  the reconciler's job.
+- A fault is never forgotten.
+- It yields exactly one reply: at `End`, or else at `close`.
+"""
+
+import time
+from collections import defaultdict
+from typing import Any
+
+from msgspec.structs import replace
+
+from .._deltas import Count, Delta, End, ExtraStep, Fault, Snapshot, Step, ToolCallStep
+from .._errors import UsageError
+from .._findings import VALUES_DISAGREE
+from ._draft import DraftChoice
+from ._fault_log import FaultLog
+from ._merge_rules import DISPUTED, SNAPSHOT_RULES, merge_counts
+from ._reply import Reply
+
+
+class DeltaMerger:
+    """Turns a stream's deltas into one `Reply`."""
+
+    def __init__(self) -> None:
+        self._choices: defaultdict[int, DraftChoice] = defaultdict(DraftChoice)
+        self._snapshots: dict[str, Any] = {}
+        self._total: Count | None = None
+        self._faults = FaultLog()
+        self._first_token_at: float | None = None
+        self._flowing = False  # after the first token and before the end
+        self._done = False
+
+    def feed(self, delta: Delta) -> list[Reply]:
+        if self._flowing and type(delta) is Step:
+            self._choices[delta.choice].add_step(delta)
+            return []
+        if self._done:
+            return []
+        match delta:
+            case ToolCallStep():
+                self._note_output()
+                self._choices[delta.choice].add_tool_call(delta)
+            case Count():
+                self._add_count(delta)
+            case Step():
+                if delta.text or delta.reasoning or delta.token_ids or delta.logprobs:
+                    self._note_output()
+                self._choices[delta.choice].add_step(delta)
+            case ExtraStep():
+                self._choices[delta.choice].add_extra(delta.extra)
+            case Snapshot():
+                self._add_snapshot(delta)
+            case Fault():
+                self._faults.add(delta)
+            case End():
+                return [self._reply(ended=True)]
+            case _:
+                raise UsageError(f"DeltaMerger takes deltas, not {type(delta).__name__}")
+        return []
+
+    def close(self) -> list[Reply]:
+        return [] if self._done else [self._reply(ended=False)]
+
+    def _note_output(self) -> None:
+        if not self._flowing:
+            self._flowing = True
+            self._first_token_at = time.time()
+
+    def _add_count(self, count: Count) -> None:
+        if count.choice is not None:
+            self._choices[count.choice].add_count(count)
+            return
+        # A total that comes more than once is a running one, whatever it says of itself.
+        only_total = self._total is None or not self._total.completion_tokens
+        finished = bool(self._choices) and all(c.finished for c in self._choices.values())
+        final = finished or (count.final and only_total)
+        self._total = merge_counts(self._total, count, final=final)
+
+    def _add_snapshot(self, snapshot: Snapshot) -> None:
+        field, choice = snapshot.field, snapshot.choice
+        if field not in SNAPSHOT_RULES:
+            raise UsageError(f"{field!r} is not one of the fields {', '.join(SNAPSHOT_RULES)}")
+        values = self._snapshots if choice is None else self._choices[choice].snapshots
+        value = [snapshot.value] if field == "token_ids" else snapshot.value
+        if field in values:
+            values[field] = SNAPSHOT_RULES[field](values[field], value)
+            return
+        values[field] = value
+        if field == "finish_reason" and self._total is not None:
+            self._total = replace(self._total, final=False)  # it came before this finish
+
+    def _reply(self, *, ended: bool) -> Reply:
+        self._done, self._flowing = True, False
+        self._drop_disputed(self._snapshots, None)
+        choices = []
+        for index, draft in sorted(self._choices.items()):
+            self._drop_disputed(draft.snapshots, index)
+            choices.append(draft.merged(index, self._faults.add))
+        self._choices.clear()
+        return Reply(
+            self._snapshots.get("dialect"),
+            tuple(choices),
+            ended,
+            self._snapshots,
+            self._total,
+            self._faults.faults(),
+            self._first_token_at,
+        )
+
+    def _drop_disputed(self, values: dict[str, Any], choice: int | None) -> None:
+        for field, value in values.items():
+            if value is DISPUTED:
+                values[field] = None
+                what = f"The server sent two different values for {field}"
+                self._faults.add(VALUES_DISAGREE.fault(what, choice))

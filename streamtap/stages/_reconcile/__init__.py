@@ -1,0 +1,1 @@
+"""The checks that `TokenReconciler` runs, one concern to a module."""

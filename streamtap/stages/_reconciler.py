@@ -1,0 +1,105 @@
+"""Checks a merged reply against itself, and writes the record.
+
+Invariants:
+- It knows no dialect, and has no tokenizer: text is never evidence for an id.
+- Sources of ids are compared, never joined. The ids in a record are one source's, unchanged.
+- A choice is `exact` only if a final count covers it and no fault stands against it. Every check
+  speaks through faults, so each lesser verdict comes with the finding that caused it.
+"""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from .._call import begin_call
+from .._conversation.fingerprint import fingerprint
+from .._deltas import Fault
+from .._errors import UsageError
+from .._findings import CHOICE_MISSING, SERVER_ERROR, STREAM_TRUNCATED
+from .._record import Record, ServerError, Status, Usage
+from .._request import Request
+from ._reconcile.choices import ChoiceJudge
+from ._reconcile.prompts import Prompts
+from ._reply import Reply
+
+
+class TokenReconciler:
+    """Turns a `Reply` into a `Record`. The arguments are those of `Capture`."""
+
+    def __init__(
+        self,
+        *,
+        request: Mapping[str, Any] | bytes | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        http_status: int | None = None,
+    ) -> None:
+        self._request = Request(request)
+        self._begun = begin_call(labels, self._request, http_status)
+
+    def feed(self, reply: Reply) -> list[Record]:
+        if not isinstance(reply, Reply):
+            raise UsageError(f"TokenReconciler takes a Reply, not {type(reply).__name__}")
+        error = self._error(reply)
+        status = "error" if error else self._status(reply)
+        prompts = Prompts(reply, self._request)
+        faults = [*self._request.faults, *self._ending_faults(reply, status, error), *reply._faults]
+        choices, all_faults = ChoiceJudge(reply, prompts, faults).judge()
+        record = replace(
+            self._begun,
+            dialect=reply.dialect,
+            status=status,
+            choices=choices,
+            findings=tuple(fault.finding for fault in all_faults),
+            prompt_token_ids=prompts.shared_ids(),
+            usage=_usage(reply, prompts),
+            model=reply._snapshots.get("model", self._begun.model),
+            response_id=reply._snapshots.get("response_id"),
+            engine=reply._snapshots.get("engine"),
+            error=error,
+            conversation=fingerprint(self._request.body, choices),
+            first_token_at=reply._first_token_at,
+            ended_at=time.time(),
+        )
+        return [record]
+
+    def close(self) -> list[Record]:
+        return []
+
+    def _error(self, reply: Reply) -> ServerError | None:
+        error: ServerError | None = reply._snapshots.get("error")
+        http_status = self._begun.http_status
+        if error is None and http_status is not None and http_status >= 300:
+            return ServerError(f"HTTP status {http_status}", code=str(http_status))
+        return error
+
+    def _status(self, reply: Reply) -> Status:
+        finished = all(choice.finish_reason is not None for choice in reply.choices)
+        all_finished = reply.choices and finished and len(reply.choices) >= self._expected(reply)
+        return "complete" if reply.ended or all_finished else "truncated"
+
+    def _expected(self, reply: Reply) -> int:
+        """How many choices there should be, as far as the request and the indexes show."""
+        highest = reply.choices[-1].index if reply.choices else 0
+        return max(self._request.prompts * self._request.samples, highest + 1)
+
+    def _ending_faults(
+        self, reply: Reply, status: Status, error: ServerError | None
+    ) -> Iterator[Fault]:
+        if error is not None:
+            yield SERVER_ERROR.fault(f"The server reported an error: {error.message[:300]!r}")
+        elif status == "truncated":
+            yield STREAM_TRUNCATED.fault("The stream stopped before the reply was finished")
+        elif 0 < len(reply.choices) < (expected := self._expected(reply)):
+            yield CHOICE_MISSING.fault(f"Only {len(reply.choices)} of {expected} choices came")
+
+
+def _usage(reply: Reply, prompts: Prompts) -> Usage | None:
+    completion = reply._total and reply._total.completion_tokens
+    if completion is None:
+        own = [c._tokens.count and c._tokens.count.completion_tokens for c in reply.choices]
+        sent = [count for count in own if count is not None]
+        completion = sum(sent) if sent else None
+    prompt = prompts.count()
+    return None if prompt is None and completion is None else Usage(prompt, completion)

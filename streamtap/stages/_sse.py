@@ -1,0 +1,124 @@
+"""Server-sent events, parsed as the WHATWG standard says (HTML, section 9.2.6).
+
+Each byte is scanned in the call that brings it and never again, and at most one event is held.
+"""
+
+from .._deltas import OVERSIZED_EVENT, Event
+from .._limits import MAX_EVENT_BYTES
+
+BOM = b"\xef\xbb\xbf"
+# As integers, because `13 in chunk` is several times faster than `b"\r" in chunk`.
+LF, CR = 10, 13
+
+
+class SSEParser:
+    """Turns bytes, cut anywhere, into events.
+
+    An event over 64 MiB is replaced by an empty one named `streamtap.oversized`.
+    """
+
+    def __init__(self) -> None:
+        self._start: bytes | None = b""  # the first bytes, while they could still be a BOM
+        self._after_cr = False
+        self._idle = False  # between events, with nothing held
+        self._line = bytearray()
+        self._data: list[bytes] = []
+        self._size = 0
+        self._name = ""
+        self._id = ""
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        # A live read is nearly always one whole event of one line.
+        if (
+            self._idle
+            and chunk[:6] == b"data: "
+            and chunk.find(LF) == len(chunk) - 2 < MAX_EVENT_BYTES
+            and chunk[-1] == LF
+            and CR not in chunk
+        ):
+            return [Event(chunk[6:-2], "message", self._id)]
+        events = self._read_blocks(self._normalise(chunk))
+        self._idle = not (self._size or self._after_cr) and self._start is None
+        return events
+
+    def close(self) -> list[Event]:
+        """The standard discards an event that the stream ends in."""
+        return []
+
+    def _normalise(self, chunk: bytes) -> bytes:
+        """Drop a leading BOM, and make every line end LF."""
+        if self._start is not None:
+            chunk = self._start + chunk
+            if len(chunk) < len(BOM) and BOM.startswith(chunk):
+                self._start = chunk
+                return b""
+            self._start = None
+            chunk = chunk.removeprefix(BOM)
+        if not chunk:
+            return chunk
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        return chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if CR in chunk else chunk
+
+    def _read_blocks(self, text: bytes) -> list[Event]:
+        events: list[Event] = []
+        *blocks, rest = text.split(b"\n\n")
+        plain_allowed = len(text) <= MAX_EVENT_BYTES
+        for block in blocks:
+            if block[:6] == b"data: " and LF not in block and not self._size and plain_allowed:
+                events.append(Event(block[6:], "message", self._id))
+            else:
+                self._read_lines(block + b"\n\n", events)
+        if rest:
+            self._read_lines(rest, events)
+        return events
+
+    def _read_lines(self, text: bytes, events: list[Event]) -> None:
+        *lines, unfinished = text.split(b"\n")
+        for line in lines:
+            if self._line:
+                self._hold(line)
+                whole = bytes(self._line)
+                self._line.clear()
+                self._read_field(whole)
+            elif line:
+                self._size += len(line)
+                self._read_field(line)
+            else:
+                self._dispatch(events)
+        self._hold(unfinished)
+
+    def _hold(self, piece: bytes) -> None:
+        self._size += len(piece)
+        if self._size <= MAX_EVENT_BYTES:
+            self._line += piece
+        elif piece:
+            self._line[:] = b":"  # all that matters now is that the line is not blank
+
+    def _read_field(self, line: bytes) -> None:
+        if self._size > MAX_EVENT_BYTES:
+            return
+        name, _, value = line.partition(b":")
+        value = value.removeprefix(b" ")
+        if name == b"data":
+            self._data.append(value)
+        elif name == b"event":
+            self._name = value.decode(errors="replace")
+        elif name == b"id":
+            if 0 not in value:
+                self._id = value.decode(errors="replace")
+        else:
+            self._read_other(line)
+
+    def _read_other(self, line: bytes) -> None:
+        """Comments, `retry` and unknown fields mean nothing to a reader that never reconnects."""
+
+    def _dispatch(self, events: list[Event]) -> None:
+        if self._size > MAX_EVENT_BYTES:
+            events.append(Event(b"", OVERSIZED_EVENT, self._id))
+        elif self._data:
+            events.append(Event(b"\n".join(self._data), self._name or "message", self._id))
+        self._data.clear()
+        self._size = 0
+        self._name = ""
