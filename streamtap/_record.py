@@ -127,6 +127,8 @@ class Record(Struct, frozen=True, kw_only=True):
     engine: str | None = None
     error: ServerError | None = None
     http_status: int | None = None
+    source: str | None = None
+    """For a replayed record, the file and line at which its response begins."""
     sampling: dict[str, Any] = {}
     """The request's sampling settings, such as `temperature`, under the request's own names."""
     conversation: Conversation | None = None
