@@ -1,0 +1,120 @@
+"""What the stub asks of a wire format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import orjson
+
+from ..._errors import UsageError
+from .._sampling import Sample, Step
+from .._template import Turn, render
+
+T = TypeVar("T")
+Json = dict[str, Any]
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+ChoiceCount = Annotated[int, msgspec.Meta(ge=1, le=1024)]
+TopCount = Annotated[int, msgspec.Meta(ge=0, le=20)]
+
+CREATED = 1_700_000_000  # fixed, so that a reply can be compared byte for byte
+FAILURE = "The stub engine failed, as it was scripted to."
+DONE = b"data: [DONE]\n\n"
+
+
+class TextPart(msgspec.Struct):
+    """An item of a content list. One with no text, such as an image, renders as nothing."""
+
+    text: str = ""
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Endpoint(ABC):
+    """Reads one request, and writes its reply. A bad request raises `UsageError`."""
+
+    prompt: list[int]
+    streamed: bool
+    limit: int | None
+    choices = 1
+
+    # For a reply that is not scripted:
+    seed: int | None = None
+    thinks = False
+    tool_to_call: str | None = None
+
+    @abstractmethod
+    def __init__(self, body: object, serial: str) -> None: ...
+
+    @abstractmethod
+    def opening(self, samples: list[Sample]) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def step(self, sample: Sample, step: Step) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def closing(self, samples: list[Sample]) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def whole(self, samples: list[Sample]) -> Json: ...
+
+    def failure(self) -> Iterator[bytes]:
+        yield data_event(self.error(500))
+        yield DONE
+
+    @staticmethod
+    def error(status: int, message: str = FAILURE) -> Json:
+        return error_body(status, message)
+
+    def _converse(self, turns: Sequence[Turn], tools: Sequence[str], tool_choice: object) -> None:
+        if not turns:
+            raise UsageError("there are no messages")
+        self.prompt = render(turns, tools)
+        if tools and turns[-1].role != "tool" and tool_choice not in ("none", {"type": "none"}):
+            self.tool_to_call = tools[0]
+
+
+def parse(body: object, shape: type[T]) -> T:
+    """Like vLLM, this ignores fields that it does not know."""
+    try:
+        return msgspec.convert(body, shape)
+    except msgspec.ValidationError as error:
+        raise UsageError(str(error)) from error
+
+
+def text_of(content: str | Sequence[TextPart] | None) -> str:
+    return content if isinstance(content, str) else "".join(part.text for part in content or ())
+
+
+def error_body(status: int, message: str) -> Json:
+    kind = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}[status]
+    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+
+
+def usage(prompt: Sequence[int], sampled: int) -> Json:
+    return {
+        "prompt_tokens": len(prompt),
+        "total_tokens": len(prompt) + sampled,
+        "completion_tokens": sampled,
+    }
+
+
+def stream_options(options: StreamOptions | None, streamed: bool) -> tuple[bool, bool]:
+    """Whether to send the final count, and whether to send a running one."""
+    if options is None:
+        return False, False
+    if not streamed:
+        raise UsageError("`stream_options` needs `stream: true`")
+    final = bool(options.include_usage)
+    return final, final and bool(options.continuous_usage_stats)
+
+
+def data_event(payload: Json) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(payload)
+
+
+def named_event(name: str, /, **fields: Any) -> bytes:
+    return b"event: %b\n%b" % (name.encode(), data_event({"type": name, **fields}))

@@ -1,0 +1,143 @@
+"""Turns a scripted reply into the steps of an engine. Knows no wire format, and keeps no state."""
+
+import codecs
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Literal, NamedTuple
+
+from . import _tokenizer as tokenizer
+from ._script import StubReply, token_ids_of
+
+PartKind = Literal["reasoning", "text", "call"]
+(_END_ID,) = tokenizer.encode(tokenizer.END)
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float
+
+    @property
+    def piece(self) -> bytes:
+        return tokenizer.piece_of(self.id)
+
+    def top(self, count: int) -> list["Token"]:
+        """As in vLLM, the sampled token leads. Each rival takes half the probability left."""
+        left = math.log1p(-math.exp(self.logprob))
+        rivals = (
+            Token((self.id + rank) % tokenizer.VOCABULARY_SIZE, left - rank * math.log(2))
+            for rank in range(1, count)
+        )
+        return [self, *rivals][:count]
+
+
+@dataclass(eq=False)
+class Part:
+    """A run of reasoning, a run of text, or the arguments of one tool call."""
+
+    kind: PartKind
+    name: str = ""
+    text: str = ""
+
+
+class Step(NamedTuple):
+    """What one chunk of a stream has to say."""
+
+    sampled: int
+    """How many tokens have been sampled so far."""
+    tokens: tuple[Token, ...]
+    """Empty if the token is dropped, or if the step only reports an abort."""
+    part: Part | None = None
+    """`None` for a mark or an unfinished character, which add to no part."""
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One choice, sampled to its end."""
+
+    index: int
+    reply: StubReply
+    steps: list[Step]
+    finish_reason: Literal["stop", "length", "abort"]
+    fault_at: int
+
+    @property
+    def count(self) -> int:
+        return self.steps[-1].sampled
+
+    @property
+    def tokens(self) -> list[Token]:
+        return [token for step in self.steps for token in step.tokens]
+
+    def parts(self, kind: PartKind | None = None) -> list[Part]:
+        parts = dict.fromkeys(step.part for step in self.steps)
+        return [part for part in parts if part and kind in (None, part.kind)]
+
+    def spans(self) -> list[dict[str, Any]]:
+        spans: list[dict[str, Any]] = []
+        for version, run in groupby(_labels(self.reply.weight_versions, self.count)):
+            start = spans[-1]["end"] if spans else 0
+            spans.append({"version": version, "start": start, "end": start + len(list(run))})
+        return spans
+
+
+def sample(index: int, reply: StubReply, prompt: Sequence[int], limit: int | None) -> Sample:
+    ids = [*token_ids_of(reply), _END_ID]
+    ids = ids[: ids.index(_END_ID) + 1][:limit]
+    fault_at = min(reply.fault_at, len(ids) - 1)
+    if reply.fault == "abort":
+        steps = [*_steps(prompt, ids[:fault_at]), Step(fault_at, ())]
+        return Sample(index, reply, steps, "abort", fault_at)
+    steps = list(_steps(prompt, ids))
+    if reply.fault == "drop":
+        steps[fault_at] = steps[fault_at]._replace(tokens=())
+    return Sample(index, reply, steps, "stop" if ids[-1] == _END_ID else "length", fault_at)
+
+
+def _steps(prompt: Iterable[int], ids: Iterable[int]) -> Iterator[Step]:
+    """As with a real model, a logprob depends on the token and on all that came before it."""
+    context = zlib.crc32(b"".join(map(b"%d,".__mod__, prompt)))
+    parser = _ReplyParser()
+    for count, token_id in enumerate(ids, start=1):
+        context = zlib.crc32(b"%d," % token_id, context)
+        token = Token(token_id, -(context % 2048 + 1) / 1024)  # exact as a float32 too
+        yield Step(count, (token,), *parser.feed(token.piece))
+
+
+def _labels(changes: Mapping[int, str], count: int) -> Iterator[str]:
+    label = "default"  # what vLLM reports until a label is set
+    for position in range(count):
+        label = changes.get(position, label)
+        yield label
+
+
+class _ReplyParser:
+    """Sorts sampled pieces into parts, as an engine's reasoning and tool parsers do."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._part = Part("text")
+        self._naming = False
+
+    def feed(self, piece: bytes) -> tuple[Part | None, str]:
+        text = self._decoder.decode(piece)
+        if text in tokenizer.MARKS:
+            return self._mark(text), ""
+        if self._naming:
+            self._part.name += text
+            return None, ""
+        self._part.text += text
+        return self._part if text else None, text
+
+    def _mark(self, mark: str) -> Part | None:
+        """Returns the tool call whose name this mark completes, if any."""
+        if mark == tokenizer.ARGUMENTS and self._naming:
+            self._naming = False
+            return self._part
+        self._naming = mark == tokenizer.CALL
+        kind: PartKind = "reasoning" if mark == tokenizer.THINK else "text"
+        self._part = Part("call" if self._naming else kind)
+        return None
