@@ -1,0 +1,216 @@
+"""One live call on its way to the ledger.
+
+Invariants:
+- It commits exactly one record, whichever thread ends it, and however often.
+- Ending is synchronous, so cancellation cannot lose a record. Only waiting can be interrupted.
+- Unless it is strict, nothing here raises once the call has begun.
+"""
+
+import json
+import logging
+import os
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from .._capture import Capture
+from .._deltas import Fault
+from .._errors import CaptureError, Error, UsageError
+from .._findings import CAPTURE_FAULT
+from .._ledger import Commit, Ledger, RawCall
+from .._record import Record
+from .codings import Decode, Undecodable, decoder_for
+from .findings import BODY_UNDECODABLE, CHUNK_NOT_BYTES, STREAM_INTERRUPTED
+
+RequestBody = Mapping[str, Any] | bytes | str | None
+
+logger = logging.getLogger("streamtap")
+
+
+class Recording:
+    """A `Capture` with its begin mark and its commit. The carrier feeds it, ends it and waits."""
+
+    _open = False  # also for `__del__`, if `__init__` raises
+
+    def __init__(
+        self,
+        ledger: Ledger | None,
+        *,
+        request: RequestBody = None,
+        labels: Mapping[str, str] | None = None,
+        dialect: str | None = None,
+        http_status: int | None = None,
+        strict: bool = False,
+    ) -> None:
+        self.ledger = ledger
+        self.record: Record | None = None
+        self._strict = strict or (ledger is not None and ledger._strict)
+        self._capture = self._new_capture(
+            request, labels=labels, dialect=dialect, http_status=http_status
+        )
+        keep_raw = ledger is not None and ledger._keep_raw
+        self._raw_request = _serialised(request) if keep_raw else None
+        self._raw_body = bytearray() if keep_raw else None
+        self._plain = not keep_raw  # chunks go straight to the capture
+        self._decode: Decode | None = None
+        self._commit: Commit | None = None
+        self._lock = threading.RLock()  # `Ledger.close` may seal from any thread
+        self._pid = os.getpid()
+        self._open = True
+        if ledger is not None:
+            ledger._track(self)
+            ledger._begin(self._capture._begin_mark)
+
+    def start_response(self, http_status: int, content_encoding: str = "") -> None:
+        self._capture._set_http_status(int(http_status))
+        self._decode = decoder_for(content_encoding)
+        self._plain = self._decode is None and self._raw_body is None
+
+    def add_fault(self, fault: Fault) -> None:
+        self._capture._add_fault(fault)
+
+    def feed(self, chunk: object) -> bool:
+        """Take the next chunk. If this returns true, wait before you release it."""
+        with self._lock:
+            if not self._open:
+                return False
+            try:
+                if self._plain and type(chunk) is bytes:
+                    self._capture.feed(chunk)
+                else:
+                    self._feed_slowly(chunk)
+            except Undecodable as reason:
+                self.end(BODY_UNDECODABLE.fault(f"The body cannot be decoded: {reason}"))
+            except Exception as error:
+                self._fail(error)
+            else:
+                if self._capture._record is None:
+                    return False
+                self.end()
+        return True
+
+    def end(self, cause: BaseException | Fault | None = None) -> None:
+        """Make the record and queue it for the ledger, unless that has been done."""
+        with self._lock:
+            if not self._open:
+                return
+            self._open = False
+            try:
+                if fault := _as_fault(cause):
+                    self.add_fault(fault)
+                self.record = self._capture.close()
+            except Exception as error:
+                findings = (_own_fault(error).finding,)
+                mark = self._capture._begin_mark
+                self.record = replace(mark, findings=findings, ended_at=time.time())
+                self._report(error)
+            finally:
+                self._store()
+
+    def wait(self) -> None:
+        """Return when the record is stored or lost, or `commit_timeout` has passed."""
+        if self._commit is not None:
+            self._commit.wait()
+            self._commit = None
+
+    async def wait_async(self) -> None:
+        if self._commit is not None:
+            await self._commit.wait_async()
+            self._commit = None
+
+    @property
+    def must_wait(self) -> bool:
+        return self._commit is not None
+
+    def _new_capture(self, request: RequestBody, **options: Any) -> Capture:
+        try:
+            return Capture(request=request, strict=self._strict, **options)
+        except UsageError:
+            raise
+        except Exception as error:  # the request is the one input that the caller did not choose
+            self._report(error)
+            capture = Capture(**options)
+            capture._add_fault(_own_fault(error))
+            return capture
+
+    def _feed_slowly(self, chunk: object) -> None:
+        if not isinstance(chunk, bytes | bytearray | memoryview):
+            raise _NotBytes(f"The stream gave a {type(chunk).__name__}, not bytes")
+        data = bytes(chunk) if self._decode is None else self._decode(bytes(chunk))
+        if self._raw_body is not None:
+            self._raw_body += data
+        self._capture.feed(data)
+
+    def _fail(self, error: Exception) -> None:
+        not_bytes = isinstance(error, _NotBytes)
+        self.end(CHUNK_NOT_BYTES.fault(str(error)) if not_bytes else _own_fault(error))
+        self._report(error)
+
+    def _report(self, error: Exception) -> None:
+        if not self._strict:
+            logger.error("The tap failed; the stream goes on", exc_info=error)
+        elif isinstance(error, Error):
+            raise error
+        else:
+            raise CaptureError(_own_fault(error).finding.message) from error
+
+    def _store(self) -> None:
+        body, self._raw_body = self._raw_body, None
+        if self.ledger is not None and self.record is not None:
+            raw = None if body is None else RawCall(self._raw_request, bytes(body))
+            try:
+                self._commit = self.ledger._commit(self.record, raw=raw)
+            finally:
+                self.ledger._untrack(self)
+
+    def _seal(self) -> None:
+        """End an abandoned call. A forked child leaves those it inherited to its parent."""
+        if self._open and self._pid == os.getpid():
+            self.end()
+
+    def __del__(self) -> None:
+        if self._open:
+            self._seal()
+
+
+class _NotBytes(UsageError):
+    pass
+
+
+def check_ledger(ledger: object) -> None:
+    if not isinstance(ledger, Ledger):
+        raise UsageError(f"ledger must be a streamtap.Ledger, not {type(ledger).__name__}")
+
+
+def _as_fault(cause: BaseException | Fault | None) -> Fault | None:
+    if cause is None or isinstance(cause, Fault):
+        return cause
+    if isinstance(cause, GeneratorExit | StopIteration | StopAsyncIteration):
+        return None
+    # The type alone: an exception's message can hold a URL with a key in it.
+    return STREAM_INTERRUPTED.fault(f"The call was ended by {type(cause).__name__}")
+
+
+def _own_fault(error: Exception) -> Fault:
+    return CAPTURE_FAULT.fault(f"streamtap failed with {type(error).__name__}")
+
+
+def _serialised(request: RequestBody) -> bytes | None:
+    if isinstance(request, str):
+        return request.encode(errors="surrogatepass")
+    if not isinstance(request, Mapping):
+        return None if request is None else bytes(request)
+    try:
+        return json.dumps(dict(request), default=_as_plain).encode()
+    except (TypeError, ValueError, RecursionError):
+        return None  # it is not JSON, so it is not what was sent
+
+
+def _as_plain(value: Any) -> Any:
+    """Agents put an SDK's pydantic messages into their next request."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", exclude_unset=True)
+    return dict(value)

@@ -1,0 +1,128 @@
+"""Taps beneath an httpx or httpx2 response.
+
+The response's `stream` is the one place that `read`, `iter_bytes`, `iter_raw` and the SDKs all go
+through. Its bytes are still compressed, so the recording decodes a copy and the headers stay true.
+Neither library is imported: each response brings its own.
+"""
+
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import anyio
+
+from .recording import Recording
+
+
+def library_of(value: object, class_name: str) -> ModuleType | None:
+    """httpx or httpx2, if `value` is an instance of its class of that name."""
+    for name in ("httpx2", "httpx"):
+        library = sys.modules.get(name)
+        if library is not None and isinstance(value, getattr(library, class_name, ())):
+            return library
+    return None
+
+
+def tap_response(response: Any, recording: Recording) -> None:
+    """Record the body as it is read, or at once if it has been read."""
+    if hasattr(response, "_content"):  # by an event hook or a mock transport; it is decoded
+        recording.start_response(response.status_code)
+        recording.feed(response.content)
+        recording.end()
+        return
+    recording.start_response(response.status_code, response.headers.get("content-encoding", ""))
+    if response.is_closed or response.is_stream_consumed:
+        recording.end()
+    else:
+        response.stream = wrap_stream(response, _SyncBody, _AsyncBody, recording)
+
+
+def recording_of(response: Any) -> Recording | None:
+    return response.stream._recording if isinstance(response.stream, _Body) else None
+
+
+def wrap_stream(message: Any, sync: type, asynchronous: type, *arguments: object) -> Any:
+    """Wrap a request's or response's stream in a class that its library takes for the same kind."""
+    library: Any = library_of(message, "Response") or library_of(message, "Request")
+    bases: tuple[type, ...] = ()
+    if isinstance(message.stream, library.SyncByteStream):
+        bases += (sync, library.SyncByteStream)
+    if isinstance(message.stream, library.AsyncByteStream):
+        bases += (asynchronous, library.AsyncByteStream)
+    return _joined(bases)(message.stream, *arguments)
+
+
+@cache
+def _joined(bases: tuple[type, ...]) -> type:
+    return type("TappedStream", bases, {})
+
+
+class _Body:
+    def __init__(self, stream: Any, recording: Recording) -> None:
+        self._stream = stream
+        self._recording = recording
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)  # httpx2 keeps `elapsed` on the stream
+
+
+# These iterate with generators, which the libraries know how to close, and start afresh each time,
+# as the async openai SDK drains a stream by iterating again. The record does not depend on them:
+# `close` ends it too, and so does collection.
+
+
+class _SyncBody(_Body):
+    def __iter__(self) -> Iterator[bytes]:
+        recording = self._recording
+        try:
+            for chunk in self._stream:
+                if recording.feed(chunk):
+                    recording.wait()
+                yield chunk
+        except BaseException as error:
+            recording.end(error)
+            raise
+        recording.end()
+        recording.wait()
+
+    def close(self) -> None:
+        try:
+            self._recording.end()
+        finally:
+            self._stream.close()
+        self._recording.wait()
+
+
+class _AsyncBody(_Body):
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        recording = self._recording
+        chunks = aiter(self._stream)
+        try:
+            async for chunk in chunks:
+                if recording.feed(chunk):
+                    await recording.wait_async()
+                yield chunk
+        except BaseException as error:
+            recording.end(error)
+            raise
+        finally:
+            if isinstance(chunks, AsyncGenerator):
+                await chunks.aclose()
+        recording.end()
+        await recording.wait_async()
+
+    async def aclose(self) -> None:
+        try:
+            self._recording.end()
+        finally:
+            await self._stream.aclose()
+        await wait_shielded(self._recording)
+
+
+async def wait_shielded(recording: Recording) -> None:
+    """Wait during clean-up, where a cancellation must not replace the exception on its way out."""
+    if recording.must_wait:
+        with anyio.CancelScope(shield=True):
+            await recording.wait_async()

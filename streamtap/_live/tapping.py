@@ -1,0 +1,123 @@
+"""`tap`: chooses the iterator that suits a source."""
+
+from collections.abc import AsyncIterable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, Unpack, overload
+
+from .._errors import UsageError
+from .._ledger import Ledger
+from .recording import Recording, RequestBody, check_ledger
+from .responses import library_of, recording_of, tap_response
+from .taps import AsyncTap, DualTap, SyncTap
+
+T = TypeVar("T")
+
+if TYPE_CHECKING:
+
+    class _Options(TypedDict, total=False):
+        request: RequestBody
+        labels: Mapping[str, str] | None
+        dialect: str | None
+        http_status: int | None
+        strict: bool
+
+    class _HasResponse(Protocol):
+        @property
+        def response(self) -> Any: ...
+
+
+@overload
+def tap(
+    chunks: "_HasResponse", ledger: Ledger | None = None, **options: "Unpack[_Options]"
+) -> DualTap[Any]: ...
+@overload
+def tap(
+    chunks: AsyncIterable[T], ledger: Ledger | None = None, **options: "Unpack[_Options]"
+) -> AsyncTap[T]: ...
+@overload
+def tap(
+    chunks: Iterable[T], ledger: Ledger | None = None, **options: "Unpack[_Options]"
+) -> SyncTap[T]: ...
+def tap(
+    chunks: Any,
+    ledger: Ledger | None = None,
+    *,
+    request: RequestBody = None,
+    labels: Mapping[str, str] | None = None,
+    dialect: str | None = None,
+    http_status: int | None = None,
+    strict: bool = False,
+) -> SyncTap[Any] | AsyncTap[Any]:
+    """Record a live stream while you read it. The result yields the very same chunks.
+
+    It is an iterator and a context manager, sync or async as `chunks` is, and closes `chunks` when
+    it ends. Its `record` is set by then. The chunk with the terminal event is held until the ledger
+    has the record, or for `commit_timeout`; no other is held, and none is read ahead.
+
+    Args:
+        chunks: The decoded response body, as any iterable or async iterable of bytes. Or an event
+            source with an httpx `.response`, such as httpx-sse's: then its events are yielded, and
+            the request and status are taken from the response.
+        ledger: Where to store the record.
+        strict: Raise for streamtap's own faults, which otherwise become findings.
+
+    The other arguments are those of `Capture`.
+    """
+    if ledger is not None:
+        check_ledger(ledger)
+    options: dict[str, Any] = {"labels": labels, "dialect": dialect, "strict": strict}
+    response: Any = getattr(chunks, "response", None)
+    if not (library_of(response, "Response") and _gives_events(chunks)):
+        kind = _tap_for(chunks)
+        return kind(chunks, Recording(ledger, request=request, http_status=http_status, **options))
+
+    recording = recording_of(response)
+    if recording is None or recording.ledger is not ledger:  # else `attach` is storing it already
+        if response.is_stream_consumed and not hasattr(response, "_content"):
+            raise UsageError("Tap an event source before you read from it")
+        request = _request_of(response) if request is None else request
+        recording = Recording(ledger, request=request, **options)
+        tap_response(response, recording)
+    return DualTap(_Events(chunks, response), recording, fed_below=True)
+
+
+def _tap_for(chunks: object) -> type[SyncTap[Any]] | type[AsyncTap[Any]]:
+    """A tap offers only its source's protocol: frameworks look at that to choose how to read."""
+    is_sync = isinstance(chunks, Iterable)
+    if isinstance(chunks, AsyncIterable):
+        return DualTap if is_sync else AsyncTap
+    if is_sync and not isinstance(chunks, bytes | bytearray | memoryview | str):
+        return SyncTap
+    raise UsageError(
+        f"tap takes an iterable of bytes, such as response.iter_bytes(), not "
+        f"{type(chunks).__name__}. For a whole body, use Capture or replay"
+    )
+
+
+def _gives_events(source: object) -> bool:
+    """Whether this is a library's reader of its `.response`, not a user's own source of chunks."""
+    homes = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
+    return not homes.isdisjoint({"httpx_sse", "httpx2", "openai", "anthropic"})
+
+
+def _request_of(response: Any) -> bytes | None:
+    try:
+        return bytes(response.request.content)
+    except RuntimeError:  # it has no request, or the request was streamed
+        return None
+
+
+class _Events:
+    """An event source as an iterable that can be closed."""
+
+    def __init__(self, source: Any, response: Any) -> None:
+        self._source = source
+        self.close = response.close
+        self.aclose = response.aclose
+
+    def __iter__(self) -> Any:
+        source = self._source
+        return source.iter_sse() if hasattr(source, "iter_sse") else iter(source)
+
+    def __aiter__(self) -> Any:
+        source = self._source
+        return source.aiter_sse() if hasattr(source, "aiter_sse") else aiter(source)
