@@ -1,7 +1,7 @@
 """What passes between the stages: wire events, and the neutral deltas that dialects make of them.
 
-A delta's type says what it means, so nothing downstream infers it from the value:
-`Step`, `ToolCallStep` and `ExtraStep` append, `Count` is a running total, `Snapshot` is a whole value.
+A delta's type says what it means, so nothing downstream infers it from the value: `Step`,
+`ToolCallStep` and `ExtraStep` append, `Count` is a running total, and `Snapshot` is a whole value.
 """
 
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class TokenLogprob(Struct, frozen=True, gc=False):
 
 
 class Step(Struct, frozen=True, gc=False):
-    """Appends to a choice. Text, ids and logprobs are independent: any may come without the others."""
+    """Appends to a choice. Any of text, ids and logprobs may come without the others."""
 
     choice: int
     text: str | None = None
@@ -82,7 +82,7 @@ class Snapshot(Struct, frozen=True):
 
 
 class Fault(Struct, frozen=True):
-    """A finding, and the best verdict that its choice can still get (every choice, if it has none)."""
+    """A finding, and the best verdict left to its choice (to every choice, if it names none)."""
 
     finding: Finding
     verdict: Literal["partial", "conflict"] | None = None

@@ -5,7 +5,7 @@ standard library reads those, so it is the fallback. Everything here fails with 
 """
 
 import json
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 import orjson
@@ -39,8 +39,7 @@ def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
 
 def decode_refused(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
     """Parse what `decoder` has just refused, or say why nobody can."""
-    decoded: T = convert(_loads_leniently(data), decoder.type)
-    return decoded
+    return convert(_loads_leniently(data), cast("type[T]", decoder.type))
 
 
 def convert(value: Any, shape: type[T]) -> T:
@@ -73,7 +72,7 @@ def is_json(text: str) -> bool:
 
 
 def shallow(value: T) -> T:
-    """Return `value` if it is safe to keep: storing or printing a deeper one overflows the stack."""
+    """Return `value` if it is safe to keep: storing a deeper one would overflow the stack."""
     level: list[Any] = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [item for item in level if isinstance(item, dict | list)]

@@ -50,7 +50,7 @@ class Packed(Sequence[N]):
         return type(self)(self._items + type(self)(other)._items)
 
     def __radd__(self, other: Iterable[N]) -> list[N]:
-        return [*other, *self._items]
+        return list(other) + self._items.tolist()
 
     def __mul__(self, times: int) -> Self:
         return type(self)(self._items * times)

@@ -22,7 +22,7 @@ _SETTINGS = frozenset(
 
 
 class Request:
-    """A request body. One that cannot be parsed is a finding, as a proxy does not choose its input."""
+    """A request body. An unparsable one is a finding, as a proxy does not choose its input."""
 
     def __init__(self, body: Mapping[str, Any] | bytes | str | None) -> None:
         self.faults: list[Fault] = []

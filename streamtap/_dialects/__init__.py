@@ -3,9 +3,15 @@
 from typing import Any
 
 from .._errors import UsageError
+from .anthropic_messages import AnthropicMessages
 from .base import Dialect
+from .gemini import Gemini
+from .llamacpp_completion import LlamaCppCompletion
+from .ollama import Ollama
 from .openai_chat import OpenAIChat
 from .openai_completions import OpenAICompletions
+from .openai_responses import OpenAIResponses
+from .sglang_generate import SGLangGenerate
 from .vllm_generate import VLLMGenerate
 
 # The first that recognises a payload wins, so the more particular ones come first.
@@ -13,6 +19,12 @@ DIALECTS: tuple[type[Dialect], ...] = (
     VLLMGenerate,
     OpenAIChat,
     OpenAICompletions,
+    OpenAIResponses,
+    AnthropicMessages,
+    SGLangGenerate,
+    LlamaCppCompletion,
+    Ollama,
+    Gemini,
 )
 
 

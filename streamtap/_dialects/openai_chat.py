@@ -59,21 +59,25 @@ class OpenAIChat(ChoicesDialect[_Choice]):
         # Most chunks hold text or reasoning, and tokens, and none of the rest.
         if (
             delta is not None
-            and type(text := delta.content) is not list
+            and not isinstance(text := delta.content, list)
             and not delta.tool_calls
-            and delta.function_call is delta.refusal is delta.token_id is None
-            and delta.reasoning_details is delta.thinking_blocks is delta.annotations is None
-            and delta.executed_tools is delta.extra_content is None
+            and delta.function_call is None
+            and delta.refusal is None
+            and delta.token_id is None
+            and delta.reasoning_details is None
+            and delta.thinking_blocks is None
+            and delta.annotations is None
+            and delta.executed_tools is None
+            and delta.extra_content is None
         ):
             reasoning = delta.reasoning or delta.reasoning_content
             if logprobs is None:
                 return [Step(index, text, reasoning, choice.token_ids)]
             if (
                 type(logprobs) is WireLogprobs
-                and logprobs.reasoning_content
-                is logprobs.refusal
-                is logprobs.token_logprobs
-                is None
+                and logprobs.reasoning_content is None
+                and logprobs.refusal is None
+                and logprobs.token_logprobs is None
             ):
                 return [Step(index, text, reasoning, choice.token_ids, logprobs.content)]
         return list(self._read_any_content(choice, index))

@@ -57,7 +57,7 @@ class VLLMGenerate(ChoicesDialect[_Choice]):
         )
 
     def read_content(self, choice: _Choice, index: int) -> list[Delta]:
-        content = choice.logprobs and choice.logprobs.content
+        content = choice.logprobs.content if choice.logprobs else None
         logprobs = None if content is None else [_neutral(entry) for entry in content]
         if (message := choice.message) is None:
             return [Step(index, choice.text, None, choice.token_ids, logprobs)]

@@ -14,7 +14,7 @@ from .._json import Unreadable, loads
 from .._limits import MAX_EVENT_BYTES, MAX_HELD_EVENTS
 
 _KEEP_ALIVES = frozenset({"ping", "keepalive", "keep-alive", "heartbeat"})
-_NOT_PAYLOADS = _KEEP_ALIVES | {"error", OVERSIZED_EVENT, NOISE_EVENT}
+_NOT_PAYLOADS = frozenset({"error", OVERSIZED_EVENT, NOISE_EVENT})
 
 
 class DialectDetector:
@@ -35,7 +35,8 @@ class DialectDetector:
         try:
             return self._dialect.read(event)
         except Unreadable as reason:
-            return _read_unparsed(event, reason)
+            held = self._dialect.close() if _is_done(event) else []
+            return held + _read_unparsed(event, reason)
 
     def close(self) -> list[Delta]:
         if self._dialect is not None:
@@ -96,7 +97,7 @@ def _read_without_dialect(event: Event) -> list[Delta]:
 def _read_unparsed(event: Event, reason: Unreadable) -> list[Delta]:
     if _is_done(event):
         return [End()]
-    if not event.data.strip():
+    if not event.data.strip() or event.event in _KEEP_ALIVES:
         return []
     return [EVENT_UNREADABLE.fault(f"The event {_preview(event)} is unreadable, because {reason}")]
 

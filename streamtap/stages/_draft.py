@@ -8,7 +8,8 @@ from typing import Any
 from .._deltas import Count, Fault, Step, TokenLogprob, ToolCallStep
 from .._findings import ARGUMENTS_CUMULATIVE
 from .._record import Extra, ToolCall
-from ._merge_rules import are_cumulative, merge_counts, whole_characters
+from .._text import TextBuffer, whole_characters
+from ._merge_rules import are_cumulative, merge_counts
 from ._reply import NO_ID, ReplyChoice, Tally, TokenEvidence
 
 
@@ -17,7 +18,7 @@ class _DraftCall:
 
     def __init__(self) -> None:
         self.id = ""
-        self.name = bytearray()
+        self.name = TextBuffer()
         self.fragments: list[str] = []
 
 
@@ -25,9 +26,8 @@ class DraftChoice:
     __slots__ = ("_calls", "_extras", "_reasoning", "_received", "_text", "_tokens", "snapshots")
 
     def __init__(self) -> None:
-        # As UTF-8, because a list of small strings costs about 60 bytes a token.
-        self._text = bytearray()
-        self._reasoning = bytearray()
+        self._text = TextBuffer()
+        self._reasoning = TextBuffer()
         self._calls: dict[int, _DraftCall] = {}
         self._extras: list[Extra] = []
         self._tokens = TokenEvidence()
@@ -40,9 +40,9 @@ class DraftChoice:
 
     def add_step(self, step: Step) -> None:
         if step.text:
-            self._text += step.text.encode("utf-8", "surrogatepass")
+            self._text.add(step.text)
         if step.reasoning:
-            self._reasoning += step.reasoning.encode("utf-8", "surrogatepass")
+            self._reasoning.add(step.reasoning)
         tokens = self._tokens
         unpaired = 0
         if (ids := step.token_ids) is not None:
@@ -72,12 +72,16 @@ class DraftChoice:
             top += [()] * (position - len(top))
             top.append(entry.top_logprobs)
 
+    def replace_text(self, text: str) -> None:
+        self._text.clear()
+        self._text.add(text)
+
     def add_tool_call(self, step: ToolCallStep) -> None:
         if (call := self._calls.get(step.slot)) is None:
             call = self._calls[step.slot] = _DraftCall()
         call.id = call.id or step.id
         if step.name:
-            call.name += step.name.encode("utf-8", "surrogatepass")
+            call.name.add(step.name)
         if step.arguments:
             call.fragments.append(step.arguments)
 
@@ -104,7 +108,7 @@ class DraftChoice:
     def merged(self, index: int, report: Callable[[Fault], None]) -> ReplyChoice:
         calls = []
         for _, call in sorted(self._calls.items()):
-            name, fragments = _decoded(call.name), call.fragments
+            name, fragments = call.name.text(), call.fragments
             if are_cumulative(fragments):
                 what = f"Each fragment of the arguments to {name!r} repeats the one before"
                 report(ARGUMENTS_CUMULATIVE.fault(what, index))
@@ -118,15 +122,11 @@ class DraftChoice:
         )
         return ReplyChoice(
             index,
-            _decoded(self._text),
-            _decoded(self._reasoning),
+            self._text.text(),
+            self._reasoning.text(),
             tuple(calls),
             extras,
             self.snapshots.get("finish_reason"),
             self._tokens,
             self.snapshots,
         )
-
-
-def _decoded(text: bytearray) -> str:
-    return whole_characters(text.decode("utf-8", "surrogatepass"))

@@ -36,6 +36,7 @@ SNAPSHOT_RULES: Final[dict[str, Rule]] = {
     "model": keep_first,
     "response_id": keep_first,
     "error": keep_first,  # later errors are usually its consequences
+    "text": keep_last,  # it also replaces what steps have appended
     "finish_reason": keep_last,
     "token_ids": keep_all,
     "logprobs": keep_last,
@@ -66,10 +67,3 @@ def are_cumulative(fragments: list[str]) -> bool:
         and is_json(fragments[-1])
         and not is_json("".join(fragments))
     )
-
-
-def whole_characters(text: str) -> str:
-    """Rejoin surrogate pairs whose halves came in different events. A lone half stays."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")

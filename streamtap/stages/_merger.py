@@ -85,6 +85,9 @@ class DeltaMerger:
         field, choice = snapshot.field, snapshot.choice
         if field not in SNAPSHOT_RULES:
             raise UsageError(f"{field!r} is not one of the fields {', '.join(SNAPSHOT_RULES)}")
+        if field == "text" and choice is not None:
+            self._choices[choice].replace_text(snapshot.value)
+            return
         values = self._snapshots if choice is None else self._choices[choice].snapshots
         value = [snapshot.value] if field == "token_ids" else snapshot.value
         if field in values:

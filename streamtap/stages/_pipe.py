@@ -27,7 +27,7 @@ def pipe(source: AsyncIterable[Any], *stages: Stage) -> "Pipe":
 
 
 class Pipe:
-    """The iterator that `pipe` returns. A class, as a generator's clean-up is lost on cancellation."""
+    """What `pipe` returns. A class, because a generator's clean-up is lost on cancellation."""
 
     def __init__(self, source: AsyncIterable[Any], stages: Iterable[Stage]) -> None:
         self._source = source

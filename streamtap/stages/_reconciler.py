@@ -96,9 +96,9 @@ class TokenReconciler:
 
 
 def _usage(reply: Reply, prompts: Prompts) -> Usage | None:
-    completion = reply._total and reply._total.completion_tokens
+    completion = reply._total.completion_tokens if reply._total else None
     if completion is None:
-        own = [c._tokens.count and c._tokens.count.completion_tokens for c in reply.choices]
+        own = [c._tokens.count.completion_tokens for c in reply.choices if c._tokens.count]
         sent = [count for count in own if count is not None]
         completion = sum(sent) if sent else None
     prompt = prompts.count()

@@ -60,7 +60,7 @@ class ReplyChoice(Struct, frozen=True):
 
 
 class Reply(Struct, frozen=True):
-    """A stream's merged content. Its token data is private until `TokenReconciler` has checked it."""
+    """A stream's merged content. Its token data is private until the reconciler has checked it."""
 
     dialect: str | None
     choices: tuple[ReplyChoice, ...]

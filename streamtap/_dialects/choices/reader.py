@@ -39,7 +39,7 @@ class ChoicesDialect(Dialect, Generic[C]):
         """The choice's text, tokens and calls. A `Step` comes first, even an empty one."""
 
     def is_whole(self, chunk: Chunk[C]) -> bool:
-        """Whether a payload that is the entire body is an unstreamed reply, and not a first chunk."""
+        """Whether a body of this one payload is an unstreamed reply, and not a first chunk."""
         return chunk.usage is not None
 
     def read(self, event: Event) -> list[Delta]:
@@ -53,15 +53,22 @@ class ChoicesDialect(Dialect, Generic[C]):
             choices
             and len(choices) == 1
             and not self._opening
-            and chunk.error is chunk.prompt_token_ids is chunk.timings is None
-            and chunk.sglext is chunk.nvext is None
+            and chunk.error is None
+            and chunk.prompt_token_ids is None
+            and chunk.timings is None
+            and chunk.sglext is None
+            and chunk.nvext is None
         ):
             choice = choices[0]
             if (
                 (index := choice.index) in self._seen
-                and choice.finish_reason is choice.error is choice.meta_info is None
-                and choice.prompt_token_ids is choice.prompt_logprobs is None
-                and choice.weight_versions is choice.routed_experts is None
+                and choice.finish_reason is None
+                and choice.error is None
+                and choice.meta_info is None
+                and choice.prompt_token_ids is None
+                and choice.prompt_logprobs is None
+                and choice.weight_versions is None
+                and choice.routed_experts is None
                 and choice.response_token_ids is None
             ):
                 if chunk.usage is None:
@@ -91,7 +98,7 @@ class ChoicesDialect(Dialect, Generic[C]):
             deltas += self._read_choice(choice)
         deltas += chunk_extensions(chunk, envelope)
         deltas += self._citations(envelope)
-        usage = chunk.usage or (envelope.x_groq and envelope.x_groq.usage)
+        usage = chunk.usage or (envelope.x_groq.usage if envelope.x_groq else None)
         deltas += self._usage.read(chunk, usage, self._seen)
         return deltas
 

@@ -60,7 +60,7 @@ def _without_final_count(choice: ReplyChoice, size: int, total: Count | None) ->
 def _check_total(
     reply: Reply, total: int, own: Mapping[int, int], received: Mapping[int, int]
 ) -> Iterator[Fault]:
-    """A sum cannot say whose tokens are missing, so it marks each choice with no count of its own."""
+    """A sum cannot say whose tokens are missing, so it marks each choice that has no count."""
     suspects = [choice.index for choice in reply.choices if choice.index not in own]
     if suspects:
         total -= sum(own.values())

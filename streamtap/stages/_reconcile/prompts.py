@@ -101,7 +101,7 @@ def _packed(ids: list[int] | None) -> TokenIds | None:
 
 
 def _own_count(choice: ReplyChoice) -> int | None:
-    return choice._tokens.count and choice._tokens.count.prompt_tokens
+    return choice._tokens.count.prompt_tokens if choice._tokens.count else None
 
 
 def _mismatch(size: int, count: int, index: int | None) -> Fault:

@@ -51,7 +51,7 @@ def scores_of(choice: ReplyChoice) -> Scores | None:
 
 
 def _spelled_ids(tokens: Sequence[str]) -> TokenIds:
-    """The ids in labels like `token_id:7`. A model can write that too, so all labels must be such."""
+    """The ids in labels like `token_id:7`. A model can write that too, so all must be such."""
     ids = []
     for token in tokens:
         spelled = _SPELLED_ID.fullmatch(token)

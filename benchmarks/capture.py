@@ -1,0 +1,108 @@
+"""The cost of `Capture`: CPU per event beside its peers, growth, memory and import time."""
+
+import argparse
+import subprocess
+import sys
+from functools import partial
+
+import streamtap
+
+from . import peers, streams
+from .timing import best_cpu_seconds, peak_bytes
+
+TOKENS = 8_000
+ROUNDS = 25
+
+
+def capture(chunks):
+    recorder = streamtap.Capture(strict=True)
+    for chunk in chunks:
+        recorder.feed(chunk)
+    record = recorder.close()
+    assert record.status == "complete" and not record.findings, record.findings
+
+
+def compare(title, events, shape, quick_peers, slow_peers):
+    """Print CPU per event, and its ratio to the floor's, for both ways of reading."""
+    columns = []
+    for chunks in (streams.in_large_reads(events), events):
+        quick = {"floor": partial(peers.floor, shape=shape), "streamtap": capture, **quick_peers}
+        times = best_cpu_seconds(
+            {name: partial(run, chunks) for name, run in quick.items()}, ROUNDS
+        )
+        for run in slow_peers.values():
+            run([*events[:2], *events[-3:]])  # so that imports and model building are not timed
+        times |= best_cpu_seconds(
+            {name: partial(run, chunks) for name, run in slow_peers.items()}, 1
+        )
+        columns.append(times)
+    print(f"\n{title:<42}{'64 KiB reads':>20}{'one event a read':>22}")
+    for name in columns[0]:
+        cells = (
+            f"{c[name] / len(events) * 1e6:9.2f} us {c[name] / c['floor']:7.2f}x" for c in columns
+        )
+        print(f"  {name:<39}", " ".join(cells))
+
+
+def compare_all(with_sdks):
+    plain = {"httpx-sse + orjson": peers.plain_loop}
+    chat = {"openai accumulator": peers.openai_chat}
+    if peers.has_litellm():
+        chat["litellm builder"] = peers.litellm_builder
+    else:
+        print("litellm is not installed, so it is left out.")
+    responses = {"openai accumulator": peers.openai_responses}
+    messages = {"anthropic accumulator": peers.anthropic_messages}
+    for title, events, shape, quick, slow in [
+        ("Chat, ids and logprobs", streams.vllm_chat(TOKENS), peers.ChatChunk, plain, chat),
+        ("Chat, five top logprobs", streams.vllm_chat(TOKENS, top=5), peers.ChatChunk, plain, chat),
+        (
+            "Chat, long tool arguments",
+            streams.vllm_chat(TOKENS, tool=True),
+            peers.ChatChunk,
+            plain,
+            chat,
+        ),
+        ("Responses", streams.responses(TOKENS), peers.ResponsesEvent, {}, responses),
+        ("Messages", streams.messages(TOKENS), peers.MessagesEvent, {}, messages),
+    ]:
+        compare(title, events, shape, quick, slow if with_sdks else {})
+
+
+def growth_and_memory():
+    short, long = streams.vllm_chat(TOKENS), streams.vllm_chat(10 * TOKENS)
+    # The short stream is read ten times, so that both runs are equally exposed to noise.
+    contenders = {
+        "short": lambda: [capture(short) for _ in range(10)],
+        "long": lambda: capture(long),
+    }
+    times = best_cpu_seconds(contenders, 7)
+    ratio = times["long"] / times["short"]
+    print(f"\nCost per token at {10 * TOKENS:,} tokens over that at {TOKENS:,}: {ratio:.2f}x")
+    for name, chunks in (
+        ("one event a read", short),
+        ("64 KiB reads", streams.in_large_reads(short)),
+    ):
+        print(
+            f"Peak memory, {name}: {peak_bytes(partial(capture, chunks)) / TOKENS:.0f} bytes a token"
+        )
+
+
+def import_time():
+    script = (
+        "import time; t = time.perf_counter(); import streamtap; print(time.perf_counter() - t)"
+    )
+    best = min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(10))
+    print(f"import streamtap: {best * 1000:.0f} ms")
+
+
+def main(argv=()):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-sdks", action="store_true", help="leave out the slow peers")
+    compare_all(with_sdks=not parser.parse_args(argv).no_sdks)
+    growth_and_memory()
+    import_time()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
