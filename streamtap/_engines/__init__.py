@@ -1,0 +1,5 @@
+"""What each engine has to be asked before it sends token ids, and a probe that finds out."""
+
+from .flags import with_token_flags
+
+__all__ = ["with_token_flags"]

@@ -1,0 +1,64 @@
+"""Which endpoint a request is for. An endpoint goes by the name of the dialect that it speaks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._errors import UsageError
+
+CHAT = "openai.chat"
+COMPLETIONS = "openai.completions"
+RESPONSES = "openai.responses"
+MESSAGES = "anthropic.messages"
+VLLM_GENERATE = "vllm.generate"
+SGLANG_GENERATE = "sglang.generate"
+LLAMACPP_COMPLETION = "llamacpp.completion"
+OLLAMA = "ollama"
+
+# How each path ends. Where one ending holds another, the longer comes first.
+PATH_ENDINGS = {
+    "/chat/completions": CHAT,
+    "/completions": COMPLETIONS,
+    "/responses": RESPONSES,
+    "/messages": MESSAGES,
+    "/inference/v1/generate": VLLM_GENERATE,
+    "/api/generate": OLLAMA,
+    "/api/chat": OLLAMA,
+    "/generate": SGLANG_GENERATE,
+    "/completion": LLAMACPP_COMPLETION,
+}
+
+
+def endpoint_at(path: str) -> str:
+    """The endpoint that a path or a URL leads to."""
+    path = str(path).partition("?")[0]  # a query may hold a credential, which errors must not show
+    for ending, endpoint in PATH_ENDINGS.items():
+        if f"/{path.strip('/')}".endswith(ending):
+            return endpoint
+    raise UsageError(f"{path!r} is not a known endpoint; it must end in {', '.join(PATH_ENDINGS)}")
+
+
+def endpoint_of(body: Mapping[str, Any], engine: str) -> str:
+    """The endpoint that a body's fields point to, or else Chat."""
+    if "input" in body:
+        return RESPONSES
+    if "messages" in body:
+        if engine == "ollama" and body.keys() & {"options", "think", "keep_alive", "format"}:
+            return OLLAMA
+        return MESSAGES if _is_anthropic(body) else CHAT
+    if "token_ids" in body:
+        return VLLM_GENERATE
+    if body.keys() & {"text", "input_ids", "input_embeds"}:
+        return SGLANG_GENERATE
+    if "prompt" not in body:
+        return CHAT
+    if engine == "llamacpp" and body.keys() & {"n_predict", "n_probs", "return_tokens"}:
+        return LLAMACPP_COMPLETION
+    return OLLAMA if engine == "ollama" and "max_tokens" not in body else COMPLETIONS
+
+
+def _is_anthropic(body: Mapping[str, Any]) -> bool:
+    tools = body.get("tools")
+    return bool(body.keys() & {"system", "stop_sequences"}) or (
+        isinstance(tools, list | tuple)
+        and any(isinstance(tool, Mapping) and "input_schema" in tool for tool in tools)
+    )
