@@ -1,8 +1,10 @@
 """The cost of `Capture`: CPU per event beside its peers, growth, memory and import time."""
 
 import argparse
+import os
 import subprocess
 import sys
+import tempfile
 from functools import partial
 
 import streamtap
@@ -83,17 +85,20 @@ def growth_and_memory():
         ("one event a read", short),
         ("64 KiB reads", streams.in_large_reads(short)),
     ):
-        print(
-            f"Peak memory, {name}: {peak_bytes(partial(capture, chunks)) / TOKENS:.0f} bytes a token"
-        )
+        print(f"Peak bytes a token, {name}: {peak_bytes(partial(capture, chunks)) / TOKENS:.0f}")
 
 
 def import_time():
-    script = (
-        "import time; t = time.perf_counter(); import streamtap; print(time.perf_counter() - t)"
-    )
-    best = min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(10))
-    print(f"import streamtap: {best * 1000:.0f} ms")
+    """With bytecode cached, as it is once the package is installed."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        for statement in ("import streamtap", "from streamtap import Capture"):
+            script = (
+                f"from time import perf_counter as now; t = now(); {statement}; print(now() - t)"
+            )
+            command = [sys.executable, "-c", script]
+            best = min(float(subprocess.check_output(command, env=environment)) for _ in range(10))
+            print(f"{statement}: {best * 1000:.0f} ms")
 
 
 def main(argv=()):

@@ -22,7 +22,6 @@ Every other module is private.
 
 from typing import TYPE_CHECKING
 
-from ._capture import Capture
 from ._errors import Error
 from ._labels import labels
 from ._lazy import lazy_exports
@@ -41,6 +40,7 @@ from ._record import (
 
 if TYPE_CHECKING:
     from ._bulk import audit, export
+    from ._capture import Capture
     from ._engines import with_token_flags
     from ._ledger import Ledger, Sink, read
     from ._live import TapMiddleware, attach, tap
@@ -51,11 +51,13 @@ else:
         __name__,
         {
             **dict.fromkeys(["audit", "export"], "._bulk"),
+            **dict.fromkeys(["Capture"], "._capture"),
             **dict.fromkeys(["with_token_flags"], "._engines"),
             **dict.fromkeys(["Ledger", "Sink", "read"], "._ledger"),
             **dict.fromkeys(["TapMiddleware", "attach", "tap"], "._live"),
             **dict.fromkeys(["replay"], "._logs"),
             **dict.fromkeys(["Link", "Rollout", "Sample", "rollouts"], "._rollouts"),
+            "stages": ".stages",
             "testing": ".testing",
         },
     )

@@ -1,12 +1,13 @@
 """Drives the first four stages over one response body, with no I/O."""
 
+import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
-from ._deltas import Delta, Event, Fault
+from ._deltas import Event, Fault
 from ._errors import CaptureError, UsageError
 from ._findings import CAPTURE_FAULT
 from ._record import Record
@@ -14,6 +15,7 @@ from .stages._body import BodyParser
 from .stages._detector import DialectDetector
 from .stages._merger import DeltaMerger
 from .stages._reconciler import TokenReconciler
+from .stages._reply import Reply
 
 
 class Capture:
@@ -67,7 +69,8 @@ class Capture:
         if self._reading:
             try:
                 self._read(self._parser.close())
-                self._merge(self._detector.close())
+                for delta in self._detector.close():
+                    self._reconcile(self._merger.feed(delta))
             except Exception as error:
                 self._fail(error)
         self._reading = False
@@ -76,18 +79,17 @@ class Capture:
         return self._record
 
     def _read(self, events: list[Event]) -> None:
+        detector, merger = self._detector, self._merger
         for event in events:
-            for delta in self._detector.feed(event):
-                if replies := self._merger.feed(delta):
-                    self._reading = False
-                    (self._record,) = self._reconciler.feed(replies[0])
+            for delta in detector.feed(event):
+                if replies := merger.feed(delta):
+                    self._reconcile(replies)
                     return
 
-    def _merge(self, deltas: Iterable[Delta]) -> None:
-        for delta in deltas:
-            for reply in self._merger.feed(delta):
-                self._reading = False
-                (self._record,) = self._reconciler.feed(reply)
+    def _reconcile(self, replies: list[Reply]) -> None:
+        for reply in replies:
+            self._reading = False
+            (self._record,) = self._reconciler.feed(reply)
 
     def _seal(self) -> Record:
         try:
@@ -107,8 +109,6 @@ class Capture:
         if self._strict:
             raise CaptureError(self._fault.finding.message) from error
         if first:
-            import logging  # here, as it would add a fifth to the time of `import streamtap`
-
             logging.getLogger("streamtap").error("Capture stopped recording", exc_info=error)
 
     # For the rest of the package:
@@ -117,6 +117,14 @@ class Capture:
     def _begin_mark(self) -> Record:
         """The record that stands for this call until it ends."""
         return self._reconciler._begun
+
+    def _feed_events(self, events: list[Event]) -> None:
+        """`feed`, for a caller that has had to parse the events itself."""
+        if self._reading:
+            try:
+                self._read(events)
+            except Exception as error:
+                self._fail(error)
 
     def _add_fault(self, fault: Fault) -> None:
         """Report what only the carrier of the bytes can know, such as a broken connection."""

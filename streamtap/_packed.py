@@ -57,16 +57,13 @@ class Packed(Sequence[N]):
 
     def __eq__(self, other: object) -> bool:
         if type(other) is type(self):
-            return self._items == other._items or self._same_with_nans(other)
+            return self._same_items(other)
         if isinstance(other, list | tuple):
             return self._items.tolist() == list(other)
         return NotImplemented
 
-    def _same_with_nans(self, other: Self) -> bool:
-        # NaN stands for "no value", and a record that holds one must still equal its stored copy.
-        return len(self) == len(other) and all(
-            a == b or (a != a and b != b) for a, b in zip(self, other, strict=True)
-        )
+    def _same_items(self, other: Self) -> bool:
+        return self._items == other._items
 
     def __hash__(self) -> int:
         return hash(tuple(item for item in self._items if item == item))
@@ -86,3 +83,10 @@ class TokenIds(Packed[int]):
 class Logprobs(Packed[float]):
     __slots__ = ()
     _typecode = "d"
+
+    def _same_items(self, other: Self) -> bool:
+        # NaN stands for "no value", and a record that holds one must still equal its stored copy.
+        return self._items == other._items or (
+            len(self) == len(other)
+            and all(a == b or (a != a and b != b) for a, b in zip(self, other, strict=True))
+        )

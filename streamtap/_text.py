@@ -1,16 +1,25 @@
 """Text that arrives in fragments."""
 
+from io import StringIO
 
-class TextBuffer(bytearray):
-    """Holds the text as UTF-8, because a list of small strings costs about 60 bytes a token."""
 
-    __slots__ = ()
+class TextBuffer(StringIO):
+    """Joins what is written to it, as a list of small strings would cost 60 bytes a token."""
 
-    def add(self, text: str) -> None:
-        self += text.encode("utf-8", "surrogatepass")
+    def __init__(self) -> None:
+        super().__init__()
+        self.readline()  # until its first read, Python 3.11's StringIO keeps just such a list
+
+    def __bool__(self) -> bool:
+        return self.tell() > 0
+
+    def replace(self, text: str) -> None:
+        self.seek(0)
+        self.truncate()
+        self.write(text)
 
     def text(self) -> str:
-        return whole_characters(self.decode("utf-8", "surrogatepass"))
+        return whole_characters(self.getvalue())
 
 
 def whole_characters(text: str) -> str:

@@ -55,65 +55,55 @@ class OpenAIChat(ChoicesDialect[_Choice]):
         return all(choice.delta is None for choice in chunk.choices or ())
 
     def read_content(self, choice: _Choice, index: int) -> list[Delta]:
-        delta, logprobs = choice.delta, choice.logprobs
-        # Most chunks hold text or reasoning, and tokens, and none of the rest.
-        if (
-            delta is not None
-            and not isinstance(text := delta.content, list)
-            and not delta.tool_calls
-            and delta.function_call is None
-            and delta.refusal is None
-            and delta.token_id is None
-            and delta.reasoning_details is None
-            and delta.thinking_blocks is None
-            and delta.annotations is None
-            and delta.executed_tools is None
-            and delta.extra_content is None
-        ):
-            reasoning = delta.reasoning or delta.reasoning_content
-            if logprobs is None:
-                return [Step(index, text, reasoning, choice.token_ids)]
-            if (
-                type(logprobs) is WireLogprobs
-                and logprobs.reasoning_content is None
-                and logprobs.refusal is None
-                and logprobs.token_logprobs is None
-            ):
-                return [Step(index, text, reasoning, choice.token_ids, logprobs.content)]
-        return list(self._read_any_content(choice, index))
-
-    def _read_any_content(self, choice: _Choice, index: int) -> Iterator[Delta]:
         # Perplexity sends the message so far beside each delta.
         message = choice.delta or choice.message or _Message()
-        text, thinking, parts = _split_content(message.content)
-        details = message.reasoning_details or ()
+        text = message.content
         # Gateways copy the same reasoning into several fields, so only one of them counts.
-        reasoning = message.reasoning or message.reasoning_content or thinking or _text_of(details)
+        reasoning = message.reasoning or message.reasoning_content
         ids = choice.token_ids
+        parts: list[Extra] | None = None
+        if isinstance(text, list):
+            text, thinking, parts = _split_content(text)
+            reasoning = reasoning or thinking
+        if message.reasoning_details and not reasoning:
+            reasoning = _text_of(message.reasoning_details)
         if ids is None and message.token_id is not None:
             ids = [message.token_id]
-        yield Step(index, text, reasoning, ids, _logprobs(choice.logprobs, text))
-        calls = message.tool_calls or []
-        if message.function_call is not None and not calls:
-            calls = [WireToolCall(function=message.function_call)]
-        if calls and index not in self._routers:
-            self._routers[index] = ToolCallRouter(index)
-        for call in calls:
-            yield self._routers[index].route(call, whole=choice.delta is None)
-        for extra in (*parts, *_extras(message, calls)):
-            yield ExtraStep(index, extra)
+        wire = choice.logprobs
+        if type(wire) is WireLogprobs:
+            logprobs = entries(wire)
+        else:
+            logprobs = [TokenLogprob(text, wire)] if isinstance(wire, float) else None
+        deltas: list[Delta] = [Step(index, text, reasoning, ids, logprobs)]
+        if message.tool_calls or message.function_call:
+            self._add_calls(message, index, deltas, whole=choice.delta is None)
+        if (
+            parts
+            or message.refusal
+            or message.reasoning_details
+            or message.thinking_blocks
+            or message.extra_content
+            or message.annotations
+            or message.executed_tools
+        ):
+            deltas += (ExtraStep(index, extra) for extra in (*(parts or ()), *_extras(message)))
+        return deltas
+
+    def _add_calls(
+        self, message: _Message, index: int, deltas: list[Delta], *, whole: bool
+    ) -> None:
+        if (router := self._routers.get(index)) is None:
+            router = self._routers[index] = ToolCallRouter(index)
+        for call in message.tool_calls or [WireToolCall(function=message.function_call)]:
+            deltas.append(router.route(call, whole=whole))
+            if call.extra_content is not None:
+                deltas += (
+                    ExtraStep(index, extra) for extra in _gemini_signature(call.extra_content)
+                )
 
 
-def _logprobs(wire: WireLogprobs | float | None, text: str) -> Sequence[TokenLogprob] | None:
-    if isinstance(wire, WireLogprobs):
-        return entries(wire)
-    return None if wire is None else [TokenLogprob(text, wire)]
-
-
-def _split_content(content: str | list[Any] | None) -> tuple[str, str, list[Extra]]:
+def _split_content(content: Sequence[Any]) -> tuple[str, str, list[Extra]]:
     """Text, reasoning and the rest. Mistral and Databricks send a list of typed parts."""
-    if not isinstance(content, list):
-        return content or "", "", []
     text, thinking, others = [], [], []
     for part in shallow(content):
         kind = part.get("type", "text") if isinstance(part, dict) else "text"
@@ -135,18 +125,21 @@ def _text_of(value: Any) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _extras(message: _Message, calls: list[WireToolCall]) -> Iterator[Extra]:
+def _extras(message: _Message) -> Iterator[Extra]:
     if message.refusal:
         yield Extra("refusal", message.refusal)
     for block in (*(message.reasoning_details or ()), *(message.thinking_blocks or ())):
         signature = block.get("signature") or block.get("data")
         if signature and isinstance(signature, str):
             yield Extra("signature", signature)
-    for content in (message.extra_content, *(call.extra_content for call in calls)):
-        match content:
-            case {"google": {"thought_signature": str(signature)}}:
-                yield Extra("signature", signature)
+    yield from _gemini_signature(message.extra_content)
     for annotation in shallow(message.annotations or []):
         yield Extra("citation", annotation)
     for tool in shallow(message.executed_tools or []):
         yield Extra("server_tool", tool)
+
+
+def _gemini_signature(extra_content: Any) -> Iterator[Extra]:
+    match extra_content:
+        case {"google": {"thought_signature": str(signature)}}:
+            yield Extra("signature", signature)

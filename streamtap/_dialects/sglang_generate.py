@@ -153,11 +153,10 @@ class _Sample:
             # With no list to go by, or lists in both modes, only the text itself can tell.
             unsure = whole is None or self.scores.cumulative
             if not (unsure and text.startswith(self.text.text())):
-                self.text.add(text)
+                self.text.write(text)
                 yield Step(self.index, text)
                 return
-        self.text.clear()
-        self.text.add(text)
+        self.text.replace(text)
         yield Snapshot("text", text, self.index)  # not a suffix: a stop string can shorten it
 
     def read_prompt(self, wire: _WireEvent, meta: _Meta) -> Iterator[Delta]:

@@ -18,7 +18,7 @@ class _DraftCall:
 
     def __init__(self) -> None:
         self.id = ""
-        self.name = TextBuffer()
+        self.name = ""
         self.fragments: list[str] = []
 
 
@@ -40,9 +40,9 @@ class DraftChoice:
 
     def add_step(self, step: Step) -> None:
         if step.text:
-            self._text.add(step.text)
+            self._text.write(step.text)
         if step.reasoning:
-            self._reasoning.add(step.reasoning)
+            self._reasoning.write(step.reasoning)
         tokens = self._tokens
         unpaired = 0
         if (ids := step.token_ids) is not None:
@@ -73,15 +73,15 @@ class DraftChoice:
             top.append(entry.top_logprobs)
 
     def replace_text(self, text: str) -> None:
-        self._text.clear()
-        self._text.add(text)
+        self._text.replace(text)
 
     def add_tool_call(self, step: ToolCallStep) -> None:
         if (call := self._calls.get(step.slot)) is None:
             call = self._calls[step.slot] = _DraftCall()
-        call.id = call.id or step.id
+        if step.id and not call.id:
+            call.id = step.id
         if step.name:
-            call.name.add(step.name)
+            call.name += step.name
         if step.arguments:
             call.fragments.append(step.arguments)
 
@@ -108,7 +108,7 @@ class DraftChoice:
     def merged(self, index: int, report: Callable[[Fault], None]) -> ReplyChoice:
         calls = []
         for _, call in sorted(self._calls.items()):
-            name, fragments = call.name.text(), call.fragments
+            name, fragments = whole_characters(call.name), call.fragments
             if are_cumulative(fragments):
                 what = f"Each fragment of the arguments to {name!r} repeats the one before"
                 report(ARGUMENTS_CUMULATIVE.fault(what, index))

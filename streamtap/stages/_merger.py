@@ -36,9 +36,13 @@ class DeltaMerger:
         self._done = False
 
     def feed(self, delta: Delta) -> list[Reply]:
-        if self._flowing and type(delta) is Step:
-            self._choices[delta.choice].add_step(delta)
-            return []
+        if self._flowing:
+            if type(delta) is Step:
+                self._choices[delta.choice].add_step(delta)
+                return []
+            if type(delta) is ToolCallStep:
+                self._choices[delta.choice].add_tool_call(delta)
+                return []
         if self._done:
             return []
         match delta:

@@ -1,6 +1,7 @@
 """Server-sent events, parsed as the WHATWG standard says (HTML, section 9.2.6).
 
 Each byte is scanned in the call that brings it and never again, and at most one event is held.
+`_read_lines` is the whole algorithm; the methods above it are shortcuts for the usual shapes.
 """
 
 from .._deltas import OVERSIZED_EVENT, Event
@@ -9,6 +10,7 @@ from .._limits import MAX_EVENT_BYTES
 BOM = b"\xef\xbb\xbf"
 # As integers, because `13 in chunk` is several times faster than `b"\r" in chunk`.
 LF, CR = 10, 13
+_MAX_HEADINGS = _MAX_HEADING_BYTES = 128
 
 
 class SSEParser:
@@ -26,17 +28,16 @@ class SSEParser:
         self._size = 0
         self._name = ""
         self._id = ""
+        # The names of events by the bytes before their `data: `, as learnt from `event:` lines.
+        self._headings = {b"": "message"}
 
     def feed(self, chunk: bytes) -> list[Event]:
-        # A live read is nearly always one whole event of one line.
-        if (
-            self._idle
-            and chunk[:6] == b"data: "
-            and chunk.find(LF) == len(chunk) - 2 < MAX_EVENT_BYTES
-            and chunk[-1] == LF
-            and CR not in chunk
-        ):
-            return [Event(chunk[6:-2], "message", self._id)]
+        # A live read is nearly always one whole event with one line of data.
+        if self._idle and CR not in chunk and len(chunk) <= MAX_EVENT_BYTES:
+            heading, _, rest = chunk.partition(b"data: ")
+            data, _, ending = rest.partition(b"\n")
+            if ending == b"\n" and heading in self._headings:
+                return [Event(data, self._headings[heading], self._id)]
         events = self._read_blocks(self._normalise(chunk))
         self._idle = not (self._size or self._after_cr) and self._start is None
         return events
@@ -62,17 +63,35 @@ class SSEParser:
         return chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if CR in chunk else chunk
 
     def _read_blocks(self, text: bytes) -> list[Event]:
+        """Take the usual events whole, and leave all else to `_read_lines`."""
         events: list[Event] = []
+        if len(text) > MAX_EVENT_BYTES:
+            self._read_lines(text, events)
+            return events
+        # Each piece after the first follows a blank line, so it opens an event.
+        first, *pieces = text.split(b"\n\ndata: ")
+        if not pieces:
+            self._read_headed_blocks(first, events)
+            return events
+        self._read_headed_blocks(first + b"\n\n", events)
+        last = pieces.pop()
+        for piece in pieces:
+            if LF in piece:
+                self._read_headed_blocks(b"data: " + piece + b"\n\n", events)
+            else:
+                events.append(Event(piece, "message", self._id))
+        self._read_headed_blocks(b"data: " + last, events)
+        return events
+
+    def _read_headed_blocks(self, text: bytes, events: list[Event]) -> None:
         *blocks, rest = text.split(b"\n\n")
-        plain_allowed = len(text) <= MAX_EVENT_BYTES
         for block in blocks:
-            if block[:6] == b"data: " and LF not in block and not self._size and plain_allowed:
-                events.append(Event(block[6:], "message", self._id))
+            heading, found, data = block.partition(b"data: ")
+            if found and heading in self._headings and LF not in data and not self._size:
+                events.append(Event(data, self._headings[heading], self._id))
             else:
                 self._read_lines(block + b"\n\n", events)
-        if rest:
-            self._read_lines(rest, events)
-        return events
+        self._read_lines(rest, events)
 
     def _read_lines(self, text: bytes, events: list[Event]) -> None:
         *lines, unfinished = text.split(b"\n")
@@ -105,6 +124,8 @@ class SSEParser:
             self._data.append(value)
         elif name == b"event":
             self._name = value.decode(errors="replace")
+            if len(self._headings) < _MAX_HEADINGS and len(line) < _MAX_HEADING_BYTES:
+                self._headings[line + b"\n"] = self._name or "message"
         elif name == b"id":
             if 0 not in value:
                 self._id = value.decode(errors="replace")

@@ -11,9 +11,9 @@ from .wire import WireLogprobs
 def entries(logprobs: WireLogprobs) -> list[TokenLogprob] | None:
     if logprobs.token_logprobs is not None and not logprobs.content:
         return _from_arrays(logprobs, logprobs.token_logprobs)
+    if logprobs.reasoning_content is None and logprobs.refusal is None:
+        return logprobs.content
     parts = (logprobs.reasoning_content, logprobs.content, logprobs.refusal)
-    if all(part is None for part in parts):
-        return None
     return [entry for part in parts for entry in part or ()]
 
 

@@ -39,7 +39,7 @@ class ToolCallRouter:
 
     def __init__(self, choice: int) -> None:
         self._choice = choice
-        self._by_index: dict[int, _Call] = {}
+        self._by_index: dict[int | None, _Call] = {}
         self._by_id: dict[str, _Call] = {}
         self._latest: _Call | None = None
         self._opened = 0
@@ -47,6 +47,16 @@ class ToolCallRouter:
     def route(self, wire: WireToolCall, *, whole: bool) -> ToolCallStep:
         """`whole` is for an unstreamed message, in which each item is a call of its own."""
         function = wire.function or wire.custom or WireFunction()
+        # Most fragments are only more of a known call's arguments.
+        if (
+            not (whole or wire.id or function.name)
+            and type(arguments := function.arguments) is str
+            and (call := self._by_index.get(wire.index)) is not None
+        ):
+            self._latest = call
+            if arguments:
+                call.fragments.append(arguments)
+            return ToolCallStep(self._choice, call.slot, "", "", arguments)
         arguments = as_text(function.input if function.arguments is None else function.arguments)
         id, name = wire.id or "", function.name or ""
         call = None if whole else self._continued(wire.index, id, name, arguments)

@@ -49,7 +49,9 @@ class Output:
         self._by_index: dict[int | None, _Tracked] = {}
 
     def append(self, wire: WireEvent, channel: Channel, text: str) -> list[Delta]:
-        item = self._find(_KIND_OF_CHANNEL[channel], wire.item_id, wire.output_index)
+        item, kind = self._by_id.get(wire.item_id), _KIND_OF_CHANNEL[channel]
+        if item is None or item.kind != kind:
+            item = self._find(kind, wire.item_id, wire.output_index)
         return _say(item, channel, text, wire.logprobs)
 
     def finish_part(self, wire: WireEvent, channel: Channel) -> list[Delta]:
@@ -75,7 +77,7 @@ class Output:
         yield from _complete(item, data)
 
     def finish(self, output: list[dict[str, Any]]) -> Iterator[Delta]:
-        """Add what only the final response has. Its ids may all be new, so order pairs the items."""
+        """Add what only the final response has. Its ids may be new, so order pairs items."""
         streamed: defaultdict[str, list[_Tracked]] = defaultdict(list)
         for item in self._items:
             streamed[item.kind].append(item)
@@ -129,7 +131,7 @@ def _id_of(data: dict[str, Any]) -> str:
 def _say(
     item: _Tracked, channel: Channel, text: str, logprobs: list[TokenLogprob] | None = None
 ) -> list[Delta]:
-    item.said[channel].add(text)
+    item.said[channel].write(text)
     if logprobs:
         item.scored = True
     else:

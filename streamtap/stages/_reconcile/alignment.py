@@ -1,7 +1,7 @@
 """Checks what goes with the ids: that logprobs pair with them, and that weight spans tile them."""
 
 from collections.abc import Iterator, Sequence
-from math import inf
+from math import inf, isfinite
 
 from ..._deltas import Fault
 from ..._findings import LOGPROB_INVALID, LOGPROBS_MISALIGNED, SPANS_INVALID
@@ -20,13 +20,7 @@ def check_logprobs(
     """Yield a fault unless each logprob is a real value for the id at its position."""
     if reason := _unpaired(choice, ids, scores, exact=exact):
         yield LOGPROBS_MISALIGNED.fault(reason, choice.index)
-    unreal = [
-        at
-        for at, logprob in enumerate(scores.logprobs)
-        if not _SENTINEL < logprob < inf
-        or (zero_means_unknown and logprob == 0.0 and not scores.top[at])
-    ]
-    if unreal:
+    if unreal := _unreal(scores, zero_means_unknown=zero_means_unknown):
         first = unreal[0]
         what = (
             f"{len(unreal)} of {len(scores.logprobs)} logprobs are placeholders, "
@@ -35,12 +29,26 @@ def check_logprobs(
         yield LOGPROB_INVALID.fault(what, choice.index, first, unreal[-1] + 1)
 
 
+def _unreal(scores: Scores, *, zero_means_unknown: bool) -> list[int]:
+    values = scores.logprobs
+    # A sum is finite only if every item is, which spares a good list the slower loop.
+    if isfinite(sum(values)) and min(values, default=0) > _SENTINEL and not zero_means_unknown:
+        return []
+    return [
+        at
+        for at, logprob in enumerate(values)
+        if not _SENTINEL < logprob < inf
+        or (zero_means_unknown and logprob == 0.0 and not scores.top[at])
+    ]
+
+
 def _unpaired(choice: ReplyChoice, ids: TokenIds, scores: Scores, *, exact: bool) -> str | None:
     if len(scores.logprobs) != len(ids):
         return f"There are {len(scores.logprobs)} logprobs for {len(ids)} ids"
     if scores.ids == ids:
         return None
-    if any(named not in (NO_ID, id) for named, id in zip(scores.ids, ids, strict=True)):
+    pairs = zip(scores.ids, ids, strict=True)
+    if scores.name_their_ids and any(named not in (NO_ID, id) for named, id in pairs):
         return "The logprobs name other ids than the choice has"
     # Two complete lists pair up however they were sent. Two short ones may lack different tokens.
     evidence = choice._tokens

@@ -31,7 +31,7 @@ class Scores(Struct, frozen=True):
 
     @property
     def name_their_ids(self) -> bool:
-        return max(self.ids, default=NO_ID) != NO_ID
+        return self.ids != TokenIds([NO_ID]) * len(self.ids)
 
 
 def scores_of(choice: ReplyChoice) -> Scores | None:
