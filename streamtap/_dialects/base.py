@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta
 
 from .._deltas import Delta, Event, Snapshot
+from .._findings import EVENT_UNREADABLE
 from .._limits import MAX_CHOICES, MAX_COUNT
 
 Index = Annotated[int, Meta(ge=0, lt=MAX_CHOICES)]
@@ -32,6 +33,22 @@ class Dialect(ABC):
 
     def close(self) -> list[Delta]:
         """Return whatever is still held when the body ends."""
+        return []
+
+
+class IndexCheck:
+    """Some servers omit the index of their only choice. Beside other choices, that is a guess."""
+
+    def __init__(self) -> None:
+        self._omitted = False
+        self._several = False
+
+    def check(self, index: int | None) -> list[Delta]:
+        reported = self._omitted and self._several
+        self._omitted |= index is None
+        self._several |= bool(index)
+        if self._omitted and self._several and not reported:
+            return [EVENT_UNREADABLE.fault("An event does not say which of the choices it is for")]
         return []
 
 

@@ -8,13 +8,13 @@ from msgspec.json import Decoder
 from .._deltas import JSON_EVENT, Count, Delta, End, Event, Snapshot, Step, TokenLogprob
 from .._json import decode
 from .._record import TokenId
-from .base import Dialect, Index, Size, identity
+from .base import Dialect, Index, IndexCheck, Size, identity
 from .choices.wire import Timings
 from .errors import server_error
 
 
 class _WireEvent(Struct, gc=False):
-    index: Index = 0
+    index: Index | None = None
     content: str | None = None
     tokens: list[TokenId] | None = None
     completion_probabilities: list[TokenLogprob] | None = None
@@ -37,6 +37,7 @@ class LlamaCppCompletion(Dialect):
     def __init__(self) -> None:
         self._running: set[int] = set()
         self._stopped: set[int] = set()
+        self._indexes = IndexCheck()
 
     @staticmethod
     def recognises(payload: dict[str, Any]) -> bool:
@@ -49,8 +50,9 @@ class LlamaCppCompletion(Dialect):
             return [Snapshot("error", server_error(wire.error))]
         if wire.stop is None and wire.content is None:
             return []
-        index = wire.index
+        index = wire.index or 0
         opening = [] if self._running or self._stopped else identity(engine="llamacpp")
+        opening += self._indexes.check(wire.index)
         if index not in self._stopped:
             self._running.add(index)
         if wire.prompt_progress is not None:
@@ -74,7 +76,7 @@ class LlamaCppCompletion(Dialect):
 def _finish(wire: _WireEvent) -> list[Delta]:
     deltas = identity(model=wire.model)
     if wire.stop_type is not None:
-        deltas.append(Snapshot("finish_reason", wire.stop_type, wire.index))
+        deltas.append(Snapshot("finish_reason", wire.stop_type, wire.index or 0))
     if wire.timings is not None and wire.timings.draft_n > 0:
         # It has no logprob for a token from a speculative round, and writes 0.0.
         deltas.append(Snapshot("zero_means_unknown", True))

@@ -19,7 +19,7 @@ from .._json import Unreadable, decode
 from .._limits import MAX_CHOICES
 from .._record import Alternative, TokenId
 from .._text import TextBuffer
-from .base import Dialect, Index, Size, identity
+from .base import Dialect, Index, IndexCheck, Size, identity
 from .errors import server_error
 from .token_data import WireSpan, routed_experts, weight_spans
 
@@ -176,6 +176,7 @@ class SGLangGenerate(Dialect):
 
     def __init__(self) -> None:
         self._samples: dict[int, _Sample] = {}
+        self._indexes = IndexCheck()
         self._position = 0
         self._finished_id: object = None
 
@@ -189,6 +190,7 @@ class SGLangGenerate(Dialect):
         if (meta := wire.meta_info) is None:
             return deltas
         index = self._index(wire, meta, event)
+        deltas += self._indexes.check(wire.index)
         if index not in self._samples:
             self._samples[index] = _Sample(index)
             deltas += identity(response_id=meta.id, engine="sglang")

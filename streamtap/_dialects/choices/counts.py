@@ -11,11 +11,12 @@ class UsageReader:
     def __init__(self) -> None:
         self._per_choice = False  # this server has shown that it counts each choice apart
         self._finished: set[int] = set()
-        self._just_finished: int | None = None
+        self.just_finished: int | None = None  # the choice that the previous chunk finished
+        self._chunk_per_choice = False
 
     def note_finish(self, index: int) -> None:
         self._finished.add(index)
-        self._just_finished = index
+        self.just_finished = index
 
     def read(self, chunk: Chunk[Any], usage: WireUsage | None, seen: set[int]) -> list[Count]:
         """The chunk's count, if it has one. `seen` has the index of every choice so far."""
@@ -29,14 +30,17 @@ class UsageReader:
         if owner is not None:
             self._per_choice = True
             return [Count(owner, completion, prompt)]
+        if self._chunk_per_choice and not chunk.choices and len(seen) > 1:
+            return []  # one choice's count, but the event that said whose is lost
         return [Count(None, completion, prompt, final=bool(seen))]
 
     def _owner(self, chunk: Chunk[Any], seen: set[int]) -> int | None:
         if not chunk.choices:
-            if chunk.timings is None:
-                return None
             # llama.cpp sends one such chunk for each choice, right after that choice's finish.
-            owner, self._just_finished = self._just_finished, None
+            self._chunk_per_choice |= chunk.timings is not None
+            if not self._chunk_per_choice:
+                return None
+            owner, self.just_finished = self.just_finished, None
             return owner
         if len(chunk.choices) > 1:
             return None

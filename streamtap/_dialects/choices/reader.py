@@ -9,7 +9,7 @@ from msgspec.json import Decoder
 from ..._deltas import JSON_EVENT, Delta, End, Event, ExtraStep, Snapshot, Step
 from ..._json import decode, decode_refused, shallow
 from ..._record import Extra, ServerError
-from ..base import Dialect, identity
+from ..base import Dialect, IndexCheck, identity
 from .counts import UsageReader
 from .extensions import choice_extensions, chunk_extensions, engine_of
 from .wire import C, Chunk, Envelope
@@ -33,6 +33,7 @@ class ChoicesDialect(Dialect, Generic[C]):
         self._usage = UsageReader()
         self._whole = False  # the only event so far is a whole reply
         self._cited = False
+        self._indexes = IndexCheck()
 
     @abstractmethod
     def read_content(self, choice: C, index: int) -> list[Delta]:
@@ -53,6 +54,7 @@ class ChoicesDialect(Dialect, Generic[C]):
             choices
             and len(choices) == 1
             and not self._opening
+            and self._usage.just_finished is None
             and chunk.error is None
             and chunk.prompt_token_ids is None
             and chunk.timings is None
@@ -105,6 +107,8 @@ class ChoicesDialect(Dialect, Generic[C]):
     def _read_choice(self, choice: C) -> Iterator[Delta]:
         index = choice.index or 0
         self._seen.add(index)
+        self._usage.just_finished = None
+        yield from self._indexes.check(choice.index)
         yield from self.read_content(choice, index)
         if choice.finish_reason:
             self._usage.note_finish(index)

@@ -29,7 +29,7 @@ class ChoiceMeta(Struct):
 
 
 class WireChoice(Struct, gc=False):
-    index: Index | None = 0
+    index: Index | None = None
     finish_reason: str | None = None
     token_ids: list[TokenId] | None = None
     response_token_ids: list[TokenId] | None = None  # SGLang chat, not streamed

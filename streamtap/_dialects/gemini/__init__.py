@@ -88,6 +88,7 @@ class Gemini(Dialect):
 
     def __init__(self) -> None:
         self._calls = 0
+        self._thoughts = 0
         self._open_calls: dict[int, tuple[int, PartialArguments]] = {}  # by choice
 
     @staticmethod
@@ -100,9 +101,7 @@ class Gemini(Dialect):
         for candidate in chunk.candidates or ():
             deltas += self._read_candidate(candidate)
         if (usage := chunk.usage_metadata) is not None:
-            sampled = [usage.candidates_token_count, usage.thoughts_token_count]
-            sent = [count for count in sampled if count is not None]
-            deltas.append(Count(None, sum(sent) if sent else None, usage.prompt_token_count))
+            deltas.append(self._count(usage))
         if chunk.error:
             deltas.append(Snapshot("error", server_error(chunk.error)))
         if reason := chunk.prompt_feedback and chunk.prompt_feedback.block_reason:
@@ -113,6 +112,13 @@ class Gemini(Dialect):
 
     def close(self) -> list[Delta]:
         return [delta for index in list(self._open_calls) for delta in self._close_call(index)]
+
+    def _count(self, usage: _Usage) -> Count:
+        """Thoughts are counted apart, and a later chunk need not repeat their count."""
+        sent = usage.candidates_token_count is not None or usage.thoughts_token_count is not None
+        self._thoughts = usage.thoughts_token_count or self._thoughts
+        sampled = (usage.candidates_token_count or 0) + self._thoughts
+        return Count(None, sampled if sent else None, usage.prompt_token_count)
 
     def _read_candidate(self, candidate: _Candidate) -> Iterator[Delta]:
         index = candidate.index
