@@ -1,0 +1,44 @@
+"""How a ledger reports trouble: errors when it cannot go on, warnings when it can."""
+
+import warnings
+
+from .._errors import Error
+from .._findings import FindingKind
+
+FORMAT_VERSION = 1
+
+PROMPT_LOST = FindingKind(
+    "prompt_lost", "Restore the ledger's damaged lines, or leave this call out of training."
+)
+
+
+class StorageError(Error):
+    """A ledger cannot be opened, read or written."""
+
+
+class PartlyStored(StorageError):
+    """A write failed after the records with the ids in `stored` had landed."""
+
+    def __init__(self, message: str, stored: frozenset[str] = frozenset()) -> None:
+        super().__init__(message)
+        self.stored = stored
+
+
+class Damaged(Exception):
+    """A stored entry cannot be trusted. The message completes "damaged: ..."."""
+
+
+class LedgerWarning(UserWarning):
+    """Part of a ledger was skipped."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, LedgerWarning, stacklevel=2)
+
+
+def check_version(version: int, where: object) -> None:
+    if version > FORMAT_VERSION:
+        raise StorageError(
+            f"{where} is in ledger format version {version}, which is newer than the version "
+            f"{FORMAT_VERSION} that this streamtap knows. Upgrade streamtap."
+        )

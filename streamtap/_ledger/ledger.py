@@ -1,0 +1,207 @@
+"""The `Ledger`: where live calls put their records."""
+
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+from .._errors import Error, UsageError
+from .._labels import current_labels
+from .._record import Record
+from . import lifetime
+from .codec import RawCall
+from .commit import Commit
+from .entries import Field
+from .jsonl_store import JsonlStore
+from .marks import is_mark
+from .reading import StrPath, as_path, check_label
+from .sink import Sink
+from .sqlite_store import SqliteStore
+from .store import Store
+from .writer import Writer, log
+
+
+class Sealable(Protocol):
+    def _seal(self) -> object: ...
+
+
+class Ledger:
+    """Stores records, on a thread of its own. Share one between all threads and tasks.
+
+    A failing disk never breaks a stream: the loss is counted in `lost`, logged once, and raised by
+    `close`. Writing resumes when the disk does. A ledger that is still open at exit is closed then.
+
+    Args:
+        path: A directory for JSON Lines, a path that ends in `.db` for SQLite, or a `Sink`.
+        commit_timeout: The longest time, in seconds, that the end of a stream waits to be stored.
+        strict: Raise on a fault in capture or storage, instead of letting the stream go on.
+        fsync: Make each commit survive a power cut, and not only the process being killed.
+        keep_raw: Also store each live call's request and response bodies, for `read_raw`.
+
+    Raises:
+        Error: No ledger can be made at `path`, or it holds one in a newer format.
+    """
+
+    def __init__(
+        self,
+        path: StrPath | Sink,
+        *,
+        commit_timeout: float = 1.0,
+        strict: bool = False,
+        fsync: bool = False,
+        keep_raw: bool = False,
+    ) -> None:
+        if not isinstance(commit_timeout, int | float) or not commit_timeout >= 0:
+            raise UsageError(f"commit_timeout must be 0 or more seconds, not {commit_timeout!r}")
+        self._sink = _open_sink(path, fsync=fsync, keep_raw=keep_raw)
+        self._commit_timeout = commit_timeout
+        self._strict = strict
+        self._keep_raw = keep_raw
+        self._closed = False
+        self._reset()
+        self._writer()
+        lifetime.open_ledgers.add(self)
+
+    @property
+    def lost(self) -> int:
+        """How many records this process could not store."""
+        return self._running.lost if self._running else 0
+
+    def write(self, record: Record) -> None:
+        """Store a finished record, and wait for that as the end of a stream does.
+
+        On an event loop use `stages.LedgerSink`, which does not wait.
+        """
+        check_record(record)
+        if self._closed:
+            raise UsageError("this ledger is closed")
+        self._commit(record).wait()
+
+    def close(self) -> None:
+        """Seal the taps that are still open, and store what is queued. Closing again does nothing.
+
+        Raises:
+            Error: Records were lost, now or earlier. Storage that stalls is given up after 10 s.
+        """
+        with self._closing:
+            if self._closed:
+                return
+            self._closed = True
+            try:
+                self._seal_tracked()
+            finally:
+                lifetime.open_ledgers.discard(self)
+                if self._running is not None:
+                    self._running.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self.close()
+        except Error as loss:
+            if error is None:
+                raise
+            log.error("On closing the ledger: %s", loss)  # the caller's own exception comes first
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        import anyio.to_thread
+
+        try:
+            self._seal_tracked()  # here, as a tap belongs to its event loop's thread
+        finally:
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(self.__exit__, kind, error, traceback)
+
+    def __repr__(self) -> str:
+        return f"Ledger({str(self._sink.path) if isinstance(self._sink, Store) else self._sink!r})"
+
+    def __reduce__(self) -> Any:
+        raise UsageError("a Ledger cannot be pickled; pass its path, and open one in each process")
+
+    # For the rest of the package. `_begin` and `_commit` never block, and never raise.
+
+    def _begin(self, mark: Record) -> None:
+        self._writer().begin(mark)
+
+    def _commit(self, record: Record, *, raw: RawCall | None = None) -> Commit:
+        return self._writer().commit(record, raw if self._keep_raw else None)
+
+    def _track(self, tap: Sealable) -> None:
+        """Have `close` seal `tap`, which is held weakly."""
+        key, tracked = id(tap), self._tracked
+        tracked[key] = weakref.ref(tap, lambda _: tracked.pop(key, None))
+
+    def _untrack(self, tap: Sealable) -> None:
+        self._tracked.pop(id(tap), None)
+
+    def _records_of(self, rollout: str | None) -> list[Record]:
+        """The finished records with this label, or with none, stored or still queued."""
+        return self._look_up("rollout", rollout)
+
+    def _records_with_response_id(self, response_id: str) -> list[Record]:
+        return self._look_up("response_id", response_id)
+
+    def _look_up(self, field: Field, value: str | None) -> list[Record]:
+        # The queue is read first: a record that leaves it meanwhile is then found in the sink.
+        queued = self._running.queued() if self._running else []
+        if isinstance(self._sink, Store):
+            stored = self._sink.look_up((field, value))
+        else:
+            stored = list(self._sink.read(value if field == "rollout" else None))
+        found: dict[str, Record] = {}
+        for record in (*stored, *queued):
+            actual = record.labels.get("rollout") if field == "rollout" else record.response_id
+            if actual == value and not is_mark(record):
+                found.setdefault(record.id, record)
+        return list(found.values())
+
+    def _seal_tracked(self) -> None:
+        for key, reference in self._tracked.copy().items():
+            self._tracked.pop(key, None)
+            if (tap := reference()) is not None:
+                tap._seal()
+
+    def _writer(self) -> Writer:
+        """This process's writer. A forked child starts its own only if it has something to store."""
+        if self._running is None:
+            with self._starting:
+                if self._running is None:
+                    lifetime.drain_when_worker_exits()
+                    self._running = Writer(
+                        self._sink, commit_timeout=self._commit_timeout, strict=self._strict
+                    )
+        return self._running
+
+    def _reset(self) -> None:
+        self._running: Writer | None = None
+        self._tracked: dict[int, weakref.ref[Sealable]] = {}
+        self._starting = threading.RLock()
+        self._closing = threading.RLock()
+
+    def _forked(self) -> None:
+        """The queue, the open taps and the file are the parent's to finish."""
+        self._reset()
+        if isinstance(self._sink, Store):
+            self._sink = self._sink.for_child()
+
+
+def check_record(record: object) -> None:
+    if not isinstance(record, Record):
+        raise UsageError(f"a ledger stores Records, not {type(record).__name__}")
+    current_labels(record.labels)  # raises unless they are strings
+
+
+def _open_sink(path: StrPath | Sink, *, fsync: bool, keep_raw: bool) -> Sink:
+    if isinstance(path, Sink):
+        if fsync or keep_raw:
+            raise UsageError("fsync and keep_raw apply to a ledger at a path, not to your own Sink")
+        return path
+    found = as_path(path)
+    store = (SqliteStore if found.suffix == ".db" else JsonlStore)(found, fsync=fsync)
+    store.create()
+    return store
