@@ -12,6 +12,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ from .._deltas import Fault
 from .._errors import CaptureError, Error, UsageError
 from .._findings import CAPTURE_FAULT
 from .._ledger import Commit, Ledger, RawCall
+from .._ledger.errors import StorageError
 from .._record import Record
 from .codings import Decode, Undecodable, decoder_for
 from .findings import BODY_UNDECODABLE, CHUNK_NOT_BYTES, STREAM_INTERRUPTED
@@ -112,18 +114,26 @@ class Recording:
 
     def wait(self) -> None:
         """Return when the record is stored or lost, or `commit_timeout` has passed."""
-        if self._commit is not None:
-            self._commit.wait()
-            self._commit = None
+        if (commit := self._commit) is not None:
+            with suppress(StorageError):
+                commit.wait()
+            self._waited_for(commit)
 
     async def wait_async(self) -> None:
-        if self._commit is not None:
-            await self._commit.wait_async()
-            self._commit = None
+        if (commit := self._commit) is not None:
+            with suppress(StorageError):
+                await commit.wait_async()
+            self._waited_for(commit)
 
     @property
     def must_wait(self) -> bool:
         return self._commit is not None
+
+    def _waited_for(self, commit: Commit) -> None:
+        """A loss is raised here, once, as a tap can be strict where its ledger is not."""
+        self._commit = None
+        if self._strict and (failure := commit._failure) is not None:
+            raise StorageError(f"a record was lost: {failure}") from failure
 
     def _new_capture(self, request: RequestBody, **options: Any) -> Capture:
         try:

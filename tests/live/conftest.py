@@ -1,0 +1,32 @@
+import ssl
+
+import httpx
+import httpx2
+import pytest
+
+from .server import running
+from .streams import Store
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = Store(tmp_path / "ledger")
+    yield store
+    store.ledger.close()
+
+
+@pytest.fixture
+def server():
+    with running() as server:
+        yield server
+
+
+@pytest.fixture(params=[httpx, httpx2], ids=lambda library: library.__name__)
+def library(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def no_certificates(monkeypatch):
+    """Every new client loads the system's certificates, which takes longer than its test."""
+    monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", lambda *args, **kwargs: None)

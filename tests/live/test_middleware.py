@@ -1,0 +1,205 @@
+"""`TapMiddleware`, driven message by message."""
+
+import gzip
+import json
+
+import anyio
+import brotli
+import httpx
+import pytest
+import zstandard
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.responses import StreamingResponse
+from starlette.routing import Route
+
+import streamtap
+from streamtap import TapMiddleware
+from tests.corpus import capture, codes
+
+from .asgi import app_sending, call, response
+from .streams import BODY, EVENTS, REQUEST, SECRET, Store, assert_cut, assert_exact, message_of
+
+pytestmark = pytest.mark.anyio
+
+HALF = response(EVENTS[:3])[:-1]
+
+
+def rollout_header(scope):
+    return {"rollout": dict(scope["headers"])[b"x-rollout"].decode(), "unset": None}
+
+
+async def test_each_message_passes_at_once_and_as_it_is(store):
+    messages, seen = response(), []
+
+    async def app(scope, receive, send):
+        assert json.loads((await receive())["body"] + (await receive())["body"]) == REQUEST
+        for message in messages:
+            await send(message)
+            assert seen[-1] is message
+
+    await call(TapMiddleware(app, store.ledger), on_send=seen.append)
+    assert seen == response()
+    assert_exact(record := store.only())
+    assert record.conversation == capture(BODY, request=REQUEST).conversation
+    assert (record.labels["side"], record.http_status) == ("served", 200)
+
+
+async def test_an_app_that_never_reads_the_request(store):
+    await call(TapMiddleware(StreamingResponse(iter(EVENTS)), store.ledger))
+    assert_exact(store.only())
+
+
+async def test_compressed_both_ways_with_headers_that_can_be_read_only_once(store):
+    coding = [(b"Content-Encoding", b"gzip")]
+    messages = response([gzip.compress(BODY)])
+    messages[0]["headers"] = iter(coding)
+    body = gzip.compress(json.dumps(REQUEST).encode())
+    sent = await call(TapMiddleware(app_sending(messages), store.ledger), body=body, headers=coding)
+    assert (list(sent[0]["headers"]), sent[1:]) == (coding, messages[1:])
+    assert_exact(record := store.only())
+    assert record.conversation == capture(BODY, request=REQUEST).conversation
+
+
+@pytest.mark.parametrize(
+    ("coding", "compress"),
+    [(b"gzip", gzip.compress), (b"zstd", zstandard.compress), (b"br", brotli.compress)],
+)
+async def test_a_request_that_expands_too_far(store, monkeypatch, coding, compress):
+    monkeypatch.setattr("streamtap._live.codings.MAX_EVENT_BYTES", 1 << 16)
+    app = TapMiddleware(app_sending(response()), store.ledger)
+    await call(app, body=compress(b" " * (1 << 20)), headers=[(b"content-encoding", coding)])
+    assert_exact(record := store.only())
+    assert "expands" in message_of(record, "request_unreadable")
+
+
+async def test_an_error_status_and_a_request_that_is_not_json(store):
+    await call(TapMiddleware(app_sending(response([b"No"], status=400)), store.ledger), body=b"{{")
+    record = store.only()
+    assert (record.status, record.http_status) == ("error", 400)
+    assert "request_unreadable" in codes(record)
+
+
+@pytest.mark.parametrize("messages", [[], HALF], ids=["at once", "midway"])
+async def test_an_app_that_raises(store, messages):
+    error = RuntimeError(SECRET)
+
+    async def fail(receive):
+        raise error
+
+    with pytest.raises(RuntimeError) as raised:
+        await call(TapMiddleware(app_sending(messages, fail), store.ledger))
+    assert raised.value is error
+    assert [record.status for record in store.so_far()] == ["truncated"]
+    assert "RuntimeError" in message_of(store.only(), "stream_interrupted")
+
+
+async def test_a_client_that_leaves(store):
+    async def go_on_regardless(scope, receive, send):
+        await app_sending(HALF, lambda receive: receive())(scope, receive, send)
+        for message in response()[len(HALF) :]:
+            await send(message)
+
+    await call(TapMiddleware(go_on_regardless, store.ledger), leave=True)
+    assert_cut(record := store.only())
+    assert "disconnected" in message_of(record, "stream_interrupted")
+
+
+async def test_a_send_that_fails(store):
+    def hang_up(message):
+        if message.get("body") == EVENTS[2]:
+            raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        await call(TapMiddleware(app_sending(response()), store.ledger), on_send=hang_up)
+    assert_cut(store.only())
+
+
+async def test_cancellation(store):
+    with anyio.move_on_after(0.01) as scope:
+        await call(TapMiddleware(app_sending(HALF, lambda receive: receive()), store.ledger))
+    assert scope.cancelled_caught
+    assert_cut(store.only())
+
+
+@pytest.mark.parametrize(
+    "scope",
+    [
+        {"type": "lifespan"},
+        {"type": "websocket", "path": "/v1/responses"},
+        {"type": "http", "method": "GET", "path": "/v1/responses"},
+        {"type": "http", "method": "POST", "path": "/v1/embeddings"},
+    ],
+)
+async def test_everything_else_is_left_alone(store, scope):
+    given = []
+
+    async def app(*arguments):
+        given.extend(arguments)
+
+    await TapMiddleware(app, store.ledger, labels=rollout_header)(scope, "receive", "send")
+    assert given == [scope, "receive", "send"]
+    assert store.so_far() == []
+
+
+async def test_wrapping_twice_records_once(store):
+    await call(TapMiddleware(TapMiddleware(app_sending(response()), store.ledger), store.ledger))
+    assert_exact(store.only())
+
+
+async def test_both_sides_share_the_exchange_and_the_labels(server, store):
+    client = streamtap.attach(httpx.AsyncClient(base_url=server.url), store.ledger)
+
+    async def body():  # Starlette runs this in a task of its own
+        async with client.stream("POST", "/v1/chat/completions", json=REQUEST) as upstream:
+            async for chunk in upstream.aiter_bytes():
+                yield chunk
+
+    async def endpoint(request):
+        await request.body()
+        return StreamingResponse(body())
+
+    app = Starlette(
+        routes=[Route("/v1/chat/completions", endpoint, methods=["POST"])],
+        middleware=[Middleware(TapMiddleware, store.ledger, labels=rollout_header)],
+    )
+    async with client, anyio.create_task_group() as tasks:
+        for name in (b"a", b"b"):
+            tasks.start_soon(lambda name=name: call(app, headers=[(b"x-rollout", name)]))
+    labels = [record.labels for record in store.records()]
+    exchanges = {label["rollout"]: label["exchange"] for label in labels}
+    assert exchanges["a"] != exchanges["b"]
+    assert sorted(labels, key=lambda label: (label["rollout"], label["side"])) == [
+        {"rollout": name, "exchange": exchanges[name], "side": side}
+        for name in "ab"
+        for side in ("served", "upstream")
+    ]
+
+
+async def test_a_tap_inside_is_upstream_and_one_after_is_not(store):
+    async def convert(receive):
+        list(streamtap.tap(EVENTS, store.ledger))
+
+    await call(TapMiddleware(app_sending([], convert), store.ledger))
+    list(streamtap.tap(EVENTS, store.ledger))
+    served, upstream, after = sorted(store.records(), key=lambda record: record.id)
+    assert upstream.labels == served.labels | {"side": "upstream"}
+    assert after.labels == {}
+
+
+@pytest.mark.parametrize("labels", [rollout_header, lambda scope: {"n": 1}, lambda scope: "n"])
+async def test_a_labels_function_that_fails(tmp_path, caplog, labels):
+    store = Store(tmp_path / "ledger", strict=False)
+    with pytest.raises(streamtap.Error, match="labels function"):
+        await call(TapMiddleware(app_sending([]), store.ledger, labels=labels, strict=True))
+    app = TapMiddleware(app_sending(response()), store.ledger, labels=labels)
+    assert await call(app) == await call(app) == response()
+    assert [codes(record) for record in store.records()] == [["labels_failed"]] * 2
+    assert len(caplog.records) == 1
+
+
+def test_misuse_is_named(store):
+    with pytest.raises(streamtap.Error, match="Ledger"):
+        TapMiddleware(app_sending([]), "runs/")
+    with pytest.raises(streamtap.Error, match="function"):
+        TapMiddleware(app_sending([]), store.ledger, labels={"rollout": "7"})
