@@ -1,7 +1,6 @@
 """The stub engine's ASGI app: routing, pacing and the faults of the connection."""
 
 import itertools
-import json
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -71,14 +70,15 @@ class StubEngine:
         elif scope["method"] == "POST" and path in ENDPOINTS:
             await self._answer(ENDPOINTS[path], receive, send)
         else:
-            await _send_json(send, 404, error_body(404, f"the stub serves {', '.join(ENDPOINTS)}"))
+            await _send_json(send, 404, error_body(404, "the stub does not serve this path"))
 
     async def _answer(self, kind: type[Endpoint], receive: Receive, send: Send) -> None:
         try:
-            body = json.loads(await _read_body(receive))
+            body = orjson.loads(await _read_body(receive))
             endpoint = kind(body, f"{next(self._serial):08x}")
-        except (ValueError, RecursionError) as error:
-            return await _send_json(send, 400, kind.error(400, f"bad request: {error}"))
+        except ValueError as error:
+            await _send_json(send, 400, kind.error(400, f"bad request: {error}"))
+            return
         samples = [
             sample(index, reply, endpoint.prompt, endpoint.limit)
             for index, reply in enumerate(self._replies(body, endpoint))
@@ -104,25 +104,27 @@ class StubEngine:
         await _send_each(send, endpoint.opening(samples))
         for choice, step in _interleaved(samples):
             if fault := await self._wait_for(choice, step):
-                if fault == "fail":
-                    await _send_each(send, endpoint.failure())
-                return await _end(send, fault)
+                break
             await _send_each(send, endpoint.step(choice, step))
-        await _send_each(send, endpoint.closing(samples))
-        return await _end(send)
+        if fault is None:
+            await _send_each(send, endpoint.closing(samples))
+        elif fault == "fail":
+            await _send_each(send, endpoint.failure())
+        await _end(send, fault)
 
     async def _send_whole(self, endpoint: Endpoint, samples: list[Sample], send: Send) -> None:
         for choice, step in _interleaved(samples):
             if fault := await self._wait_for(choice, step):
                 break
+        if fault is None:
+            await _send_json(send, 200, endpoint.whole(samples))
+        elif fault == "fail":
+            await _send_json(send, 500, endpoint.error(500))
         else:
-            return await _send_json(send, 200, endpoint.whole(samples))
-        if fault == "fail":
-            return await _send_json(send, 500, endpoint.error(500))
-        body = orjson.dumps(endpoint.whole(samples))
-        await _start(send, 200, b"application/json")
-        await _send_each(send, [body[: len(body) // 2]])
-        return await _end(send, fault)
+            body = orjson.dumps(endpoint.whole(samples))
+            await _start(send, 200, b"application/json")
+            await _send_each(send, [body[: len(body) // 2]])
+            await _end(send, fault)
 
     async def _wait_for(self, choice: Sample, step: Step) -> str | None:
         """Take the time that a step takes, and return the fault that ends the reply before it."""
@@ -176,7 +178,7 @@ async def _send_each(send: Send, chunks: Iterable[bytes]) -> None:
         await send({"type": "http.response.body", "body": chunk, "more_body": True})
 
 
-async def _end(send: Send, fault: str | None = None) -> None:
+async def _end(send: Send, fault: str | None) -> None:
     if fault == "crash":
         raise ConnectionAbortedError("the stub engine crashed, as it was scripted to")
     await send({"type": "http.response.body", "body": b"", "more_body": False})

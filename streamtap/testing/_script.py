@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 from .._errors import UsageError
 from ._template import Turn
-from ._tokenizer import ADJECTIVES, NOUNS, VERBS, encode
+from ._tokenizer import ADJECTIVES, NOUNS, VERBS, decode, encode
 
 Fault = Literal["drop", "cut", "crash", "fail", "abort", "stall"]
 
@@ -53,6 +53,7 @@ class StubReply:
             raise UsageError("give token_ids, or text, reasoning and tool_calls, but not both")
         if not all(isinstance(call, tuple | list) and len(call) == 2 for call in self.tool_calls):
             raise UsageError("tool_calls takes pairs of a name and its arguments")
+        decode(self.token_ids or ())  # so that an unknown id fails here, and not in the server
 
 
 def token_ids_of(reply: StubReply) -> list[int]:

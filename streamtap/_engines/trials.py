@@ -1,0 +1,83 @@
+"""The requests that the probe tries on each engine, and what one reply cannot show about them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+_TOKENS = 8
+_MESSAGES = [{"role": "user", "content": "Hi"}]
+
+
+class Trial(NamedTuple):
+    path: str
+    body: Mapping[str, Any]
+    stream: bool = False
+    caveat: str | None = None
+    """A loss that is known of this endpoint, whether or not this reply shows it."""
+    lossy: bool = False
+    """Whether that loss is of ids. An exact reply is then only luck."""
+
+    def streamed(self, caveat: str | None = None) -> "Trial":
+        return self._replace(stream=True, caveat=caveat or self.caveat)
+
+    def losing(self, caveat: str) -> "Trial":
+        return self._replace(caveat=caveat, lossy=True)
+
+
+CHAT = Trial("/v1/chat/completions", {"messages": _MESSAGES, "max_tokens": _TOKENS})
+COMPLETIONS = Trial("/v1/completions", {"prompt": "Hi", "max_tokens": _TOKENS})
+_RESPONSES = Trial("/v1/responses", {"input": "Hi", "max_output_tokens": _TOKENS, "store": False})
+_VLLM_GENERATE = Trial(
+    "/inference/v1/generate", {"token_ids": [11, 12], "sampling_params": {"max_tokens": _TOKENS}}
+)
+_SGLANG_GENERATE = Trial(
+    "/generate", {"text": "Hi", "sampling_params": {"max_new_tokens": _TOKENS}}
+)
+
+# llama.cpp looks exact on plain text. This grammar forces a character (an Egyptian hieroglyph)
+# that vocabularies have to split, so that the reply shows the loss.
+_SPLIT_CHARACTER = {"grammar": 'root ::= "\U00013000"'}
+_DROPS_SPLIT = "drops every token that ends inside a character"
+_LLAMACPP_CHAT = Trial(CHAT.path, {**CHAT.body, **_SPLIT_CHARACTER})
+_LLAMACPP_COMPLETIONS = Trial(COMPLETIONS.path, {**COMPLETIONS.body, **_SPLIT_CHARACTER})
+_LLAMACPP_NATIVE = Trial("/completion", {"prompt": "Hi", "n_predict": _TOKENS, **_SPLIT_CHARACTER})
+
+
+def _both_ways(*trials: Trial) -> list[Trial]:
+    return [way for trial in trials for way in (trial.streamed(), trial)]
+
+
+TRIALS: dict[str | None, list[Trial]] = {
+    "vllm": _both_ways(CHAT, COMPLETIONS, _VLLM_GENERATE, _RESPONSES),
+    "sglang": [
+        CHAT.streamed("without a parser, drops the logprob of every token that adds no text"),
+        CHAT,
+        *_both_ways(COMPLETIONS, _SGLANG_GENERATE),
+    ],
+    "llamacpp": [
+        _LLAMACPP_CHAT.streamed().losing(f"{_DROPS_SPLIT}, the end token, and markup"),
+        _LLAMACPP_CHAT.losing(_DROPS_SPLIT),
+        *_both_ways(_LLAMACPP_COMPLETIONS.losing(_DROPS_SPLIT)),
+        _LLAMACPP_NATIVE.streamed().losing(_DROPS_SPLIT),
+        _LLAMACPP_NATIVE._replace(caveat="has no logprob for a token that ends inside a character"),
+    ],
+    "tensorrt-llm": _both_ways(CHAT, COMPLETIONS._replace(caveat="sends the ids, but no text")),
+    "dynamo": _both_ways(CHAT, COMPLETIONS),
+    "ollama": _both_ways(CHAT),
+    None: _both_ways(CHAT),
+}
+
+ADVICE = {
+    "vllm": [
+        "/v1/messages carries no ids, and `include_reasoning: false` hides them on chat.",
+        "The logprobs mode (--logprobs-mode) is not on the wire; check how the server was started.",
+    ],
+    "sglang": [
+        "/v1/responses and /v1/messages carry no ids.",
+        "Logprobs are after temperature, unless the server has SGLANG_RETURN_ORIGINAL_LOGPROB set.",
+    ],
+    "llamacpp": [
+        "llama.cpp drops tokens from every stream and from its /v1 endpoints, although a call on "
+        "plain text may come out exact. streamtap marks each short one `partial`.",
+    ],
+    "ollama": ["Ollama sends no ids: its `context` is the text tokenised again."],
+}
