@@ -48,6 +48,9 @@ RECORD_MISSING = FindingKind(
 REQUEST_UNREADABLE = FindingKind(
     "request_unreadable", "Pass the request's JSON body, uncompressed, so that calls can be linked."
 )
+LOG_AMBIGUOUS = FindingKind(
+    "log_ambiguous", "Save each response to its own file, or record them with `tap`.", "partial"
+)
 
 # Token ids
 TOKENS_MISSING = FindingKind(

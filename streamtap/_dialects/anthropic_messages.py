@@ -11,6 +11,7 @@ from .._deltas import Count, Delta, End, Event, ExtraStep, Snapshot, Step, ToolC
 from .._json import Unreadable, as_text, convert, decode, loads, shallow
 from .._record import Extra
 from .base import Dialect, Size, identity
+from .cues import Cues, fields, name, number
 from .errors import server_error
 
 _TYPES = (
@@ -87,6 +88,17 @@ class AnthropicMessages(Dialect):
     def recognises(payload: dict[str, Any]) -> bool:
         return payload.get("type") in _TYPES
 
+    @staticmethod
+    def cues(payload: dict[str, Any]) -> Cues:
+        kind = payload.get("type")
+        return Cues(
+            name(fields(payload.get("message")).get("id") or payload.get("id")),
+            opens="surely" if kind in ("message_start", "message") else None,
+            ends=kind in ("message_stop", "message"),
+            content=kind in ("content_block_start", "content_block_delta"),
+            position=number(payload.get("index")) if kind == "content_block_start" else None,
+        )
+
     def read(self, event: Event) -> list[Delta]:
         wire = decode(_EVENT, event.data)
         if wire.type == "content_block_delta" and wire.delta is not None:
@@ -145,9 +157,9 @@ class AnthropicMessages(Dialect):
         if usage is None:
             return
         # Each count is a running total. A later event may omit one, or leave it at zero.
-        for name, count in asdict(usage).items():
+        for kind, count in asdict(usage).items():
             if count is not None:
-                self._counts[name] = count or self._counts.get(name, 0)
+                self._counts[kind] = count or self._counts.get(kind, 0)
         # `input_tokens` leaves out what the cache served or stored.
         prompt = [count for name, count in self._counts.items() if name != "output_tokens"]
         yield Count(None, self._counts.get("output_tokens"), sum(prompt) if prompt else None)

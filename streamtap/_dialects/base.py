@@ -8,6 +8,7 @@ from msgspec import Meta
 from .._deltas import Delta, Event, Snapshot
 from .._findings import EVENT_UNREADABLE
 from .._limits import MAX_CHOICES, MAX_COUNT
+from .cues import Cues
 
 Index = Annotated[int, Meta(ge=0, lt=MAX_CHOICES)]
 Size = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
@@ -27,6 +28,11 @@ class Dialect(ABC):
     def recognises(payload: dict[str, Any]) -> bool:
         """Whether this payload, from anywhere in a stream, can only be of this dialect."""
 
+    @staticmethod
+    def cues(payload: dict[str, Any]) -> Cues:
+        """What tells this payload's response from others in a log. It must take any JSON."""
+        return Cues()
+
     @abstractmethod
     def read(self, event: Event) -> list[Delta]:
         """Return the event's deltas, or raise `Unreadable`."""
@@ -39,14 +45,15 @@ class Dialect(ABC):
 class IndexCheck:
     """Some servers omit the index of their only choice. Beside other choices, that is a guess."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, any_index_means_several: bool = False) -> None:
+        self._any_index = any_index_means_several
         self._omitted = False
         self._several = False
 
     def check(self, index: int | None) -> list[Delta]:
         reported = self._omitted and self._several
         self._omitted |= index is None
-        self._several |= bool(index)
+        self._several |= index is not None if self._any_index else bool(index)
         if self._omitted and self._several and not reported:
             return [EVENT_UNREADABLE.fault("An event does not say which of the choices it is for")]
         return []

@@ -10,6 +10,7 @@ from .._json import decode
 from .._record import TokenId
 from .base import Dialect, Index, IndexCheck, Size, identity
 from .choices.wire import Timings
+from .cues import Cues, number
 from .errors import server_error
 
 
@@ -43,6 +44,19 @@ class LlamaCppCompletion(Dialect):
     def recognises(payload: dict[str, Any]) -> bool:
         tells = payload.keys() & {"id_slot", "tokens_predicted", "stop"}
         return "content" in payload and bool(tells)
+
+    @staticmethod
+    def cues(payload: dict[str, Any]) -> Cues:
+        ends, count = payload.get("stop") is True, number(payload.get("tokens_predicted"))
+        sampled = not ends and "prompt_progress" not in payload
+        return Cues(
+            trait=number(payload.get("tokens_evaluated")),
+            choices=(number(payload.get("index")) or 0,),
+            opens="surely" if sampled and count == 1 else None,
+            ends=ends,
+            content=sampled,
+            position=count if sampled else None,
+        )
 
     def read(self, event: Event) -> list[Delta]:
         wire = decode(_EVENT, event.data)

@@ -13,6 +13,7 @@ from .._deltas import Count, Delta, End, Event, Snapshot, Step, TokenLogprob, To
 from .._json import as_text, decode
 from .base import Dialect, Size, identity
 from .choices.tool_calls import WireFunction
+from .cues import Cues, name, number
 from .errors import server_error
 
 
@@ -54,6 +55,15 @@ class Ollama(Dialect):
     def recognises(payload: dict[str, Any]) -> bool:
         return isinstance(payload.get("done"), bool) and bool(
             payload.keys() & {"message", "response"}
+        )
+
+    @staticmethod
+    def cues(payload: dict[str, Any]) -> Cues:
+        return Cues(
+            trait=name(payload.get("model")),
+            ends=payload.get("done") is True,
+            content=True,
+            most_events=number(payload.get("eval_count")),
         )
 
     def read(self, event: Event) -> list[Delta]:

@@ -20,6 +20,7 @@ from .._limits import MAX_CHOICES
 from .._record import Alternative, TokenId
 from .._text import TextBuffer
 from .base import Dialect, Index, IndexCheck, Size, identity
+from .cues import Cues, fields, name, number
 from .errors import server_error
 from .token_data import WireSpan, routed_experts, weight_spans
 
@@ -176,13 +177,25 @@ class SGLangGenerate(Dialect):
 
     def __init__(self) -> None:
         self._samples: dict[int, _Sample] = {}
-        self._indexes = IndexCheck()
+        self._indexes = IndexCheck(any_index_means_several=True)
         self._position = 0
         self._finished_id: object = None
 
     @staticmethod
     def recognises(payload: dict[str, Any]) -> bool:
         return "meta_info" in payload and "embedding" not in payload
+
+    @staticmethod
+    def cues(payload: dict[str, Any]) -> Cues:
+        meta, choices = fields(payload.get("meta_info")), (number(payload.get("index")) or 0,)
+        return Cues(
+            name(meta.get("id")),
+            trait="index" in payload,
+            choices=choices,
+            finished=choices if meta.get("finish_reason") else (),
+            content=True,
+            listed_as_choices=True,
+        )
 
     def read(self, event: Event) -> list[Delta]:
         wire = decode(_EVENT, event.data)

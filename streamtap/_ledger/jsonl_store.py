@@ -66,7 +66,7 @@ class JsonlStore(Store):
             os.fsync(file.fileno())
 
     def _lead(self) -> bytes:
-        """What must come before the next entry: a torn line is ended, so it damages nothing else."""
+        """What must precede the next entry: a torn line is ended, so it damages nothing else."""
         return HEADER[self._size :] or (b"\n" if self._torn else b"")
 
     def _write(self, file: FileIO, data: bytes) -> None:
@@ -74,7 +74,7 @@ class JsonlStore(Store):
         while rest:
             written = os.write(file.fileno(), rest)
             self._size += written
-            self._torn = rest[written - 1 : written] != b"\n"
+            self._torn = rest[written - 1] != ord("\n")
             rest = rest[written:]
 
     def _open(self) -> FileIO:
@@ -93,7 +93,7 @@ class JsonlStore(Store):
 
 
 def _records_within(entries: Sequence[Entry], size: int) -> frozenset[str]:
-    """The ids of the records whose lines are whole, but for a line end, in the first `size` bytes."""
+    """The ids of the records that lie whole, but for a line end, in the first `size` bytes."""
     ends = accumulate(len(entry.line) + 1 for entry in entries)
     return frozenset(
         entry.head.id

@@ -2,8 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import Any, Protocol, Self
 
 from .._errors import Error, UsageError
 from .._labels import current_labels
@@ -14,7 +13,7 @@ from .commit import Commit
 from .entries import Field
 from .jsonl_store import JsonlStore
 from .marks import is_mark
-from .reading import StrPath, as_path, check_label
+from .reading import StrPath, as_path
 from .sink import Sink
 from .sqlite_store import SqliteStore
 from .store import Store
@@ -58,6 +57,8 @@ class Ledger:
         self._strict = strict
         self._keep_raw = keep_raw
         self._closed = False
+        self._running: Writer | None
+        self._starting: threading.RLock
         self._reset()
         self._writer()
         lifetime.open_ledgers.add(self)
@@ -167,7 +168,7 @@ class Ledger:
                 tap._seal()
 
     def _writer(self) -> Writer:
-        """This process's writer. A forked child starts its own only if it has something to store."""
+        """This process's writer. A forked child starts its own only if it has work for it."""
         if self._running is None:
             with self._starting:
                 if self._running is None:
@@ -178,7 +179,7 @@ class Ledger:
         return self._running
 
     def _reset(self) -> None:
-        self._running: Writer | None = None
+        self._running = None
         self._tracked: dict[int, weakref.ref[Sealable]] = {}
         self._starting = threading.RLock()
         self._closing = threading.RLock()

@@ -44,7 +44,7 @@ def read(path: StrPath | Sink, rollout: str | None = None) -> Iterator[Record]:
 def read_raw(
     path: StrPath, rollout: str | None = None
 ) -> Iterator[tuple[Record, bytes | None, bytes]]:
-    """Like `read`, but yield `(record, request, body)` for each call stored with `keep_raw=True`."""
+    """Like `read`, but yield `(record, request, body)` for each call stored with `keep_raw`."""
     check_label(rollout)
     kind, found = _identify(path)
 

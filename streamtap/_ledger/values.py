@@ -43,7 +43,7 @@ def to_json(value: Any, typed: bool = True) -> Any:
         return _tagged(*pack_logprobs(value))
     if isinstance(value, bytes | bytearray | memoryview):
         return _tagged("$bytes", bytes(value))
-    # No wire carries anything else, but a caller's request dict can. Its call is still worth keeping.
+    # No wire carries anything else, but a caller's request can. Its call is still worth keeping.
     return to_json(repr(value))
 
 

@@ -117,7 +117,7 @@ class Writer:
             self._close_failure = error
 
     def _write_next_batch(self) -> bool:
-        """Group commit: take whatever came during the last write. False once the queue has ended."""
+        """Group commit: take whatever came during the last write. False at the queue's end."""
         batch, size = [], 0
         while (job := self._queue.get()) is not None:
             if job in self._unsettled:  # else `close` has given up on it

@@ -5,10 +5,10 @@ from typing import Any
 
 from .._call import new_record_id
 from .._deltas import Fault
+from .._endpoints import is_generation
 from .._errors import UsageError
 from .._labels import _ambient, current_labels
 from .._ledger import Ledger
-from .endpoints import is_generation
 from .findings import LABELS_FAILED, STREAM_INTERRUPTED
 from .recording import Recording, check_ledger, logger
 from .responses import wait_shielded

@@ -18,13 +18,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from .._capture import Capture
+from .._codings import Decode, Undecodable, decoder_for
 from .._deltas import Fault
 from .._errors import CaptureError, Error, UsageError
 from .._findings import CAPTURE_FAULT
 from .._ledger import Commit, Ledger, RawCall
 from .._ledger.errors import StorageError
 from .._record import Record
-from .codings import Decode, Undecodable, decoder_for
 from .findings import BODY_UNDECODABLE, CHUNK_NOT_BYTES, STREAM_INTERRUPTED
 
 RequestBody = Mapping[str, Any] | bytes | str | None

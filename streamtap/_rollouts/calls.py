@@ -128,14 +128,13 @@ def _join(served: Record, attempts: list[Record]) -> Call:
 
 def _source(served: Record, attempts: list[Record]) -> tuple[Record | None, tuple[Choice, ...]]:
     """The attempt that was served, and its choice for each served choice."""
-    finished = [attempt for attempt in attempts if attempt.status == "complete"] or attempts[-1:]
-    only, *others = finished
-    if not others and (
-        len(only.choices) == len(served.choices) or not (served.choices and only.choices)
-    ):
-        return only, only.choices
+    answers = [attempt for attempt in attempts if attempt.choices] or attempts
+    last, sizes = answers[-1], {len(served.choices), len(answers[-1].choices)} - {0}
+    if len(sizes) <= 1 and all(attempt.status != "complete" for attempt in answers[:-1]):
+        return last, last.choices
     # The proxy tried again after a whole reply, or picked among choices.
-    found = [(attempt, picked) for attempt in finished if (picked := _picked(served, attempt))]
+    found = [(attempt, picked) for attempt in answers if (picked := _picked(served, attempt))]
+    found = [pair for pair in found if pair[0].status == "complete"] or found
     tokens = {tuple((c.prompt_token_ids, c.token_ids) for c in picked) for _, picked in found}
     return found[-1] if len(tokens) == 1 else (None, ())
 
@@ -162,7 +161,7 @@ def _with_tokens(served: Record, source: Record, sampled: tuple[Choice, ...]) ->
     return replace(
         served,
         choices=choices,
-        findings=(*own, *findings),
+        findings=tuple(dict.fromkeys([*own, *findings])),
         prompt_token_ids=source.prompt_token_ids,
         usage=source.usage or served.usage,
         engine=source.engine or served.engine,

@@ -3,23 +3,21 @@
 The evidence is weighed in this order, and the first that speaks decides:
 1. The request names a reply and all that led to it, or names it by `previous_response_id`.
 2. The prompt starts with a reply's tokens, and the request shows no later turn in between.
-3. The request echoes a reply after other messages than those that led to it.
+3. The request names a reply that was broken off, as in 1.
+4. The request echoes a reply after other messages than those that led to it.
 
 Only `extends` merges tokens, and it is never given without comparing every one of them.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Sequence
 
-from .._conversation.digests import Conversation
 from .._record import Record
 from .calls import trusted_prompt
 from .drift import Drift
+from .hints import EarlierRequests, weak_clues, weak_keys
 from .links import Kind, Link
-from .replies import SILENCE, Clue, Reply, ReplyIndex, firm_clues, firm_keys, replies_of
+from .replies import Clue, Reply, ReplyIndex, firm_clues, firm_keys, replies_of
 from .trie import TokenTrie, shared_length
-
-# Characters. A shorter reply, such as "Yes.", turns up in conversations that are not related.
-_DISTINCTIVE = 20
 
 
 def link_calls(records: Sequence[Record], *, related: bool) -> list[Link]:
@@ -41,25 +39,24 @@ class _Linker:
         self._parents: dict[str, Reply] = {}
         self._by_content = ReplyIndex()
         self._by_tokens: TokenTrie[Reply] = TokenTrie()
-        self._histories: set[str] = set()
-        self._systems: set[str | None] = set()
-        self._examples: set[Hashable] = set()
-        self._unseen_requests = False
+        self._broken_off = ReplyIndex()
+        self._earlier = EarlierRequests(related=related)
 
     def add(self, record: Record) -> None:
         link, parent = self._firm_link(record) or self._weak_link(record)
         self._set(link, parent)
-        self._remember_request(record, link)
+        self._earlier.add(record, is_root=link.kind == "root")
         for reply in replies_of(record):
-            self._remember_reply(reply)
+            self._remember(reply)
 
     def reconsider(self, record: Record) -> None:
-        """Look for a parent among the later calls too, if the earlier ones gave none as near."""
+        """Look for a parent among the later calls too, unless an earlier one is as near."""
         link, parent = self._firm_link(record) or (None, None)
         if link is None or parent is None or self._descends(parent.record, record):
             return
-        known = self._parents.get(record.id)
-        if known is None or (link.kind == "extends" and _length(parent) > _length(known)):
+        if self.links[record.id].kind != "extends" or (
+            link.kind == "extends" and _length(parent) > _length(self._parents[record.id])
+        ):
             self._set(link, parent)
 
     def _set(self, link: Link, parent: Reply | None) -> None:
@@ -85,20 +82,24 @@ class _Linker:
         return None
 
     def _weak_link(self, record: Record) -> tuple[Link, Reply | None]:
-        asked = record.conversation
-        if asked is not None and asked.previous_response_id is not None:
-            return _link(record, "unresolved", cause="parent_not_found"), None
-        if asked is None or asked.echo is None or _example(asked) in self._examples:
+        if (asked := record.conversation) is None:
             return _link(record, "root"), None
-        # If a call was asked just this, its reply belongs here, and no other call's does.
-        if asked.before_echo and asked.before_echo.content not in self._histories:
-            for key in self._weak_keys(asked, asked.echo.content, distinctive=True):
-                named = self._by_content.named_by(clue := Clue(key, asked.echo))
+        for clue in firm_clues(asked):
+            if named := self._broken_off.named_by(clue):
+                return self._link_to_named(record, named, clue)
+        if asked.previous_response_id is not None:
+            return _link(record, "unresolved", cause="parent_not_found"), None
+        if asked.echo is None or self._earlier.has_examples_of(asked):
+            return _link(record, "root"), None
+        # If a call was asked for this very turn, no other call's reply can stand in for it.
+        if not self._earlier.asked_for_echo_of(asked):
+            for clue in weak_clues(asked, related=self._related):
+                named = self._by_content.named_by(clue)
                 if len(named) > 1 or (named and _may_be_direct(named[0], record)):
                     return self._link_to_named(record, named, clue)
-        if self._is_first(asked):
-            return _link(record, "root"), None
-        return _link(record, "unresolved", cause="parent_not_found"), None
+        if self._earlier.could_precede(asked):
+            return _link(record, "unresolved", cause="parent_not_found"), None
+        return _link(record, "root"), None
 
     def _link_to_named(
         self, record: Record, named: tuple[Reply, ...], clue: Clue
@@ -133,40 +134,14 @@ class _Linker:
             lineage.append(self._parents[call])
         return lineage
 
-    def _is_first(self, asked: Conversation) -> bool:
-        """Whether no earlier call belongs with this one, whose model turns are then examples."""
-        before = asked.before_echo and asked.before_echo.content
-        if asked.opening in self._histories or before in self._histories:
-            return False
-        return not self._related or not (self._unseen_requests or asked.system in self._systems)
-
-    def _weak_keys(
-        self, asked: Conversation | None, content: str, *, distinctive: bool
-    ) -> Iterator[Hashable]:
-        if content == SILENCE:
+    def _remember(self, reply: Reply) -> None:
+        if not reply.whole:
+            for key in firm_keys(reply):
+                self._broken_off.add(key, reply)
             return
-        if asked is not None:
-            yield "thread", asked.system if self._related else asked.opening, content
-        if distinctive:
-            yield "anywhere", content
-
-    def _remember_request(self, record: Record, link: Link) -> None:
-        if (asked := record.conversation) is None:
-            self._unseen_requests |= record.status != "error"
-            return
-        self._histories.add(asked.history.content)
-        self._systems.add(asked.system)
-        if link.kind == "root" and asked.echo is not None:
-            self._examples.add(_example(asked))
-
-    def _remember_reply(self, reply: Reply) -> None:
-        asked, choice = reply.record.conversation, reply.choice
-        size = len(choice.text) + sum(len(c.name) + len(c.arguments) for c in choice.tool_calls)
-        distinctive = size >= _DISTINCTIVE or (self._related and asked is None)
-        weak_keys = self._weak_keys(asked, reply.digests.content, distinctive=distinctive)
-        for key in (*firm_keys(reply), *weak_keys):
+        for key in (*firm_keys(reply), *weak_keys(reply, related=self._related)):
             self._by_content.add(key, reply)
-        if reply.exact and choice.token_ids:
+        if reply.exact and reply.choice.token_ids:
             # Of replies with the very same tokens the first is taken, unless an id names another.
             twins = self._by_tokens.values_at(reply.tokens())
             for name in (None, reply.record.response_id, reply.digests.call_ids):
@@ -192,11 +167,6 @@ def _link(
 
 def _length(reply: Reply) -> int:
     return len(reply.prompt or ()) + len(reply.choice.token_ids or ())
-
-
-def _example(asked: Conversation) -> Hashable:
-    """The same for all requests that share their messages up to and with the last model turn."""
-    return asked.before_echo and asked.before_echo.content, asked.echo and asked.echo.content
 
 
 def _turns_between(reply: Reply, record: Record) -> int | None:

@@ -45,7 +45,7 @@ def find_prefix(request: Mapping[str, Any] | bytes | str, records: Iterable[Reco
     asked = fingerprint(body, ())
     if body is None or asked is None or (transcript := read_request(body)) is None:
         return Prefix(reason="no_conversation")
-    replies = [reply for call in calls_of(records) for reply in replies_of(call.record)]
+    replies = [r for call in calls_of(records) for r in replies_of(call.record) if r.whole]
     index = ReplyIndex()
     for reply in replies:
         for key in firm_keys(reply):

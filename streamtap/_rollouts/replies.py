@@ -18,12 +18,16 @@ SILENCE = digest_turn(ModelTurn()).content
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Reply:
-    """One choice of a call that ended properly."""
+    """One choice, as a later call would continue it."""
 
     record: Record
     choice: Choice
     digests: Digests
     prompt: TokenIds | None
+
+    @property
+    def whole(self) -> bool:
+        return self.record.status == "complete"
 
     @property
     def exact(self) -> bool:
@@ -47,8 +51,8 @@ class Reply:
 
 
 def replies_of(record: Record) -> Iterator[Reply]:
-    """Nothing for a reply that was cut short or failed: no client is known to have had it."""
-    if record.status != "complete":
+    """Nothing for a reply that a proxy did not serve to its end: no client is known to have it."""
+    if record.status != "complete" and record.labels.get("side") == "served":
         return
     stored = record.conversation.replies if record.conversation else ()
     for position, choice in enumerate(record.choices):

@@ -7,7 +7,7 @@ from .._record import Record
 from .calls import Call, calls_of
 from .linker import link_calls
 from .links import Link
-from .samples import LeftOut, Sample, build_samples, find_left_out
+from .samples import Admission, LeftOut, Sample, build_samples, find_left_out
 
 
 class Rollout:
@@ -30,17 +30,23 @@ class Rollout:
         self.id: str = self.labels.get("rollout", self.records[0].id)
         self.complete: bool = not any(call.lost for call in calls)
 
-    def samples(self, *, include_aborted: bool = False) -> list[Sample]:
+    def samples(
+        self, *, include_aborted: bool = False, include_unverified: bool = False
+    ) -> list[Sample]:
         """One sample for each branch that has something to train on.
 
         Each token of an `exact` and aligned choice is unmasked in one sample, in the context that
         it was sampled in. `left_out` names the other choices.
         """
-        return build_samples(self._calls, self.links, include_aborted=include_aborted)
+        return build_samples(
+            self._calls, self.links, Admission(include_aborted, include_unverified)
+        )
 
-    def left_out(self, *, include_aborted: bool = False) -> list[LeftOut]:
+    def left_out(
+        self, *, include_aborted: bool = False, include_unverified: bool = False
+    ) -> list[LeftOut]:
         """The choices that `samples` does not train on, each with the reason."""
-        return list(find_left_out(self._calls, include_aborted=include_aborted))
+        return list(find_left_out(self._calls, Admission(include_aborted, include_unverified)))
 
     def __repr__(self) -> str:
         return f"Rollout(id={self.id!r}, calls={len(self.links)}, complete={self.complete})"

@@ -77,6 +77,29 @@ def _step(version: str, steps: Mapping[str, int] | None) -> int:
     raise UsageError(f"The weight version {version!r} has no step number; give it one in `steps`")
 
 
+class Admission(NamedTuple):
+    """Which choices are trained on besides the exact and aligned ones of calls not aborted."""
+
+    aborted: bool
+    unverified: bool
+
+    def takes_ids_of(self, choice: Choice) -> bool:
+        return choice.verdict == "exact" or (self.unverified and choice.verdict == "unverified")
+
+    def objection(self, call: Call, choice: Choice) -> str | None:
+        if not self.takes_ids_of(choice):
+            return choice.verdict
+        if call.aborted(choice) and not self.aborted:
+            return "aborted"
+        if not choice.token_ids:
+            return "empty"
+        if not choice.aligned:
+            return "misaligned"
+        if trusted_prompt(call.record, choice) is None:
+            return "prompt_miscounted" if choice.prompt_token_ids else "prompt_missing"
+        return None
+
+
 class _Node(NamedTuple):
     """A choice whose every token is known."""
 
@@ -92,9 +115,9 @@ class _Node(NamedTuple):
 
 
 def build_samples(
-    calls: Sequence[Call], links: Sequence[Link], *, include_aborted: bool
+    calls: Sequence[Call], links: Sequence[Link], admission: Admission
 ) -> list[Sample]:
-    nodes: dict[object, _Node] = {n.key: n for n in _nodes(calls, links, include_aborted)}
+    nodes: dict[object, _Node] = {n.key: n for n in _nodes(calls, links, admission)}
     continued = {node.parent for node in nodes.values()}
     leaves = [node for key, node in nodes.items() if key not in continued]
     untrained = {key for key, node in nodes.items() if node.trainable}
@@ -111,36 +134,22 @@ def build_samples(
     return [samples[leaf.key] for leaf in leaves if leaf.key in samples]
 
 
-def find_left_out(calls: Sequence[Call], *, include_aborted: bool) -> Iterator[LeftOut]:
+def find_left_out(calls: Sequence[Call], admission: Admission) -> Iterator[LeftOut]:
     for call in calls:
         for choice in call.record.choices:
-            if reason := _why_not_trained(call, choice, include_aborted):
+            if reason := admission.objection(call, choice):
                 yield LeftOut(call.record.id, choice.index, reason, len(choice.token_ids or ()))
         for attempt, choice in call.unserved:
             yield LeftOut(attempt.id, choice.index, "not_served", len(choice.token_ids or ()))
 
 
-def _why_not_trained(call: Call, choice: Choice, include_aborted: bool) -> str | None:
-    if choice.verdict != "exact":
-        return choice.verdict
-    if call.aborted(choice) and not include_aborted:
-        return "aborted"
-    if not choice.token_ids:
-        return "empty"
-    if not choice.aligned:
-        return "misaligned"
-    if trusted_prompt(call.record, choice) is None:
-        return "prompt_miscounted" if choice.prompt_token_ids else "prompt_missing"
-    return None
-
-
-def _nodes(calls: Sequence[Call], links: Sequence[Link], include_aborted: bool) -> Iterator[_Node]:
+def _nodes(calls: Sequence[Call], links: Sequence[Link], admission: Admission) -> Iterator[_Node]:
     for call, link in zip(calls, links, strict=True):
         parent = (link.parent, link.parent_choice) if link.kind == "extends" else None
         for choice in call.record.choices:
             prompt = trusted_prompt(call.record, choice)
-            if prompt is not None and choice.verdict == "exact":
-                trainable = _why_not_trained(call, choice, include_aborted) is None
+            if prompt is not None and admission.takes_ids_of(choice):
+                trainable = admission.objection(call, choice) is None
                 yield _Node(call.record.id, choice, prompt, trainable, parent)
 
 

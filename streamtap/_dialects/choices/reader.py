@@ -10,7 +10,9 @@ from ..._deltas import JSON_EVENT, Delta, End, Event, ExtraStep, Snapshot, Step
 from ..._json import decode, decode_refused, shallow
 from ..._record import Extra, ServerError
 from ..base import Dialect, IndexCheck, identity
+from ..cues import objects
 from .counts import UsageReader
+from .cues import choices_cues
 from .extensions import choice_extensions, chunk_extensions, engine_of
 from .wire import C, Chunk, Envelope
 
@@ -19,13 +21,13 @@ _OPENING_EVENTS = 3  # the first may have a blank id and model (Azure), and so m
 
 
 def choices_in(payload: dict[str, Any]) -> list[dict[str, Any]]:
-    choices = payload.get("choices")
-    return [c for c in choices if isinstance(c, dict)] if isinstance(choices, list) else []
+    return objects(payload.get("choices"))
 
 
 class ChoicesDialect(Dialect, Generic[C]):
     decoder: ClassVar[Decoder[Any]]
     engine: ClassVar[str | None] = None
+    cues = staticmethod(choices_cues)
 
     def __init__(self) -> None:
         self._opening = _OPENING_EVENTS  # events left in which to look for the id and model

@@ -10,6 +10,7 @@ from ..._deltas import Count, Delta, Event, ExtraStep, Snapshot, Step, TokenLogp
 from ..._json import as_text, convert, decode, shallow
 from ..._record import Alternative, Extra, ServerError, TokenId
 from ..base import Dialect, Index, Size, identity
+from ..cues import Cues, fields, name, number, objects
 from ..errors import server_error
 from .arguments import PartialArgument, PartialArguments
 
@@ -94,6 +95,17 @@ class Gemini(Dialect):
     @staticmethod
     def recognises(payload: dict[str, Any]) -> bool:
         return bool(payload.keys() & {"candidates", "usageMetadata", "promptFeedback"})
+
+    @staticmethod
+    def cues(payload: dict[str, Any]) -> Cues:
+        candidates = {number(c.get("index")) or 0: c for c in objects(payload.get("candidates"))}
+        parts = (objects(fields(c.get("content")).get("parts")) for c in candidates.values())
+        return Cues(
+            name(payload.get("responseId")),
+            choices=tuple(candidates),
+            finished=tuple(index for index, c in candidates.items() if c.get("finishReason")),
+            content=any(part.get("text") != "" for some in parts for part in some),
+        )
 
     def read(self, event: Event) -> list[Delta]:
         chunk = decode(_CHUNK, event.data)

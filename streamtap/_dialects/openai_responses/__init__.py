@@ -13,6 +13,7 @@ from msgspec.json import Decoder
 from ..._deltas import Count, Delta, End, Event, Snapshot
 from ..._json import Unreadable, decode
 from ..base import Dialect, identity
+from ..cues import Cues, fields, name, number, objects
 from ..errors import server_error
 from .output import Channel, Output
 from .sequence import SequenceCheck
@@ -47,6 +48,23 @@ class OpenAIResponses(Dialect):
     def recognises(payload: dict[str, Any]) -> bool:
         whole = isinstance(payload.get("output"), list) and payload.keys() & {"status", "usage"}
         return bool(whole) or str(payload.get("type")).startswith("response.")
+
+    @staticmethod
+    def cues(payload: dict[str, Any]) -> Cues:
+        kind, whole = name(payload.get("type")), "type" not in payload
+        response = payload if whole else fields(payload.get("response"))
+        items = [*objects(response.get("output")), fields(payload.get("item"))]
+        ids = [payload.get("item_id"), *(item.get("id") or item.get("call_id") for item in items)]
+        return Cues(
+            name(response.get("id") or payload.get("response_id")),
+            parts=tuple(filter(None, map(name, ids))),
+            opens="surely" if whole or kind == "response.created" else None,
+            ends=whole or kind in _TERMINAL,
+            content=not response,
+            position=number(payload.get("sequence_number")),
+            numbered=True,
+            id_may_change=True,  # Copilot's differs in every event
+        )
 
     def read(self, event: Event) -> list[Delta]:
         wire = decode(_EVENT, event.data)

@@ -1,11 +1,11 @@
-"""Undoes a `Content-Encoding` on the tap's own copy of a body."""
+"""Undoes a `Content-Encoding` on our own copy of a body."""
 
 import zlib
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from .._limits import MAX_EVENT_BYTES
+from ._limits import MAX_EVENT_BYTES
 
 Decode = Callable[[bytes], bytes]
 

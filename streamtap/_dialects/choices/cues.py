@@ -1,0 +1,36 @@
+"""The cues of a payload with a `choices` list."""
+
+from typing import Any
+
+from ..cues import Cues, fields, name, number, objects
+
+_SAID = ("content", "reasoning", "reasoning_content", "tool_calls")
+
+
+def choices_cues(payload: dict[str, Any]) -> Cues:
+    id = name(payload.get("id") or payload.get("request_id"))
+    indexes, finished = [], []
+    content = greets = whole = chat = False
+    for choice in objects(payload.get("choices")):
+        index, delta = number(choice.get("index")) or 0, fields(choice.get("delta"))
+        indexes.append(index)
+        chat = "delta" in choice
+        whole = "message" in choice and not chat
+        if whole or choice.get("finish_reason"):
+            finished.append(index)
+        content = content or whole or bool(choice.get("text") or choice.get("token_ids"))
+        content = content or any(map(delta.get, _SAID))
+        # Chat opens with the role, and the others with the prompt if it was asked for.
+        greets = greets or bool(delta.get("role") or choice.get("prompt_token_ids"))
+    greets = greets or bool(indexes and payload.get("prompt_token_ids"))
+    trailing = not content and bool(finished or payload.get("usage")) and id is None
+    return Cues(
+        id,
+        id_may_change=chat,
+        trait=name(payload.get("model")) if id else None,
+        choices=tuple(indexes),
+        finished=tuple(finished),
+        content=content,
+        opens="surely" if whole else "unless_repeated" if greets and not trailing else None,
+        ends=whole,
+    )

@@ -1,0 +1,48 @@
+"""What a payload shows of the response that it belongs to. Only a log with many needs this."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class Cues(Struct, frozen=True, gc=False):
+    id: str | None = None
+    id_may_change: bool = False
+    parts: tuple[str, ...] = ()
+    """The ids of the response's items that the payload speaks of."""
+    trait: str | int | None = None
+    """Not unique, but the same throughout a response."""
+    choices: tuple[int, ...] = ()
+    finished: tuple[int, ...] = ()
+    content: bool = False
+    """It adds to what the model said."""
+    opens: Literal["surely", "unless_repeated"] | None = None
+    """`unless_repeated`: it looks like an opening, but some servers make every event look so."""
+    ends: bool = False
+    position: int | None = None
+    """Rises from one event to the next that has one."""
+    numbered: bool = False
+    """`position` counts every event."""
+    most_events: int | None = None
+    """How many events can have come before this one."""
+    listed_as_choices: bool = False
+    """A JSON array of such payloads is one response."""
+
+
+# A log can hold anything in any field, and a value of the wrong type is no cue.
+
+
+def name(value: Any) -> str | None:
+    return value if type(value) is str and value else None
+
+
+def number(value: Any) -> int | None:
+    return value if type(value) is int and value >= 0 else None
+
+
+def fields(value: Any) -> dict[str, Any]:
+    return value if type(value) is dict else {}
+
+
+def objects(value: Any) -> list[dict[str, Any]]:
+    return [item for item in value if type(item) is dict] if type(value) is list else []
