@@ -1,0 +1,90 @@
+"""Property 3: after any damage to an event, a choice is either not `exact` or still true."""
+
+from random import Random
+
+import pytest
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+
+from tests.corpus import CASES, capture
+
+from .calls import calls, each_wire
+from .damage import LOSSES, REPEATS, frames_of, garble, key_offsets
+from .oracle import assert_claims_are_true, is_lossless, truth_of
+
+DEEP = settings().max_examples > 100
+
+
+def _damages(*, lossless):
+    # No client can see a repeated event that makes up for a token that the engine lost.
+    return LOSSES + REPEATS * lossless
+
+
+@each_wire(lambda wire: wire.ids)
+@given(data=st.data(), first=st.integers(0, 99), offset=st.integers(0, 999))
+def test_no_damage_to_an_event_makes_a_false_claim(wire, data, first, offset):
+    call = data.draw(calls(wire))
+    frames = call.frames
+    for at in range(len(frames)) if DEEP else [first % len(frames)]:
+        for damage in _damages(lossless=is_lossless(call)):
+            _check_call(call, damage(frames, at, offset), damage, at, offset)
+
+
+@each_wire(lambda wire: wire.ids)
+@settings(max_examples=settings().max_examples // 3)
+@given(data=st.data(), at=st.integers(0, 99))
+def test_no_missing_field_makes_a_false_claim(wire, data, at):
+    call = data.draw(calls(wire))
+    frames = call.frames
+    at %= len(frames)
+    for offset in key_offsets(frames[at]):
+        _check_call(call, garble(frames, at, offset), garble, at, offset)
+
+
+@each_wire(lambda wire: wire.ids)
+@given(data=st.data())
+def test_no_set_of_lost_events_makes_a_false_claim(wire, data):
+    call = data.draw(calls(wire))
+    frames = call.frames
+    lost = data.draw(st.sets(st.integers(0, len(frames) - 1), min_size=1))
+    kept = [frame for at, frame in enumerate(frames) if at not in lost]
+    note(b"".join(kept).decode())
+    assert_claims_are_true(call.record(kept), truth_of(call.generation))
+
+
+def _exact_choices(case):
+    choices = case.expected["record"].get("choices") or ()
+    return [choice for choice in choices if choice.get("verdict") == "exact"]
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if _exact_choices(case)])
+def test_no_damage_to_any_event_of_a_recorded_stream_makes_a_false_claim(name):
+    case, random = CASES[name], Random(name)
+    frames = frames_of(case.body)
+    # The corpus tests hold this undamaged record to what the engine really sampled.
+    choices = capture(case.body, request=case.request).choices
+    truth = {c.index: (list(c.token_ids), list(c.logprobs or ())) for c in choices}
+    lossless = all(c.verdict == "exact" and (c.aligned or not c.logprobs) for c in choices)
+    for at, frame in enumerate(frames):
+        trials = [(d, random.randrange(len(frame))) for d in _damages(lossless=lossless)]
+        trials += [(garble, offset) for offset in key_offsets(frame) if DEEP]
+        for damage, offset in trials:
+            record = capture(b"".join(damage(frames, at, offset)), request=case.request)
+            _check(record, truth, damage, at, offset)
+
+
+def _check_call(call, damaged, damage, at, offset):
+    # Gemini leaves out zeros, so without one of these keys an event is valid and says "0".
+    if call.wire.dialect == "gemini" and damage is garble:
+        keys = (b'"index"', b'"thoughtsTokenCount"')
+        if any(call.frames[at].count(key) != damaged[at].count(key) for key in keys):
+            return
+    _check(call.record(damaged), truth_of(call.generation), damage, at, offset)
+
+
+def _check(record, truth, damage, at, offset):
+    try:
+        assert_claims_are_true(record, truth)
+    except AssertionError as failure:
+        failure.add_note(f"after {damage.__name__}(frames, {at}, {offset})")
+        raise

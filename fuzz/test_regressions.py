@@ -1,0 +1,81 @@
+"""What the fuzzers have found, each at its smallest."""
+
+import json
+
+import pytest
+
+from tests.corpus import capture
+
+DONE = b"data: [DONE]\n\n"
+
+
+def sse(*payloads):
+    return "".join(f"data: {json.dumps(payload)}\n\n" for payload in payloads).encode()
+
+
+def verdicts(body):
+    return [choice.verdict for choice in capture(body).choices]
+
+
+def chat(**choice):
+    return {"choices": [{"delta": {}, **choice}]}
+
+
+def test_a_choice_that_lost_its_index_is_not_added_to_choice_zero():
+    body = sse(
+        chat(index=0, token_ids=[1]),
+        chat(index=1, token_ids=[2]),
+        chat(token_ids=[3]),
+        chat(index=0, finish_reason="length"),
+        chat(index=1, finish_reason="length"),
+        {"choices": [], "usage": {"completion_tokens": 3}},
+    )
+    assert "exact" not in verdicts(body + DONE)
+
+
+def test_an_sglang_event_that_lost_its_index_does_not_extend_choice_zero():
+    def event(ids, **more):
+        meta = {"completion_tokens": len(ids), "finish_reason": {"type": "length"}}
+        return {"text": "", "output_ids": ids, "meta_info": meta, **more}
+
+    choice = capture(sse(event([7], index=0), event([7, 8])) + DONE).choices[0]
+    assert choice.verdict != "exact" or choice.token_ids == [7]
+
+
+def _llamacpp_token(index, id):
+    return chat(index=index, logprobs={"content": [{"id": id, "token": "a", "logprob": -1.0}]})
+
+
+def _llamacpp_usage(count):
+    return {"choices": [], "usage": {"completion_tokens": count}, "timings": {"predicted_n": count}}
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        pytest.param([_llamacpp_usage(3)], id="finish-lost"),
+        pytest.param(
+            [
+                chat(index=1, finish_reason="stop"),
+                {"choices": [], "usage": {"completion_tokens": 3}},
+            ],
+            id="timings-lost",
+        ),
+    ],
+)
+def test_one_choices_llamacpp_count_is_not_read_as_the_sum(ending):
+    first = [_llamacpp_token(0, 1), chat(index=0, finish_reason="stop"), _llamacpp_usage(2)]
+    # Choice 1 has one id of three, and three less choice 0's two is one.
+    assert "exact" not in verdicts(sse(*first, _llamacpp_token(1, 5), *ending) + DONE)
+
+
+def test_gemini_thoughts_stay_counted_when_the_last_event_leaves_them_out():
+    chosen = {"chosenCandidates": [{"tokenId": 7, "logProbability": -1.0}]}
+    body = sse(
+        {"candidates": [{"content": {"parts": []}}], "usageMetadata": {"thoughtsTokenCount": 1}},
+        {
+            "candidates": [{"logprobsResult": chosen, "finishReason": "STOP"}],
+            "usageMetadata": {"candidatesTokenCount": 1},
+        },
+    )
+    assert verdicts(body) == ["partial"]
