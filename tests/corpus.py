@@ -48,7 +48,7 @@ def capture(*chunks, **options):
 def timeless(record):
     """A record without what differs between two captures of the same stream."""
     return msgspec.structs.replace(
-        record, id="", started_at=0.0, first_token_at=None, ended_at=None
+        record, id="", source=None, started_at=0.0, first_token_at=None, ended_at=None
     )
 
 

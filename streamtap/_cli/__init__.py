@@ -1,12 +1,14 @@
 """The command line. Each command is a module here with `add_arguments(parser)` and `run(args)`."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from .._errors import Error
+from .._view.text import visible
 
 COMMANDS = {
     "replay": "read saved streams and print or store their records",
@@ -45,6 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     if args.command is None:
         parser.error("name a command: " + ", ".join(COMMANDS))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model can write any character
     try:
         status: int = args.run(args)
         sys.stdout.flush()
@@ -55,6 +59,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (Error, OSError) as error:
-        print(f"streamtap: {error}", file=sys.stderr)
+        print(visible(f"streamtap: {error}"), file=sys.stderr)
         return 2
     return status

@@ -25,6 +25,11 @@ class Cues(Struct, frozen=True, gc=False):
     """`position` counts every event."""
     most_events: int | None = None
     """How many events can have come before this one."""
+    time: float | None = None
+    began_at: float | None = None
+    """When the request began, on the clock of `time`."""
+    finish_is_last: bool = False
+    """The dialect has no terminal event, so content after the finish is another response's."""
     listed_as_choices: bool = False
     """A JSON array of such payloads is one response."""
 
@@ -37,7 +42,7 @@ def name(value: Any) -> str | None:
 
 
 def number(value: Any) -> int | None:
-    return value if type(value) is int and value >= 0 else None
+    return value if type(value) is int and 0 <= value < 2**63 else None
 
 
 def fields(value: Any) -> dict[str, Any]:

@@ -49,12 +49,14 @@ class LlamaCppCompletion(Dialect):
     def cues(payload: dict[str, Any]) -> Cues:
         ends, count = payload.get("stop") is True, number(payload.get("tokens_predicted"))
         sampled = not ends and "prompt_progress" not in payload
+        choices = (number(payload.get("index")) or 0,)
         return Cues(
             trait=number(payload.get("tokens_evaluated")),
-            choices=(number(payload.get("index")) or 0,),
+            choices=choices,
+            finished=choices if ends else (),
             opens="surely" if sampled and count == 1 else None,
             ends=ends,
-            content=sampled,
+            content=sampled or ends,
             position=count if sampled else None,
         )
 

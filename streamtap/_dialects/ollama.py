@@ -4,6 +4,7 @@ Its `context` looks like token ids, but is the prompt and the text tokenised aga
 was sampled, so it is never read.
 """
 
+from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
@@ -59,7 +60,13 @@ class Ollama(Dialect):
 
     @staticmethod
     def cues(payload: dict[str, Any]) -> Cues:
+        time, nanoseconds = (
+            _seconds(payload.get("created_at")),
+            number(payload.get("total_duration")),
+        )
         return Cues(
+            time=time,
+            began_at=time - nanoseconds / 10**9 if time and nanoseconds else None,
             trait=name(payload.get("model")),
             ends=payload.get("done") is True,
             content=True,
@@ -83,3 +90,10 @@ class Ollama(Dialect):
                 deltas.append(Snapshot("finish_reason", line.done_reason, 0))
             deltas += [Count(0, line.eval_count, line.prompt_eval_count, final=True), End()]
         return deltas
+
+
+def _seconds(timestamp: Any) -> float | None:
+    try:
+        return datetime.fromisoformat(timestamp).timestamp()
+    except (TypeError, ValueError, OverflowError, OSError):
+        return None

@@ -5,6 +5,8 @@ depend on the opening event. What all dialects share is handled here: `[DONE]`, 
 `error`, keep-alives, and events that cannot be read.
 """
 
+from contextlib import suppress
+
 from .._deltas import NOISE_EVENT, OVERSIZED_EVENT, Delta, End, Event, Fault, Snapshot
 from .._dialects import dialect_named, recognise
 from .._dialects.base import Dialect
@@ -31,6 +33,8 @@ class DialectDetector:
         if self._dialect is None:
             return self._detect(event)
         if event.event in _NOT_PAYLOADS:
+            with suppress(Unreadable):
+                self._dialect.read(event)  # an error takes up a sequence number too
             return _read_without_dialect(event)
         try:
             return self._dialect.read(event)

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..cues import Cues, fields, name, number, objects
 
-_SAID = ("content", "reasoning", "reasoning_content", "tool_calls")
+_SAID = ("content", "reasoning", "reasoning_content", "reasoning_details", "tool_calls")
 
 
 def choices_cues(payload: dict[str, Any]) -> Cues:

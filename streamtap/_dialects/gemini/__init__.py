@@ -105,6 +105,7 @@ class Gemini(Dialect):
             choices=tuple(candidates),
             finished=tuple(index for index, c in candidates.items() if c.get("finishReason")),
             content=any(part.get("text") != "" for some in parts for part in some),
+            finish_is_last=True,
         )
 
     def read(self, event: Event) -> list[Delta]:

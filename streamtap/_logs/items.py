@@ -1,0 +1,67 @@
+"""What a log holds, once its lines have been read."""
+
+import re
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from .._deltas import NOISE_EVENT, Event
+from .._dialects import recognise
+from .._dialects.choices.cues import choices_cues
+from .._dialects.cues import Cues, name, number
+from .._dialects.errors import error_in
+
+Kind = Literal["payload", "error", "done", "damaged", "noise", "status"]
+
+_NO_CUES = Cues()
+_ID = re.compile(rb'"(?:id|request_id|responseId|item_id)":\s*"([\w.:-]{1,200})"')
+_SHARED_KEYS = frozenset({"choices", "usage", "type", "nvext", "sglext"})
+
+
+class Item(Struct, frozen=True, gc=False):
+    kind: Kind
+    line: int
+    event: Event
+    cues: Cues = _NO_CUES
+    dialect: str | None = None
+    array: int = 0
+    """Which of the log's JSON arrays it is in, counted from 1."""
+    counts: bool = False
+    """It has the server's usage."""
+    http_status: int | None = None
+
+
+def payload_item(payload: Any, event: Event, line: int, array: int, *, bare: bool) -> Item:
+    """`bare` JSON has no `data:` before it, and may be anything that a program logged."""
+    if not isinstance(payload, dict):
+        return damaged_item(event, line, array)
+    counts = bool(payload.get("usage"))
+    if (dialect := recognise(payload)) is not None:
+        cues = dialect.cues(payload)
+    elif "choices" in payload:
+        cues = choices_cues(payload)
+    else:
+        cues = Cues(name(payload.get("id")))
+    failed = event.event == "error" or error_in(payload) is not None
+    if failed and not cues.choices:
+        number_in_turn = number(payload.get("sequence_number"))
+        cues = Cues(cues.id, position=number_in_turn, numbered=number_in_turn is not None)
+        return Item("error", line, event, cues, None, array)
+    if bare and dialect is None and _SHARED_KEYS.isdisjoint(payload):
+        return noise_item(event.data, line)
+    return Item("payload", line, event, cues, dialect.name if dialect else None, array, counts)
+
+
+def damaged_item(event: Event, line: int, array: int = 0) -> Item:
+    if event.event == "error":  # its data need not be JSON
+        return Item("error", line, event, array=array)
+    found = _ID.search(event.data, 0, 4096)
+    return Item("damaged", line, event, Cues(found[1].decode() if found else None), None, array)
+
+
+def noise_item(text: bytes, line: int) -> Item:
+    return Item("noise", line, Event(text[:200], NOISE_EVENT))
+
+
+def status_item(http_status: int, line: int) -> Item:
+    return Item("status", line, Event(b""), http_status=http_status)

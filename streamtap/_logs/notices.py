@@ -1,0 +1,24 @@
+"""Trouble with a log itself, which no record can carry."""
+
+from typing import NamedTuple
+
+from .._errors import Error
+
+
+class LogError(Error):
+    """A log cannot be read, or holds no stream."""
+
+
+class NoStream(LogError):
+    """A file holds no stream. In a folder, that is to be expected."""
+
+
+class LogWarning(UserWarning):
+    """Part of a log was skipped."""
+
+
+class Notice(NamedTuple):
+    message: str
+    """It starts with the file, and the line if there is one."""
+    failed: bool = False
+    """A response may have been lost."""

@@ -1,0 +1,220 @@
+"""Decides which of a log's open responses an event belongs to.
+
+An id that is known decides at once. A new id does not: SGLang has one for each choice, and some
+providers change theirs mid-stream. And many events have none. Those are placed by what they say,
+and by what comes later in the log. Where that leaves several responses, each of them is doubted.
+"""
+
+from collections.abc import Iterable
+from itertools import chain
+
+from .items import Item
+from .lookahead import Lookahead
+from .response import Response
+
+_CROWD = 16
+
+
+class Router:
+    def __init__(self, ahead: Lookahead) -> None:
+        self._ahead = ahead
+        self._open: dict[Response, None] = {}
+        self._by_id: dict[str, Response] = {}
+        self._newest: Response | None = None
+        self._left_hanging: set[str | None] = set()
+        """Dialects with a response that was taken for cut, and could yet go on with no id."""
+
+    def owners(self, item: Item) -> list[Response]:
+        """None if the item begins a response; several only for damage that could be any one's."""
+        cues = item.cues
+        known = self._by_id.get(cues.id) if cues.id else self._named(cues.parts)
+        if known is not None:
+            if not known.begins_again(item):
+                return [known]
+            self.close(known)
+            return []
+        if item.kind == "done":
+            return self._ended_by_done()
+        able = [response for response in self._open if response.could_take(item)]
+        if owner := self._lacking_the_choice(item, able):
+            return [owner]
+        able = [response for response in able if self._can_go_on_with(response, item)]
+        if len(able) > 1 or (able and item.dialect is None):
+            able = self._narrow(item, able)
+        if item.kind == "damaged" or not able:
+            return able
+        owner = max(able, key=lambda response: response.heard)
+        if len(able) > 1 and _matters(item):
+            _doubt(able, item, "responses overlap here, and nothing says whose this event is")
+            self._left_hanging.add(owner.dialect)
+        elif objection := owner.objection(item):
+            owner.doubt(item.line, f"{objection}, so two responses may be mixed")
+            self._left_hanging.add(owner.dialect)
+        return [owner]
+
+    def begin(self, response: Response) -> None:
+        first = response.first
+        if first.dialect in self._left_hanging and not (first.cues.opens or first.cues.id):
+            self._left_hanging.discard(first.dialect)
+            response.doubt(first.line, "this may be the rest of an earlier response")
+        if len(self._open) > _CROWD:  # the log has no terminal events, or is very concurrent
+            self._close_silent(other for other in self._open if other.settled)
+        self._open[response] = None
+        self._newest = response
+
+    def note(self, response: Response, item: Item) -> None:
+        for id in (item.cues.id, *item.cues.parts):
+            if id is not None and id not in response.ids:
+                response.ids.add(id)
+                self._by_id[id] = response
+
+    def close(self, response: Response) -> None:
+        response.close()
+        self._open.pop(response, None)
+        for id in response.ids:
+            if self._by_id.get(id) is response:
+                del self._by_id[id]
+
+    def interrupt(self) -> None:
+        """Another HTTP response begins."""
+        self._close_silent(self._open)
+
+    def _close_silent(self, responses: Iterable[Response]) -> None:
+        for response in [r for r in responses if not self._speaks_again(r)]:
+            self.close(response)
+
+    def _named(self, ids: Iterable[str | None]) -> Response | None:
+        return next((self._by_id[id] for id in ids if id in self._by_id), None)
+
+    def _speaks_again(self, response: Response) -> bool:
+        return any(
+            (later := self._ahead.naming(id))
+            and hash(later[0].event.data) != response.first_under[id]
+            and not response.begins_again(later[0])
+            for id in set(response.choice_ids.values())
+        )
+
+    def _is_overtaken(self, response: Response) -> bool:
+        return self._newest is not None and response.heard < self._newest.began
+
+    def _is_alive(self, response: Response) -> bool:
+        return not self._is_overtaken(response) or self._speaks_again(response)
+
+    def _ended_by_done(self) -> list[Response]:
+        latest_first = sorted(self._open, key=lambda response: -response.heard)
+        if len(latest_first) > 1:
+            latest_first = [r for r in latest_first if not self._speaks_again(r)]
+        able = [r for r in latest_first if r.settled or not self._is_overtaken(r)]
+        return sorted(able, key=lambda r: (self._is_overtaken(r), not r.settled))[:1]
+
+    def _lacking_the_choice(self, item: Item, able: list[Response]) -> Response | None:
+        """The response to which this event adds a choice, perhaps under an id of its own."""
+        cues = item.cues
+        if cues.listed_as_choices and item.array and able:
+            return able[-1]
+        if not cues.choices or (cues.ends and cues.opens):
+            return None
+        able = [r for r in able if r.choices and r.choices.isdisjoint(cues.choices)]
+        if able and cues.id is not None:
+            later = (other.cues for other in self._ahead.naming(cues.id))
+            if any(other.content and set(other.choices) - set(cues.choices) for other in later):
+                return None  # this id speaks for other choices too, so it is a whole response's
+            able = [r for r in able if len(set(r.choice_ids.values())) >= len(r.choices)]
+            able = [r for r in able if len(r.first.cues.id or "") == len(cues.id)] or able
+        able = [response for response in able if self._is_alive(response)]
+        if len(able) > 1:
+            _doubt(able, item, "a choice begins here that could be of more than one response")
+        return able[-1] if able else None
+
+    def _can_go_on_with(self, response: Response, item: Item) -> bool:
+        cues = item.cues
+        if response.dialect is None and not response.ids:  # it has no payload of its own yet
+            trouble = response.first.kind != "payload"
+            return not response.failed and not (trouble and cues.opens and response.began > 1)
+        if not (response.spoke or response.ids or response.first.cues.opens):
+            return True
+        greets_again = response.last.cues.opens and (cues.content or response.spoke)
+        if cues.opens == "surely" or (cues.opens and response.choices and not greets_again):
+            return False
+        if not (cues.content or (cues.id and (cues.finished or self._has_content_ahead(cues.id)))):
+            return True
+        if response.failed or (cues.choices and response.finished.issuperset(cues.choices)):
+            return False
+        if cues.id is None or not response.ids:
+            return True
+        changes = cues.id_may_change and not self._is_overtaken(response)
+        return changes and not self._speaks_again(response)
+
+    def _has_content_ahead(self, id: str) -> bool:
+        return any(item.cues.content for item in self._ahead.naming(id))
+
+    def _narrow(self, item: Item, able: list[Response]) -> list[Response]:
+        cues = item.cues
+        if all(response.doubted for response in able):
+            return able
+        if item.kind == "payload" and not (cues.ends and cues.numbered):
+            able = [response for response in able if not response.failed] or able
+        if item.dialect is None or not (cues.content or cues.ends or cues.numbered):
+            if item.kind == "error" and len(able) > 1:
+                silent = _next_in_turn(item, able) or [r for r in able if not self._speaks_again(r)]
+                return [r for r in silent if not self._is_overtaken(r)] or silent or able
+            able = [r for r in able if self._is_alive(r) or (item.counts and r.settled)]
+            return (item.counts and [r for r in able if r.settled]) or able
+        # Responses lists its items in its last event, the only one with both kinds of id.
+        listing = chain.from_iterable(map(self._ahead.naming, cues.parts))
+        if (lister := self._named(other.cues.id for other in listing)) in able:
+            return [lister]
+        return _next_in_turn(item, able) or self._without_the_cut(item, able)
+
+    def _without_the_cut(self, item: Item, able: list[Response]) -> list[Response]:
+        """The newest response, if the log reads as one after another from here on."""
+        *older, newest = able
+        if not older or any(r.heard > newest.began or self._speaks_again(r) for r in older):
+            return able
+        if _overlap(newest, chain([item], self._ahead.upcoming())):
+            return able
+        for response in older:
+            self._left_hanging.update([] if response.settled else [response.dialect])
+            self.close(response)
+        return [newest]
+
+
+def _next_in_turn(item: Item, able: list[Response]) -> list[Response]:
+    """The one response whose numbering the item continues, if there is just one."""
+    position = item.cues.position if item.cues.numbered else None
+    due = [r for r in able if position is not None and r.position == position - 1]
+    return due if len(due) == 1 else []
+
+
+def _overlap(newest: Response, items: Iterable[Item]) -> bool:
+    """Whether more goes on in these items than `newest` and later responses can account for."""
+    running, position, alone = 1, newest.position, True
+    for item in items:
+        cues = item.cues
+        if item.kind != "done" and item.dialect != newest.dialect:
+            continue
+        if cues.opens and not any(cues.choices):
+            if not running:
+                return False
+            running, alone = running + 1, False
+        elif not running:
+            if item.kind != "done":
+                return True
+            continue
+        if alone and cues.position is not None and not any(cues.choices):
+            if position is not None and cues.position <= position:
+                return True
+            position = cues.position
+        running -= cues.ends or (item.kind == "done" and bool(newest.choices))
+    return False
+
+
+def _matters(item: Item) -> bool:
+    """False for a keep-alive or the like, which does no harm in the wrong response."""
+    cues = item.cues
+    return item.kind == "error" or item.counts or cues.content or cues.ends or bool(cues.finished)
+
+
+def _doubt(responses: list[Response], item: Item, why: str) -> None:
+    for response in responses:
+        response.doubt(item.line, why)
