@@ -15,6 +15,7 @@ A map of the concepts:
     Ledger     Stores records, behind a Sink. `read` gives them back.
     Rollout    The calls of one episode. Its Links say which call continues which, and its
                Samples are the token sequences to train on.
+    export     Writes a ledger's samples for a trainer. `audit` only sums them up.
 
 `streamtap.stages` has the parts that a Capture is made of, and `streamtap.testing` a stub engine.
 Every other module is private.
@@ -39,24 +40,25 @@ from ._record import (
 )
 
 if TYPE_CHECKING:
-    from ._bulk import audit, export
+    from ._bulk import Summary, audit, export
     from ._capture import Capture
     from ._engines import with_token_flags
-    from ._ledger import Ledger, Sink, read
+    from ._ledger import Ledger, Sink, read, read_raw
     from ._live import TapMiddleware, attach, tap
     from ._logs import replay
-    from ._rollouts import Link, Rollout, Sample, rollouts
+    from ._rollouts import LeftOut, Link, Prefix, Rollout, Sample, Segment, rollouts
 else:
     __getattr__ = lazy_exports(
         __name__,
         {
-            **dict.fromkeys(["audit", "export"], "._bulk"),
+            **dict.fromkeys(["Summary", "audit", "export"], "._bulk"),
             **dict.fromkeys(["Capture"], "._capture"),
             **dict.fromkeys(["with_token_flags"], "._engines"),
-            **dict.fromkeys(["Ledger", "Sink", "read"], "._ledger"),
+            **dict.fromkeys(["Ledger", "Sink", "read", "read_raw"], "._ledger"),
             **dict.fromkeys(["TapMiddleware", "attach", "tap"], "._live"),
             **dict.fromkeys(["replay"], "._logs"),
-            **dict.fromkeys(["Link", "Rollout", "Sample", "rollouts"], "._rollouts"),
+            **dict.fromkeys(["Link", "Prefix", "Rollout", "rollouts"], "._rollouts"),
+            **dict.fromkeys(["LeftOut", "Sample", "Segment"], "._rollouts"),
             "stages": ".stages",
             "testing": ".testing",
         },
@@ -70,13 +72,17 @@ __all__ = [
     "Extra",
     "Finding",
     "Ledger",
+    "LeftOut",
     "Link",
+    "Prefix",
     "Record",
     "Rollout",
     "RoutedExperts",
     "Sample",
+    "Segment",
     "ServerError",
     "Sink",
+    "Summary",
     "TapMiddleware",
     "ToolCall",
     "Usage",
@@ -86,6 +92,7 @@ __all__ = [
     "export",
     "labels",
     "read",
+    "read_raw",
     "replay",
     "rollouts",
     "tap",

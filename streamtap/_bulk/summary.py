@@ -55,6 +55,7 @@ class Policy(Struct, frozen=True):
 
     incomplete: bool = False
     aborted: bool = False
+    unverified: bool = False
 
 
 def summarize(rollouts: Iterable[Rollout]) -> Summary:
@@ -64,8 +65,9 @@ def summarize(rollouts: Iterable[Rollout]) -> Summary:
 
 def select(rollout: Rollout, policy: Policy) -> tuple[list[Sample], Summary]:
     """A rollout's samples to train on, and figures that account for every other token."""
-    samples = rollout.samples(include_aborted=policy.aborted)
-    dropped = [(it.reason, it.tokens) for it in rollout.left_out(include_aborted=policy.aborted)]
+    also = {"include_aborted": policy.aborted, "include_unverified": policy.unverified}
+    samples = rollout.samples(**also)
+    dropped = [(it.reason, it.tokens) for it in rollout.left_out(**also)]
     if not (rollout.complete or policy.incomplete):
         trained = (part for sample in samples for part in sample.segments if part.trained)
         dropped += [("incomplete_rollout", part.end - part.start) for part in trained]

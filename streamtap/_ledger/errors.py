@@ -1,6 +1,9 @@
 """How a ledger reports trouble: errors when it cannot go on, warnings when it can."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from .._errors import Error
 from .._findings import FindingKind
@@ -32,8 +35,25 @@ class LedgerWarning(UserWarning):
     """Part of a ledger was skipped."""
 
 
+_damage: ContextVar[list[str] | None] = ContextVar("streamtap.damage", default=None)
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, LedgerWarning, stacklevel=2)
+    if (noted := _damage.get()) is None:
+        warnings.warn(message, LedgerWarning, stacklevel=2)
+    else:
+        noted.append(message)
+
+
+@contextmanager
+def noting_damage() -> Iterator[list[str]]:
+    """Collect the warnings of the reads in this block, which a worker could not show anyone."""
+    noted: list[str] = []
+    token = _damage.set(noted)
+    try:
+        yield noted
+    finally:
+        _damage.reset(token)
 
 
 def check_version(version: int, where: object) -> None:

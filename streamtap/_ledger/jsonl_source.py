@@ -93,7 +93,10 @@ class JsonlSource(Source):
         for _ in self.scan(None):
             pass
         self._index("rollout")
-        query = "SELECT rollout, count(DISTINCT id) FROM entries GROUP BY 1 ORDER BY min(rowid)"
+        query = """
+            SELECT rollout, count(DISTINCT id) FROM entries
+            GROUP BY rollout ORDER BY rollout IS NOT NULL, min(rowid)
+        """
         for stored, calls in self._catalog.execute(query):
             rollout = None if stored is None else text_from_bytes(stored)
             numbers: dict[int, int] = {}

@@ -2,22 +2,27 @@
 
 import threading
 import weakref
-from typing import Any, Protocol, Self
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from .._errors import Error, UsageError
 from .._labels import current_labels
 from .._record import Record
+from .._request import Request
 from . import lifetime
 from .codec import RawCall
 from .commit import Commit
 from .entries import Field
 from .jsonl_store import JsonlStore
 from .marks import is_mark
-from .reading import StrPath, as_path
+from .reading import StrPath, as_path, check_label
 from .sink import Sink
 from .sqlite_store import SqliteStore
 from .store import Store
 from .writer import Writer, log
+
+if TYPE_CHECKING:
+    from .._rollouts import Prefix
 
 
 class Sealable(Protocol):
@@ -77,6 +82,24 @@ class Ledger:
         if self._closed:
             raise UsageError("this ledger is closed")
         self._commit(record).wait()
+
+    def prefix(
+        self, request: Mapping[str, Any] | bytes | str, *, rollout: str | None = None
+    ) -> "Prefix":
+        """The exact prompt and completion ids of the call that `request` continues.
+
+        It reads the ledger, so on an event loop run it in a thread. Records that are still queued
+        count. `rollout` defaults to the label in force.
+        """
+        from .._rollouts.prefix import find_prefix
+
+        check_label(rollout)
+        rollout = current_labels().get("rollout") if rollout is None else rollout
+        named = (Request(request).body or {}).get("previous_response_id")
+        if rollout is None and isinstance(named, str):
+            parents = self._look_up("response_id", named)
+            rollout = parents[0].labels.get("rollout") if parents else None
+        return find_prefix(request, self._look_up("rollout", rollout))
 
     def close(self) -> None:
         """Seal the taps that are still open, and store what is queued. Closing again does nothing.
@@ -140,14 +163,8 @@ class Ledger:
     def _untrack(self, tap: Sealable) -> None:
         self._tracked.pop(id(tap), None)
 
-    def _records_of(self, rollout: str | None) -> list[Record]:
-        """The finished records with this label, or with none, stored or still queued."""
-        return self._look_up("rollout", rollout)
-
-    def _records_with_response_id(self, response_id: str) -> list[Record]:
-        return self._look_up("response_id", response_id)
-
     def _look_up(self, field: Field, value: str | None) -> list[Record]:
+        """The finished records that match, stored or still queued."""
         # The queue is read first: a record that leaves it meanwhile is then found in the sink.
         queued = self._running.queued() if self._running else []
         if isinstance(self._sink, Store):

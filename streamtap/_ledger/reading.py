@@ -70,15 +70,13 @@ class Group(NamedTuple):
         with storage_errors("read", self.path), closing(self.kind(self.path)) as source:
             yield from source.records(source.visit(self.selection))
 
-    def load(self) -> list[Record]:
-        return list(self.records())
 
-
-def index(path: StrPath) -> list[Group]:
-    """A group for each `rollout` label, and one for unlabelled calls, in order of first use."""
+def index(path: StrPath) -> Iterator[Group]:
+    """A group for any unlabelled calls, then one for each `rollout` label in order of first use."""
     kind, found = _identify(path)
     with storage_errors("read", found), closing(kind(found)) as source:
-        return [Group(label, calls, kind, found, at) for label, calls, at in source.by_rollout()]
+        for label, calls, at in source.by_rollout():
+            yield Group(label, calls, kind, found, at)
 
 
 def is_ledger(path: StrPath) -> bool:

@@ -45,7 +45,7 @@ class Source(ABC):
 
     @abstractmethod
     def by_rollout(self) -> Iterator[tuple[str | None, int, Selection]]:
-        """Each rollout label, in order of first use, with its number of calls and its entries."""
+        """Each label, `None` first and then by first use, with its number of calls and entries."""
 
     @abstractmethod
     def visit(self, selection: Selection) -> Iterator[Entry]:

@@ -97,7 +97,7 @@ class SqliteSource(Source):
             return
         query = """
             SELECT CAST(rollout AS BLOB), count(DISTINCT id) FROM entries
-            GROUP BY rollout ORDER BY min(seq)
+            GROUP BY rollout ORDER BY rollout IS NOT NULL, min(seq)
         """
         for label, calls in self._query(query):
             rows = self._rows("rollout IS CAST(? AS TEXT) AND kind != 'raw'", label)

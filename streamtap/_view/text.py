@@ -20,3 +20,8 @@ def clip(text: str, limit: int) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def percent(share: float) -> str:
+    """Never rounded up to all of it."""
+    return f"{min(share, 0.999) if share < 1 else share:.1%}".replace(".0%", "%")

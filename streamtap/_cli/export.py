@@ -1,0 +1,74 @@
+"""`streamtap export LEDGER`: write a ledger's training samples."""
+
+import argparse
+import sys
+
+from .._bulk.exporting import export
+from .._bulk.formats import FORMATS
+from .._bulk.shapes import SHAPES
+from .._bulk.summary import Summary
+from .._view.text import count
+from ._common import complain, say
+from ._jobs import add_job_arguments, executor_for
+
+_INCLUDES = {
+    "incomplete": "rollouts in which a call's record is missing",
+    "aborted": "calls that the engine or the client stopped",
+    "unverified": "choices whose ids no count confirms",
+}
+_WHY = {
+    "incomplete_rollout": "a call of their rollout was lost; see --include-incomplete",
+    "aborted": "they were stopped from outside; see --include-aborted",
+    "unverified": "the server sent no count; see --include-unverified",
+    "partial": "ids are missing",
+    "conflict": "their ids are contradicted",
+    "absent": "the server sent no ids; `streamtap probe` shows how to ask for them",
+    "misaligned": "their logprobs are missing, or do not pair with the ids",
+    "prompt_missing": "the server sent no prompt ids",
+    "prompt_miscounted": "their prompt ids disagree with the server's count",
+    "not_served": "the proxy did not pass them on",
+    "empty": "nothing was sampled",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("ledger", metavar="LEDGER", help="a ledger's folder or .db file")
+    add("-o", "--output", default="-", metavar="FILE", help="default: standard output")
+    add("--shape", choices=list(SHAPES), default="sample", help="the trainer to write rows for")
+    add("--format", choices=list(FORMATS), help="default: parquet for a .parquet file, else jsonl")
+    add("--temperature", type=float, metavar="T", help="the server's default, for prime-rl rows")
+    for name, what in _INCLUDES.items():
+        add(f"--include-{name}", action="store_true", help=f"also take {what}")
+    add_job_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with executor_for(args) as executor:
+        summary = export(
+            args.ledger,
+            sys.stdout if args.output == "-" else args.output,
+            shape=args.shape,
+            format=args.format,
+            temperature=args.temperature,
+            include_incomplete=args.include_incomplete,
+            include_aborted=args.include_aborted,
+            include_unverified=args.include_unverified,
+            executor=executor,
+        )
+    _report(summary)
+    return 0
+
+
+def _report(summary: Summary) -> None:
+    for message in summary.damage:
+        complain(message)
+    say(
+        f"Wrote {count(summary.samples, 'sample')} from {count(summary.rollouts, 'rollout')}, "
+        f"with {summary.trainable_tokens:,} of {count(summary.sampled_tokens, 'sampled token')}."
+    )
+    if summary.incomplete_rollouts:
+        say(f"Found {count(summary.incomplete_rollouts, 'incomplete rollout')}.")
+    for reason, choices in summary.left_out.items():
+        tokens = count(summary.left_out_tokens.get(reason, 0), "token")
+        say(f"Left out {count(choices, 'choice')} ({tokens}) as {reason}: {_WHY[reason]}.")

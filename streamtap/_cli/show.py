@@ -1,0 +1,85 @@
+"""`streamtap show PATH`: look at calls, rollouts and tokens."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import get_args
+
+from .._bulk.output import open_output
+from .._errors import UsageError
+from .._record import Verdict
+from .._view.filters import Filters, Selection
+from .._view.source import read_rollouts
+from .._view.vocabulary import Vocabulary
+from ._common import complain, label, say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("path", metavar="PATH", help="a ledger, or anything that `streamtap replay` reads")
+    add("--rollout", metavar="LABEL", help="only this rollout")
+    add("--call", metavar="ID", help="only this call, with its tokens; a response id will do")
+    add("--label", type=label, action="append", metavar="NAME=VALUE", help="only calls with this")
+    add("--verdict", action="append", choices=get_args(Verdict), help="only calls with this")
+    add("--tokens", action="store_true", help="print the tokens of every call that is shown")
+    add("--html", type=Path, metavar="FILE", help="write a web page instead")
+    add("--tokenizer", type=Path, metavar="PATH", help="a tokenizer.json, to spell out bare ids")
+
+
+def run(args: argparse.Namespace) -> int:
+    vocabulary = Vocabulary(args.tokenizer) if args.tokenizer else None
+    filters = Filters(args.rollout, args.call, args.label or (), args.verdict or ())
+    damage: list[str] = []
+    selections = filters.select(read_rollouts(args.path, args.rollout, damage))
+    if args.html:
+        found = _write_page(args.path, args.html, selections, vocabulary, damage)
+    else:
+        found = _print(selections, vocabulary, in_full=args.tokens or args.call is not None)
+    for message in damage:
+        complain(message)
+    if not found:
+        complain(f"no call in {args.path} matches" if any(filters) else f"{args.path} has no calls")
+    return 1 if any(filters) and not found else 0
+
+
+def _write_page(
+    path: str,
+    output: Path,
+    selections: Iterator[Selection],
+    vocabulary: Vocabulary | None,
+    damage: list[str],
+) -> bool:
+    from .._view.page import render_page
+
+    source = Path(os.path.realpath(path))
+    if source == Path(os.path.realpath(output)):
+        raise UsageError(f"--html {output} would overwrite what it shows: name another file")
+    page = render_page(
+        "standard input" if path == "-" else source.name, selections, vocabulary, damage
+    )
+    if page is not None:
+        with open_output(output, None, binary=False) as file:
+            file.write(page.encode())
+        say(f"Wrote {output}")
+    return page is not None
+
+
+def _print(
+    selections: Iterator[Selection], vocabulary: Vocabulary | None, *, in_full: bool
+) -> bool:
+    from .._view.terminal import Screen, print_call, print_tree
+
+    screen = Screen(sys.stdout)
+    first = list(islice(selections, 2))
+    in_full = in_full or [len(selection.calls) for selection in first] == [1]
+    for selection in chain(first, selections):
+        if in_full:
+            for call in selection.calls:
+                print_call(screen, call, vocabulary)
+                screen.line()
+        else:
+            print_tree(screen, selection)
+    return bool(first)

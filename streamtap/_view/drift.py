@@ -1,0 +1,71 @@
+"""The two id sequences of a drifted link, paired up around the point where they part."""
+
+from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
+from itertools import zip_longest
+from typing import NamedTuple
+
+from .._record import Choice, Record
+from .calls import Call
+from .tokens import Token, labels_by_position
+from .vocabulary import Vocabulary
+
+_BEFORE = 5
+_AFTER = 9
+_LOOKAHEAD = 64
+"""How far to look for the place where the sequences meet again."""
+
+
+class Pair(NamedTuple):
+    """A token of the parent's prompt and completion, beside one of the call's prompt."""
+
+    parent: Token | None
+    prompt: Token | None
+    same: bool
+
+
+def parting(call: Call, vocabulary: Vocabulary | None) -> list[Pair]:
+    """Nothing, unless the call's link is `drifted`."""
+    parent, prompt, at = call.parent, call.record.prompt_token_ids, call.link.diverges_at
+    if parent is None or prompt is None or at is None:
+        return []
+    (choice,) = (choice for choice in parent.choices if choice.index == call.link.parent_choice)
+    return _pair_up(parent, choice, prompt, at, vocabulary)
+
+
+def _pair_up(
+    parent: Record, choice: Choice, prompt: Sequence[int], at: int, vocabulary: Vocabulary | None
+) -> list[Pair]:
+    """Pair `choice` of `parent` with a `prompt` that differs from position `at` on."""
+    context = choice.prompt_token_ids or parent.prompt_token_ids or ()
+    labels = dict(enumerate(labels_by_position(parent, choice), len(context)))
+    start, end = max(at - _BEFORE, 0), at + _LOOKAHEAD
+    left = _window([*context, *(choice.token_ids or ())], start, end, vocabulary)
+    left = [t._replace(text=labels.get(t.position)) if t.text is None else t for t in left]
+    right = _window(prompt, start, end, vocabulary)
+    shared = at - start
+    pairs = [*_alike(left[:shared], right[:shared]), *_align(left[shared:], right[shared:])]
+    return pairs[: shared + _AFTER]
+
+
+def _window(ids: Sequence[int], start: int, end: int, vocabulary: Vocabulary | None) -> list[Token]:
+    ids = ids[start:end]
+    texts = vocabulary.pieces(ids) if vocabulary else [None] * len(ids)
+    return [Token(start + at, id, texts[at]) for at, id in enumerate(ids)]
+
+
+def _align(left: list[Token], right: list[Token]) -> Iterator[Pair]:
+    matcher = SequenceMatcher(None, [t.id for t in left], [t.id for t in right], autojunk=False)
+    for tag, left_start, left_end, right_start, right_end in matcher.get_opcodes():
+        ours, theirs = left[left_start:left_end], right[right_start:right_end]
+        if tag == "equal":
+            yield from _alike(ours, theirs)
+        elif left_start and left_start == len(left):
+            return  # the parent has ended, and the rest of the prompt is the next turn
+        else:
+            yield from (Pair(a, b, same=False) for a, b in zip_longest(ours, theirs))
+
+
+def _alike(left: list[Token], right: list[Token]) -> Iterator[Pair]:
+    for ours, theirs in zip(left, right, strict=False):
+        yield Pair(ours, theirs._replace(text=ours.text), same=True)

@@ -1,0 +1,52 @@
+"""A rollout's calls, one to a line."""
+
+from .. import describe
+from ..calls import Call, short_id
+from ..filters import Selection
+from ..text import count
+from ..tree import Place
+from .screen import Part, Screen, toned
+
+_OUTCOMES = 10
+
+
+def print_tree(screen: Screen, selection: Selection) -> None:
+    """Draw the tree if every call is selected. Otherwise list them, each naming its parent."""
+    calls, size = selection.calls, selection.size
+    whole = len(calls) == size
+    if selection.label is not None or size > 1:
+        screen.line(
+            (selection.name, "bold"),
+            (f"  {'' if whole else f'{len(calls):,} of '}{count(size, 'call')}  ", "dim"),
+            ("" if selection.rollout.complete else "incomplete", "bold red"),
+        )
+    width = 2 * max(call.place.lane for call in calls) + 2 if whole else 2
+    for call in calls:
+        gutter = _gutter(call.place) if whole else "-"
+        screen.line(
+            (gutter, "dim"),
+            " ",
+            (short_id(call.record.id), "bold"),
+            " " * (width - len(gutter)),
+            *_columns(call, name_parent=not whole),
+            crop=True,
+        )
+
+
+def _gutter(place: Place) -> str:
+    if place.forks:
+        return "│ " * (place.lane - 1) + "├─●"
+    return "│ " * place.lane + ("○" if place.turn == 1 else "●")
+
+
+def _columns(call: Call, *, name_parent: bool) -> list[Part]:
+    parts: list[Part] = [(f" turn {call.place.turn:<3} ", "dim"), toned(call.link.kind, 11)]
+    if name_parent:
+        parts.append(f"{f'← {short_id(call.link.parent)}' if call.link.parent else '':<12}")
+    for word in call.outcomes:
+        parts += [toned(word), " "]
+    parts.append(" " * (_OUTCOMES - len(" ".join(call.outcomes))))
+    parts.append((f"{describe.size(call.record):>12}  ", "dim"))
+    if trouble := describe.trouble(call):
+        parts.append((f"[{trouble}] ", "yellow"))
+    return [*parts, describe.preview(call.record)]
