@@ -40,7 +40,9 @@ def proxy(engine, ledger, render, parse, *, supply=True):
             "logprobs": 0,
         }
         call = {"token_ids": render(request, prefix), "return_token_ids": True}
-        reply = await engine.post("/inference/v1/generate", json=call | {"sampling_params": sampling})
+        reply = await engine.post(
+            "/inference/v1/generate", json=call | {"sampling_params": sampling}
+        )
         if reply.is_error:
             return Response(reply.content, reply.status_code, media_type="application/json")
         response = as_response(request, reply.json(), parse)
