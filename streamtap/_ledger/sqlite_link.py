@@ -20,6 +20,7 @@ _FORK_WAIT_SECONDS = 5.0
 _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 _links_lock = threading.RLock()
 _paused: list["Link"] = []
+_stalled: list["Link"] = []
 _inherited: set[Path] = set()
 
 
@@ -72,16 +73,19 @@ def _before_fork() -> None:
             _paused.append(link)
             with suppress(sqlite3.Error):
                 link.close()
+        else:
+            _stalled.append(link)
 
 
 def _after_fork() -> None:
+    _stalled.clear()
     while _paused:
         _paused.pop()._lock.release()
     _links_lock.release()
 
 
 def _after_fork_in_child() -> None:
-    for link in [link for link in _links if link not in _paused]:
+    for link in _stalled:
         _inherited.add(link._path)
         _links.discard(link)
     _after_fork()

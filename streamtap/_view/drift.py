@@ -56,14 +56,16 @@ def _window(ids: Sequence[int], start: int, end: int, vocabulary: Vocabulary | N
 
 def _align(left: list[Token], right: list[Token]) -> Iterator[Pair]:
     matcher = SequenceMatcher(None, [t.id for t in left], [t.id for t in right], autojunk=False)
-    for tag, left_start, left_end, right_start, right_end in matcher.get_opcodes():
-        ours, theirs = left[left_start:left_end], right[right_start:right_end]
-        if tag == "equal":
-            yield from _alike(ours, theirs)
-        elif left_start and left_start == len(left):
+    ours = theirs = 0
+    for left_at, right_at, size in matcher.get_matching_blocks():
+        if size == 1 and left_at + size < len(left):
+            continue  # one token in common is chance
+        if ours == len(left):
             return  # the parent has ended, and the rest of the prompt is the next turn
-        else:
-            yield from (Pair(a, b, same=False) for a, b in zip_longest(ours, theirs))
+        unlike = zip_longest(left[ours:left_at], right[theirs:right_at])
+        yield from (Pair(a, b, same=False) for a, b in unlike)
+        ours, theirs = left_at + size, right_at + size
+        yield from _alike(left[left_at:ours], right[right_at:theirs])
 
 
 def _alike(left: list[Token], right: list[Token]) -> Iterator[Pair]:

@@ -10,10 +10,12 @@ from .yaml_list import yaml_entries
 
 __all__ = ["Entry", "Exchange", "entries_of", "exchange_of"]
 
+# The key must be one of the first object in the file, which a title may precede.
+_FIRST_OBJECT = rb'(?:[^{]|\{(?!\s*"))*+\{[^{]*'
 _HAR = re.compile(
-    rb'[^{]*\{[^{]*"log"\s*:\s*\{\s*"(?:version|creator|pages|entries|browser|_|comm)'
+    _FIRST_OBJECT + rb'"log"\s*:\s*\{\s*"(?:version|creator|pages|entries|browser|_|com)'
 )
-_JSON_CASSETTE = re.compile(rb'[^{]*\{[^{]*"(?:http_)?interactions"\s*:\s*\[')
+_JSON_CASSETTE = re.compile(_FIRST_OBJECT + rb'"(?:http_)?interactions"\s*:\s*\[')
 _YAML_CASSETTE = re.compile(rb"""^(?:\xef\xbb\xbf)?["']?(?:http_)?interactions["']?:""", re.M)
 
 

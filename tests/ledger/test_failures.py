@@ -1,0 +1,157 @@
+"""Kills, forks, exits, and disks that fill up or stall."""
+
+import subprocess
+import sys
+import threading
+import warnings
+from pathlib import Path
+
+import pytest
+
+import streamtap
+from tests.corpus import codes
+from tests.records import chain
+
+from .writer import prompt_of
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def program(text, path):
+    opening = (
+        "import os, sys, streamtap\nfrom tests.records import chain, record\npath = sys.argv[1]"
+    )
+    return python("-c", f"{opening}\n{text}", path)
+
+
+def test_three_writers_killed_100_times_lose_no_released_call(path):
+    released = python("-m", "tests.ledger.writer", path).stdout.splitlines()
+    with warnings.catch_warnings(action="ignore"):  # of torn tails
+        stored = [record for record in streamtap.read(path) if record.choices]
+    names = [f"{record.labels['rollout']} {record.labels['turn']}" for record in stored]
+    assert len(released) > 100 and len(names) == len(set(names))
+    assert set(released) <= set(names)
+    assert all(r.prompt_token_ids == prompt_of(int(r.labels["turn"])) for r in stored)
+
+
+FULL_DISK = """
+import resource, signal
+from tests.wire import DONE, chat, sse
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+chunks = [*map(sse, chat(*range(300))), DONE]
+ledger = streamtap.Ledger(path, commit_timeout=60)
+
+def call(when):
+    assert list(streamtap.tap(chunks, ledger, labels={"when": when})) == chunks
+
+call("before")
+unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
+resource.setrlimit(resource.RLIMIT_FSIZE, (1, unlimited[1]))
+for _ in range(3):
+    call("full")
+resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
+call("after")
+try:
+    ledger.close()
+except streamtap.Error as error:
+    print(ledger.lost, error)
+"""
+
+
+def test_a_full_disk_breaks_no_stream_and_leaves_holes_that_show(path):
+    done = program(FULL_DISK, path)
+    assert done.stdout.startswith("3 3 records were lost")
+    assert done.stderr.count("losing records") == 1
+    found = sorted((record.labels["when"], codes(record)) for record in streamtap.read(path))
+    assert found == [("after", []), ("before", []), *[("full", ["record_missing"])] * 3]
+
+
+def test_a_ledger_that_is_never_closed_is_drained_at_exit(path):
+    program("ledger = streamtap.Ledger(path, commit_timeout=0)\n"
+            "for call in list(chain(200)): ledger.write(call)", path)  # fmt: skip
+    assert [record.status for record in streamtap.read(path)] == ["complete"] * 200
+
+
+FORKS = """
+import multiprocessing
+ledger = streamtap.Ledger(path, commit_timeout=0)
+
+def work(name):
+    for call in chain(20, step=100, rollout=name):
+        ledger.write(call)
+
+work("before")
+children = [multiprocessing.get_context("fork").Process(target=work, args=[n]) for n in "ab"]
+for child in children:
+    child.start()
+work("beside")
+ledger.close()
+for child in children:
+    child.join()
+"""
+
+
+def test_forked_children_write_through_their_parents_ledger(path):
+    program(FORKS, path)
+    found = {
+        r.id: [link.kind for link in r.links] for r in streamtap.rollouts(streamtap.read(path))
+    }
+    assert found == dict.fromkeys(["before", "a", "b", "beside"], ["root"] + ["extends"] * 19)
+
+
+class StalledSink:
+    def __init__(self):
+        self.stored, self.gate = {}, threading.Event()
+
+    def write(self, marks, records):
+        self.gate.wait()
+        self.stored = {r.id: r for r in marks} | self.stored | {r.id: r for r in records}
+
+    def read(self, rollout=None):
+        return list(self.stored.values())
+
+    def close(self):
+        pass
+
+
+def test_the_queue_before_a_stalled_disk_is_bounded_and_what_it_drops_shows(monkeypatch):
+    monkeypatch.setattr("streamtap._ledger.writer.QUEUE_BYTES", 5000)
+    ledger = streamtap.Ledger(sink := StalledSink(), commit_timeout=0)
+    for record in chain(20):
+        ledger.write(record)
+    sink.gate.set()
+    with pytest.raises(streamtap.Error, match="behind"):
+        ledger.close()
+    holes = [record for record in streamtap.read(sink) if not record.choices]
+    assert len(sink.stored) == 20 and 10 < len(holes) == ledger.lost < 20
+
+
+def test_close_gives_up_on_a_disk_that_never_answers(monkeypatch):
+    monkeypatch.setattr("streamtap._ledger.writer.STALL_SECONDS", 0.05)
+    ledger = streamtap.Ledger(sink := StalledSink(), commit_timeout=0)
+    ledger.write(*chain(1))
+    with pytest.raises(streamtap.Error, match=r"1 record was lost.*did not answer"):
+        ledger.close()
+    sink.gate.set()
+
+
+def test_writing_resumes_after_a_read_only_spell(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(30, "Read-only file system")
+
+    first, second = chain(2)
+    ledger = streamtap.Ledger(tmp_path, commit_timeout=60)
+    with monkeypatch.context() as patch:
+        patch.setattr("os.write", refuse)
+        ledger.write(first)
+    ledger.write(second)
+    with pytest.raises(streamtap.Error, match="Read-only"):
+        ledger.close()
+    assert [codes(record) for record in streamtap.read(tmp_path)] == [[], ["record_missing"]]

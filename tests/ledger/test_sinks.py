@@ -1,0 +1,41 @@
+"""The suite that users get, on both stores and on a sink that should fail it."""
+
+import pytest
+
+from streamtap._ledger.jsonl_store import JsonlStore
+from streamtap._ledger.sqlite_store import SqliteStore
+from streamtap.testing import SinkSuite
+
+
+class TestJsonLines(SinkSuite):
+    def open(self, folder):
+        store = JsonlStore(folder / "runs")
+        store.create()
+        return store
+
+
+class TestSqlite(SinkSuite):
+    def open(self, folder):
+        store = SqliteStore(folder / "runs.db")
+        store.create()
+        return store
+
+
+def test_the_suite_fails_a_sink_in_which_the_last_write_wins(tmp_path):
+    stored = {}
+
+    class LastWins(SinkSuite):
+        def open(self, folder):
+            return self
+
+        def write(self, marks, records):
+            stored.update((record.id, record) for record in (*marks, *records))
+
+        def read(self, rollout=None):
+            return stored.values()
+
+        def close(self):
+            pass
+
+    with pytest.raises(AssertionError, match="record_missing"):
+        LastWins().test_a_late_mark_does_not_hide_its_record(tmp_path)

@@ -1,0 +1,97 @@
+import httpx
+import openai
+import pytest
+
+import streamtap
+from examples import prefix_proxy
+from streamtap.testing import StubEngine, StubReply
+from tests.engines.serving import serve
+from tests.ledger.test_failures import StalledSink
+
+from .agent import ask, said, system, thinking, user
+
+HI, MORE = user("Hi"), user("More")
+ECHO = [HI, said("Yes."), MORE]
+
+
+@pytest.fixture(params=["runs", "runs.db"])
+def ledger(request, tmp_path):
+    with streamtap.Ledger(tmp_path / request.param, strict=True, commit_timeout=60) as ledger:
+        ledger.path = tmp_path / request.param
+        yield ledger
+
+
+@pytest.mark.parametrize("key", ["messages", "input"])
+def test_the_parents_ids_come_back_though_its_reasoning_was_left_out(ledger, key):
+    parent = ask([HI], thinking("Yes.", "Let me think"))
+    with streamtap.Ledger(ledger.path) as another_writer:
+        assert ledger.prefix({key: ECHO}, rollout="r").reason == "parent_not_found"
+        another_writer.write(parent)
+    prefix = ledger.prefix({key: ECHO}, rollout="r")
+    assert prefix.token_ids == [*parent.prompt_token_ids, *parent.choices[0].token_ids]
+    assert (prefix.parent, prefix.new_items) == (parent.id, [MORE])
+    assert not ledger.prefix({key: ECHO}, rollout="other")
+
+
+def test_a_record_that_is_still_queued_counts():
+    with streamtap.Ledger(sink := StalledSink(), commit_timeout=0) as ledger:
+        ledger.write(ask([HI], "Yes."))
+        with streamtap.labels(rollout="r"):
+            found, stored = ledger.prefix({"messages": ECHO}), sink.read()
+        sink.gate.set()
+    assert found and not stored
+
+
+def test_a_response_id_finds_its_own_rollout(ledger):
+    ledger.write(parent := ask([HI]))
+    request = {"previous_response_id": parent.response_id, "input": [MORE]}
+    assert ledger.prefix(request).parent == parent.id
+
+
+@pytest.mark.parametrize(
+    ("replies", "messages", "reason"),
+    [
+        (["Yes."], [HI], "first_turn"),
+        (["Yes."], [system("new"), *ECHO], "system_prompt_changed"),
+        (["Yes."], [user("Ho"), *ECHO[1:]], "history_edited"),
+        ([StubReply("Yes.", fault="drop")], ECHO, "parent_not_exact"),
+        ([thinking("Yes.", "a"), thinking("Yes.", "b")], ECHO, "parent_ambiguous"),
+    ],
+)
+def test_any_doubt_gives_nothing_but_the_reason(ledger, replies, messages, reason):
+    for reply in replies:
+        ledger.write(ask([HI], reply))
+    prefix = ledger.prefix({"messages": messages}, rollout="r")
+    assert (bool(prefix), prefix.token_ids, prefix.reason) == (False, None, reason)
+
+
+def converse_through_the_example(ledger, supply, stream):
+    stub = httpx.ASGITransport(StubEngine(thinking("The fox.", "Let me think about it.")))
+    engine = httpx.AsyncClient(transport=stub, base_url="http://stub")
+    template = prefix_proxy.render_for_stub, prefix_proxy.parse_for_stub
+    items = []
+    with serve(prefix_proxy.proxy(engine, ledger, *template, supply=supply)) as url:
+        client = openai.OpenAI(
+            base_url=f"{url}/v1", api_key="-", default_headers={"x-rollout": "7"}
+        )
+        for question in ("Who?", "Why?", "When?"):
+            items.append(user(question))
+            reply = client.responses.create(model="stub", input=items, stream=stream)
+            reply = list(reply)[-1].response if stream else reply
+            assert [item.type for item in reply.output] == ["reasoning", "message"]
+            items.append(reply.output[1].model_dump(exclude_none=True))
+    (rollout,) = streamtap.rollouts(streamtap.read(ledger.path))
+    return rollout
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_with_supply_a_client_that_omits_reasoning_makes_one_sample(ledger, stream):
+    (sample,) = converse_through_the_example(ledger, True, stream).samples()
+    trained = [id for id, on in zip(sample.token_ids, sample.loss_mask, strict=True) if on]
+    assert StubEngine.decode(trained) == "<think>Let me think about it.</think>The fox.<|end|>" * 3
+
+
+def test_without_supply_it_drifts(ledger):
+    rollout = converse_through_the_example(ledger, False, False)
+    assert [(x.kind, x.cause) for x in rollout.links[1:]] == [("drifted", "reasoning_dropped")] * 2
+    assert len(rollout.samples()) == 3
