@@ -33,7 +33,7 @@ def compare(title, events, shape, quick_peers, slow_peers):
             {name: partial(run, chunks) for name, run in quick.items()}, ROUNDS
         )
         for run in slow_peers.values():
-            run([*events[:2], *events[-3:]])  # so that imports and model building are not timed
+            run([*events[:4], *events[-3:]])  # so that imports and model building are not timed
         times |= best_cpu_seconds(
             {name: partial(run, chunks) for name, run in slow_peers.items()}, 1
         )

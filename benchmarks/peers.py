@@ -134,7 +134,7 @@ def litellm_builder(chunks):
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or importing it fetches a price list
     import litellm
 
-    litellm.telemetry = False
+    litellm.telemetry, litellm.suppress_debug_info = False, True
     events = b"".join(chunks).split(b"\n\n")[:-2]
     parsed = [litellm.ModelResponseStream(**orjson.loads(event[6:])) for event in events]
     litellm.stream_chunk_builder(parsed)

@@ -1,0 +1,55 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import streamtap
+from tests.corpus import CASES, assert_as_expected, capture
+
+from .surface import promised, surface
+
+V1 = Path(__file__).with_name("v1")
+TURNS = [f"vllm-conv-drifts-turn{number}" for number in (1, 2, 3)]
+
+
+def test_nothing_public_has_gone_away():
+    assert sorted(promised() - surface()) == []
+
+
+def test_nothing_has_become_public_by_accident():
+    assert sorted(surface() - promised()) == [], "run `python -m tests.compatibility.surface`"
+
+
+@pytest.fixture(params=["runs", "runs.db"])
+def frozen(request, tmp_path):
+    shutil.copytree(V1, tmp_path / "v1")
+    return tmp_path / "v1" / request.param
+
+
+def by_name(path):
+    return {record.labels["name"]: record for record in streamtap.read(path)}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_version_1_ledger_opens_whole(frozen):
+    records = by_name(frozen)
+    assert list(records) == json.loads((V1 / "names.json").read_text())
+    for name in records.keys() & CASES.keys():
+        assert_as_expected(records[name], CASES[name])
+    assert records["long-5"].prompt_token_ids == list(range(1000))
+    assert [finding.code for finding in records["hole"].findings] == ["record_missing"]
+    (odd,) = records["odd"].choices
+    assert repr((odd.token_ids, odd.logprobs)) == "([2147483647, 0, 1], [nan, -inf, -0.1])"
+    assert (odd.text, odd.extras[0].data) == ("\ud83e", {"$big": 2**80, "pair": (1, 2)})
+    ((record, request, body),) = streamtap.read_raw(frozen)
+    case = CASES[record.labels["name"]]
+    assert (json.loads(request), body) == (case.request, case.body)
+
+
+def test_a_version_1_ledger_takes_new_calls_that_link_to_its_old_ones(frozen):
+    case = CASES[TURNS[2]]
+    with streamtap.Ledger(frozen) as ledger:
+        ledger.write(capture(case.body, request=case.request, labels={"rollout": "drifts"}))
+    (rollout,) = streamtap.rollouts(streamtap.read(frozen, rollout="drifts"))
+    assert [link.kind for link in rollout.links] == ["root", "drifted", "drifted"]

@@ -1,0 +1,78 @@
+"""Every code block of the manual runs, top to bottom, against the stub engine."""
+
+import ast
+import inspect
+import re
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+
+import anyio
+import pytest
+
+import streamtap
+from streamtap._findings import FindingKind
+from streamtap.testing import SinkSuite, StubEngine
+from tests.cli import run
+from tests.engines.serving import serve
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@pytest.fixture(scope="module")
+def url():
+    with serve(StubEngine()) as url:
+        yield url
+
+
+def run_python(code, page, names):
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    result = eval(compile(code, page.name, "exec", flags), names)
+    if inspect.iscoroutine(result):
+        anyio.run(lambda: result)
+
+
+def run_suites(names):
+    for suite in names.values():
+        if inspect.isclass(suite) and SinkSuite in suite.__bases__:
+            for test in (name for name in dir(suite) if name.startswith("test_")):
+                getattr(suite(), test)(Path(tempfile.mkdtemp(dir=".")))
+
+
+@each_page
+def test_its_code_runs(page, url, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text().replace("http://127.0.0.1:8000", url), {}
+    for language, code in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", text):
+        assert language in ("python", "sh", "text")
+        if language == "python":
+            run_python(code, page, names)
+        for line in code.splitlines() if language == "sh" else ():
+            program, *arguments = shlex.split(line, comments=True)
+            done = run(*arguments)
+            assert (program, done.returncode) == ("streamtap", 0), done.stderr
+    run_suites(names)
+
+
+@each_page
+def test_its_links_lead_somewhere(page):
+    for target, _, anchor in (x.partition("#") for x in re.findall(r"\]\((.+?)\)", page.read_text())):
+        assert (page.parent / target).exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.+)", (page.parent / target).read_text())
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_finding_is_documented_and_no_other():
+    sources = (file.read_text() for file in Path(streamtap.__file__).parent.rglob("*.py"))
+    made = {code for text in sources for code in re.findall(rf'{FindingKind.__name__}\(\s*"(\w+)', text)}
+    assert set(re.findall(r"(?m)^\| `(\w+)`", (ROOT / "docs/findings.md").read_text())) == made
+
+
+def test_the_demo_streams_are_what_the_readme_says():
+    records = streamtap.replay(ROOT / "examples/streams")
+    assert [record.choices[0].verdict for record in records] == ["exact", "partial"]
