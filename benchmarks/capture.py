@@ -5,9 +5,12 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import deque
 from functools import partial
 
 import streamtap
+from streamtap import stages
+from streamtap._dialects.openai_chat import OpenAIChat
 
 from . import peers, streams
 from .timing import best_cpu_seconds, peak_bytes
@@ -71,6 +74,39 @@ def compare_all(with_sdks):
         compare(title, events, shape, quick, slow if with_sdks else {})
 
 
+def profile():
+    """Each stage alone, on the input that the one before it gives."""
+
+    def feed_all(make_stage, items):
+        feed = make_stage().feed
+        for item in items:
+            feed(item)
+
+    def output(stage, items):
+        return [made for item in items for made in stage.feed(item)]
+
+    chunks = streams.in_large_reads(streams.vllm_chat(TOKENS))
+    events = output(stages.BodyParser(), chunks)
+    deltas = output(stages.DialectDetector(), events)
+    replies = output(stages.DeltaMerger(), deltas)
+    payloads = [event.data for event in events[:-1]]
+    parts = {
+        "floor": partial(peers.floor, chunks, peers.ChatChunk),
+        "all of Capture": partial(capture, chunks),
+        "parser": partial(feed_all, stages.BodyParser, chunks),
+        "dialect": partial(feed_all, stages.DialectDetector, events),
+        "of which decoding": lambda: deque(map(OpenAIChat.decoder.decode, payloads), 0),
+        "merger": partial(feed_all, stages.DeltaMerger, deltas),
+        "reconciler": partial(feed_all, stages.TokenReconciler, replies),
+    }
+    times = best_cpu_seconds(parts, 2 * ROUNDS)
+    print("\nChat in 64 KiB reads, by stage")
+    for name, seconds in times.items():
+        print(
+            f"  {name:<39} {seconds / len(events) * 1e6:9.2f} us {seconds / times['floor']:7.2f}x"
+        )
+
+
 def growth_and_memory():
     short, long = streams.vllm_chat(TOKENS), streams.vllm_chat(10 * TOKENS)
     # The short stream is read ten times, so that both runs are equally exposed to noise.
@@ -105,6 +141,7 @@ def main(argv=()):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-sdks", action="store_true", help="leave out the slow peers")
     compare_all(with_sdks=not parser.parse_args(argv).no_sdks)
+    profile()
     growth_and_memory()
     import_time()
 

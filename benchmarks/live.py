@@ -4,9 +4,9 @@ The proxy runs in a process of its own, so its CPU time holds the tap and the le
 and nothing else. The engine and the clients are bare sockets in this process. The engine sends one
 event to each stream, and the next only when the client has it. So every read holds a single event,
 as with a real engine, which is the tap's worst case; and no stream begins before all are open.
+The proxies take turns, a few events at a time, so that a busy spell falls on all of them alike.
 """
 
-import argparse
 import asyncio
 import json
 import multiprocessing
@@ -22,14 +22,14 @@ import uvicorn
 import streamtap
 from examples import proxy
 
-MODES = {"no tap": 0, "example proxy": 1, "both sides tapped": 2}  # records per call
+MODES = {"no tap": 0, "example proxy": 1}  # records per call
 PROMPT_TOKENS = 1000
-TICK = 0.005
+EVENTS_A_TURN = 3
+TICK = 0.02
 
 
 class Result(NamedTuple):
     cpu: float
-    stall_median: float
     stall_p99: float
     stall_max: float
 
@@ -61,8 +61,7 @@ def events(tokens):
 def run_proxy(listener, upstream, path, taps, control):
     """Serve until told to stop, then report on the time since told to start."""
     ledger = streamtap.Ledger(path)
-    client = proxy.connect(upstream)
-    app = proxy.relay(streamtap.attach(client, ledger) if taps == 2 else client)
+    app = proxy.relay(proxy.connect(upstream))
     app = proxy.recorded(app, ledger) if taps else app
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", backlog=4096))
 
@@ -78,56 +77,63 @@ def run_proxy(listener, upstream, path, taps, control):
         ledger.close()
         cpu = time.process_time() - started
         cuts = statistics.quantiles(stalls, n=100, method="inclusive")
-        control.send((cpu, cuts[49], cuts[98], max(stalls)))
+        control.send((cpu, cuts[98], max(stalls)))
         server.should_exit = True
         await serving
 
     asyncio.run(measure())
 
 
-async def one_stream(port, accepted, stream, all_open):
-    """Play both ends of one call, and check that the client gets the engine's bytes."""
-    content = "word " * PROMPT_TOKENS
-    request = {"model": "m", "stream": True, "messages": [{"role": "user", "content": content}]}
-    body = json.dumps(request).encode()
-    async with accepted.turn:  # one at a time, to know which upstream connection is this call's
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\nx-rollout: %d\r\n" % id(reader)
-        writer.write(head + b"content-length: %d\r\n\r\n%s" % (len(body), body))
-        engine_reader, engine = await accepted.get()
-    await engine_reader.readuntil(b"\r\n\r\n")
-    await engine_reader.read(1 << 16)
-    engine.write(
-        b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
-        b"transfer-encoding: chunked\r\nconnection: close\r\n\r\n"
-    )
-    await reader.readuntil(b"\r\n\r\n")
-    await all_open.wait()
-    for event in stream:
-        frame = b"%x\r\n%s\r\n" % (len(event), event)
-        engine.write(frame)
-        if await reader.readexactly(len(frame)) != frame:
-            raise SystemExit("The proxy changed the stream")
-    engine.write(b"0\r\n\r\n")
-    await reader.readuntil(b"0\r\n\r\n")
-    for end in (engine, writer):
-        end.close()
+class Call:
+    """Plays both ends of one call, and checks that the client gets the engine's bytes."""
+
+    async def open(self, port, accepted):
+        content = "word " * PROMPT_TOKENS
+        request = {"model": "m", "stream": True, "messages": [{"role": "user", "content": content}]}
+        body = json.dumps(request).encode()
+        self.reader, self.writer = await asyncio.open_connection("127.0.0.1", port)
+        head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\nx-rollout: %d\r\n" % id(self)
+        self.writer.write(head + b"content-length: %d\r\n\r\n%s" % (len(body), body))
+        engine_reader, self.engine = await accepted.get()
+        await engine_reader.readuntil(b"\r\n\r\n")
+        await engine_reader.read(1 << 16)
+        self.engine.write(
+            b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
+            b"transfer-encoding: chunked\r\nconnection: close\r\n\r\n"
+        )
+        await self.reader.readuntil(b"\r\n\r\n")
+        return self
+
+    async def send(self, some_events):
+        for event in some_events:
+            frame = b"%x\r\n%s\r\n" % (len(event), event)
+            self.engine.write(frame)
+            if await self.reader.readexactly(len(frame)) != frame:
+                raise SystemExit("The proxy changed the stream")
+
+    async def close(self):
+        await self.send([b""])
+        for end in (self.engine, self.writer):
+            end.close()
 
 
-async def load(engine_socket, port, control, streams, tokens):
-    accepted = asyncio.Queue()
-    accepted.turn = asyncio.Lock()
-    stream = list(events(tokens))
+async def load(engine_socket, proxies, streams, tokens):
+    accepted, stream = asyncio.Queue(), list(events(tokens))
 
     async def burst(count):
-        all_open = asyncio.Barrier(count)
-        await asyncio.gather(*(one_stream(port, accepted, stream, all_open) for _ in range(count)))
+        groups = [[await Call().open(p.port, accepted) for _ in range(count)] for p in proxies]
+        for start in range(0, len(stream), EVENTS_A_TURN):
+            for calls in groups:
+                some = stream[start : start + EVENTS_A_TURN]
+                await asyncio.gather(*(call.send(some) for call in calls))
+        for calls in groups:
+            await asyncio.gather(*(call.close() for call in calls))
 
     async with await asyncio.start_server(lambda *e: accepted.put_nowait(e), sock=engine_socket):
-        await burst(1)  # the first call pays for imports
-        control.send("start")
-        await burst(streams)
-        control.send("stop")
+        for count, signal in ((1, "start"), (streams, "stop")):  # the first call pays for imports
+            await burst(count)
+            for running in proxies:
+                running.control.send(signal)
 
 
 def listen():
@@ -137,20 +143,27 @@ def listen():
     return listener
 
 
-def measure(taps, streams, tokens):
-    spawn = multiprocessing.get_context("spawn")
-    control, theirs = spawn.Pipe()
-    with listen() as engine, listen() as front, tempfile.TemporaryDirectory() as path:
-        upstream = f"http://127.0.0.1:{engine.getsockname()[1]}"
-        arguments = (front, upstream, path, taps, theirs)
-        process = spawn.Process(target=run_proxy, args=arguments, daemon=True)
-        process.start()
-        asyncio.run(load(engine, front.getsockname()[1], control, streams, tokens))
-        result = Result(*control.recv())
-        process.join()
-        if taps:
-            check(path, (streams + 1) * taps, tokens)
-    return result
+class Proxy:
+    def __init__(self, engine, path, taps):
+        spawn = multiprocessing.get_context("spawn")
+        self.control, theirs = spawn.Pipe()
+        with listen() as front:
+            self.port = front.getsockname()[1]
+            arguments = (front, f"http://127.0.0.1:{engine.getsockname()[1]}", path, taps, theirs)
+            self.process = spawn.Process(target=run_proxy, args=arguments, daemon=True)
+            self.process.start()
+
+
+def measure(streams, tokens):
+    """One result for each of `MODES`."""
+    with listen() as engine, tempfile.TemporaryDirectory() as folder:
+        proxies = [Proxy(engine, f"{folder}/{taps}", taps) for taps in MODES.values()]
+        asyncio.run(load(engine, proxies, streams, tokens))
+        results = [Result(*running.control.recv()) for running in proxies]
+        for running, taps in zip(proxies, MODES.values(), strict=True):
+            running.process.join()
+            check(f"{folder}/{taps}", (streams + 1) * taps, tokens)
+    return results
 
 
 def check(path, calls, tokens):
@@ -164,26 +177,30 @@ def check(path, calls, tokens):
         raise SystemExit(f"Expected {calls} exact records; got {sum(good)} among {len(good)}")
 
 
-def main(streams=500, tokens=200, rounds=3):
+def compare(streams, tokens, rounds):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8 * streams)), hard))
-    runs = {name: [] for name in MODES}
-    for _ in range(rounds):  # interleaved, so that a busy spell falls on every mode
-        for name, taps in MODES.items():
-            runs[name].append(measure(taps, streams, tokens))
-    best = {name: min(results) for name, results in runs.items()}
-    print(f"{streams} concurrent streams of {tokens} tokens, all recorded exact; best of {rounds}")
-    print(f"{'':20}{'CPU us/event':>14}{'added':>8}   event-loop stall ms: median, p99, max")
-    for name, result in best.items():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 12 * streams)), hard))
+    runs = sorted(
+        (measure(streams, tokens) for _ in range(rounds)), key=lambda r: r[1].cpu / r[0].cpu
+    )
+    middle = runs[len(runs) // 2]
+    print(
+        f"{streams} concurrent streams of {tokens} tokens, all recorded exact; median of {rounds}"
+    )
+    print(f"{'':20}{'CPU us/event':>14}{'added':>8}   event-loop stall ms: p99, max")
+    for name, result in zip(MODES, middle, strict=True):
         per_event = result.cpu / (streams * (tokens + 3)) * 1e6
-        added = result.cpu / best["no tap"].cpu - 1
+        added = result.cpu / middle[0].cpu - 1
         stalls = "".join(f"{stall * 1e3:9.1f}" for stall in result[1:])
         print(f"{name:20}{per_event:14.1f}{added:8.1%}{'':15}{stalls}")
-    print("Target: the example proxy adds at most 15%.")
+    spread = ", ".join(f"{run[1].cpu / run[0].cpu - 1:.1%}" for run in runs)
+    print(f"Target: the example proxy adds at most 15%. It added {spread}.")
+
+
+def main():
+    compare(streams=500, tokens=200, rounds=3)
+    compare(streams=500, tokens=1000, rounds=1)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    for option, default in {"--streams": 500, "--tokens": 200, "--rounds": 3}.items():
-        parser.add_argument(option, type=int, default=default)
-    main(**vars(parser.parse_args()))
+    main()

@@ -118,6 +118,12 @@ class Capture:
         """The record that stands for this call until it ends."""
         return self._reconciler._begun
 
+    @property
+    def _waits_for_done(self) -> bool:
+        """The first token has been timed, and nothing but `[DONE]` can now end the record."""
+        dialect = self._detector._dialect
+        return dialect is not None and dialect.ends_with_done and self._merger._flowing
+
     def _feed_events(self, events: list[Event]) -> None:
         """`feed`, for a caller that has had to parse the events itself."""
         if self._reading:

@@ -60,7 +60,9 @@ def test_its_code_runs(page, url, tmp_path, monkeypatch):
 
 @each_page
 def test_its_links_lead_somewhere(page):
-    for target, _, anchor in (x.partition("#") for x in re.findall(r"\]\((.+?)\)", page.read_text())):
+    for target, _, anchor in (
+        x.partition("#") for x in re.findall(r"\]\((.+?)\)", page.read_text())
+    ):
         assert (page.parent / target).exists()
         if anchor:
             headings = re.findall(r"(?m)^#+ (.+)", (page.parent / target).read_text())
@@ -69,7 +71,9 @@ def test_its_links_lead_somewhere(page):
 
 def test_every_finding_is_documented_and_no_other():
     sources = (file.read_text() for file in Path(streamtap.__file__).parent.rglob("*.py"))
-    made = {code for text in sources for code in re.findall(rf'{FindingKind.__name__}\(\s*"(\w+)', text)}
+    made = {
+        code for text in sources for code in re.findall(rf'{FindingKind.__name__}\(\s*"(\w+)', text)
+    }
     assert set(re.findall(r"(?m)^\| `(\w+)`", (ROOT / "docs/findings.md").read_text())) == made
 
 

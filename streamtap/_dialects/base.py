@@ -22,6 +22,8 @@ class Dialect(ABC):
     """
 
     name: ClassVar[str]
+    ends_with_done: ClassVar[bool] = False
+    """Its streams have no terminal event but `[DONE]`."""
 
     @staticmethod
     @abstractmethod

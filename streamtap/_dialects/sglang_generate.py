@@ -174,6 +174,7 @@ class _Sample:
 
 class SGLangGenerate(Dialect):
     name = "sglang.generate"
+    ends_with_done = True
 
     def __init__(self) -> None:
         self._samples: dict[int, _Sample] = {}

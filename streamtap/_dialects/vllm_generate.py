@@ -51,10 +51,7 @@ class VLLMGenerate(ChoicesDialect[_Choice]):
             return False
         if "output_mode" in payload or str(payload.get("request_id")).startswith("generate-tokens"):
             return True
-        return any(
-            "token_ids" in choice and not choice.keys() & {"delta", "message", "text"}
-            for choice in choices_in(payload)
-        )
+        return any(map(_has_only_ids, choices_in(payload)))
 
     def read_content(self, choice: _Choice, index: int) -> list[Delta]:
         content = choice.logprobs.content if choice.logprobs else None
@@ -69,3 +66,7 @@ class VLLMGenerate(ChoicesDialect[_Choice]):
 def _neutral(entry: _Entry) -> TokenLogprob:
     top = tuple(Alternative(c.token, c.logprob, c.token_id) for c in entry.top_logprobs or ())
     return TokenLogprob(entry.token, entry.logprob, entry.token_id, top)
+
+
+def _has_only_ids(choice: dict[str, Any]) -> bool:
+    return "token_ids" in choice and choice.keys().isdisjoint(("delta", "message", "text"))

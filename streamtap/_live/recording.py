@@ -25,6 +25,7 @@ from .._findings import CAPTURE_FAULT
 from .._ledger import Commit, Ledger, RawCall
 from .._ledger.errors import StorageError
 from .._record import Record
+from .batch import Batch
 from .findings import BODY_UNDECODABLE, CHUNK_NOT_BYTES, STREAM_INTERRUPTED
 
 RequestBody = Mapping[str, Any] | bytes | str | None
@@ -53,10 +54,11 @@ class Recording:
         self._capture = self._new_capture(
             request, labels=labels, dialect=dialect, http_status=http_status
         )
+        self._batch = Batch(self._capture)
         keep_raw = ledger is not None and ledger._keep_raw
         self._raw_request = _serialised(request) if keep_raw else None
         self._raw_body = bytearray() if keep_raw else None
-        self._plain = not keep_raw  # chunks go straight to the capture
+        self._plain = not keep_raw  # chunks need no decoding and no copy
         self._decode: Decode | None = None
         self._commit: Commit | None = None
         self._lock = threading.RLock()  # `Ledger.close` may seal from any thread
@@ -80,10 +82,9 @@ class Recording:
             if not self._open:
                 return False
             try:
-                if self._plain and type(chunk) is bytes:
-                    self._capture.feed(chunk)
-                else:
-                    self._feed_slowly(chunk)
+                data = chunk if self._plain and type(chunk) is bytes else self._prepare(chunk)
+                if not self._batch.add(data):
+                    return False
             except Undecodable as reason:
                 self.end(BODY_UNDECODABLE.fault(f"The body cannot be decoded: {reason}"))
             except Exception as error:
@@ -101,6 +102,7 @@ class Recording:
                 return
             self._open = False
             try:
+                self._batch.flush()
                 if fault := _as_fault(cause):
                     self.add_fault(fault)
                 self.record = self._capture.close()
@@ -146,13 +148,13 @@ class Recording:
             capture._add_fault(_own_fault(error))
             return capture
 
-    def _feed_slowly(self, chunk: object) -> None:
+    def _prepare(self, chunk: object) -> bytes:
         if not isinstance(chunk, bytes | bytearray | memoryview):
             raise _NotBytes(f"The stream gave a {type(chunk).__name__}, not bytes")
         data = bytes(chunk) if self._decode is None else self._decode(bytes(chunk))
         if self._raw_body is not None:
             self._raw_body += data
-        self._capture.feed(data)
+        return data
 
     def _fail(self, error: Exception) -> None:
         not_bytes = isinstance(error, _NotBytes)

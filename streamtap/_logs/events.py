@@ -14,7 +14,7 @@ from .._dialects import recognise
 from .._json import Unreadable, loads
 from .._limits import MAX_EVENT_BYTES
 from .braces import Braces
-from .items import Item, damaged_item, noise_item, payload_item, status_item
+from .items import Item, PayloadItems, damaged_item, noise_item, status_item
 from .lines import STATUS_LINE, Line
 
 _ARRAY_START = re.compile(rb"\[\s*(?=\{|$)")
@@ -27,6 +27,12 @@ _KEEP_ALIVES = frozenset({"ping", "keepalive", "keep-alive", "heartbeat"})
 def items_of(lines: Iterable[Line]) -> Iterator[Item]:
     reader = _Reader()
     for number, line in lines:
+        if line is not None and reader.is_between_events:
+            if not line:
+                continue
+            if line.startswith(b"data: {") and (payload := _parsed(data := line[6:])) is not None:
+                yield reader.items.of(payload, Event(data), number, 0, bare=False)
+                continue
         yield from reader.read(number, line)
     yield from reader.close()
 
@@ -57,6 +63,11 @@ class _Reader:
         self._value: _Value | None = None
         self._arrays = 0
         self._array = 0
+        self.items = PayloadItems()
+
+    @property
+    def is_between_events(self) -> bool:
+        return not (self._value or self._name or self._array)
 
     def read(self, number: int, line: bytes | None) -> Iterator[Item]:
         self._line = number
@@ -181,7 +192,7 @@ class _Reader:
 
     def _item(self, payload: Any, data: bytes, line: int, *, bare: bool) -> Item:
         event = Event(data, JSON_EVENT) if bare else self._event(data, bare=False)
-        return payload_item(payload, event, line, self._array, bare=bare)
+        return self.items.of(payload, event, line, self._array, bare=bare)
 
     def _event(self, data: bytes, *, bare: bool) -> Event:
         name, self._name = self._name, ""

@@ -7,12 +7,14 @@ from msgspec import Struct
 
 from .._deltas import NOISE_EVENT, Event
 from .._dialects import recognise
+from .._dialects.base import Dialect
 from .._dialects.choices.cues import choices_cues
 from .._dialects.cues import Cues, name, number
 from .._dialects.errors import error_in
 
 Kind = Literal["payload", "error", "done", "damaged", "noise", "status"]
 
+_REMEMBERED_IDS = 4096
 _NO_CUES = Cues()
 _ID = re.compile(rb'"(?:id|request_id|responseId|item_id)":\s*"([\w.:-]{1,200})"')
 _SHARED_KEYS = frozenset({"choices", "usage", "type", "nvext", "sglext"})
@@ -31,25 +33,42 @@ class Item(Struct, frozen=True, gc=False):
     http_status: int | None = None
 
 
-def payload_item(payload: Any, event: Event, line: int, array: int, *, bare: bool) -> Item:
-    """`bare` JSON has no `data:` before it, and may be anything that a program logged."""
-    if not isinstance(payload, dict):
-        return damaged_item(event, line, array)
-    counts = bool(payload.get("usage"))
-    if (dialect := recognise(payload)) is not None:
-        cues = dialect.cues(payload)
-    elif "choices" in payload:
-        cues = choices_cues(payload)
-    else:
-        cues = Cues(name(payload.get("id")))
-    failed = event.event == "error" or error_in(payload) is not None
-    if failed and not cues.choices:
-        number_in_turn = number(payload.get("sequence_number"))
-        cues = Cues(cues.id, position=number_in_turn, numbered=number_in_turn is not None)
-        return Item("error", line, event, cues, None, array)
-    if bare and dialect is None and _SHARED_KEYS.isdisjoint(payload):
-        return noise_item(event.data, line)
-    return Item("payload", line, event, cues, dialect.name if dialect else None, array, counts)
+class PayloadItems:
+    """Makes items of parsed payloads."""
+
+    def __init__(self) -> None:
+        self._dialects: dict[str, type[Dialect]] = {}
+        """By response id. Checking that one still fits is much quicker than detecting it."""
+
+    def of(self, payload: Any, event: Event, line: int, array: int, *, bare: bool) -> Item:
+        """`bare` JSON has no `data:` before it, and may be anything that a program logged."""
+        if not isinstance(payload, dict):
+            return damaged_item(event, line, array)
+        if (dialect := self._dialect_of(payload)) is not None:
+            cues = dialect.cues(payload)
+        elif "choices" in payload:
+            cues = choices_cues(payload)
+        else:
+            cues = Cues(name(payload.get("id")))
+        if not cues.choices and (event.event == "error" or error_in(payload) is not None):
+            position = number(payload.get("sequence_number"))
+            cues = Cues(cues.id, position=position, numbered=position is not None)
+            return Item("error", line, event, cues, None, array)
+        if bare and dialect is None and _SHARED_KEYS.isdisjoint(payload):
+            return noise_item(event.data, line)
+        named, counts = dialect.name if dialect else None, bool(payload.get("usage"))
+        return Item("payload", line, event, cues, named, array, counts)
+
+    def _dialect_of(self, payload: dict[str, Any]) -> type[Dialect] | None:
+        if (id := name(payload.get("id"))) is None:
+            return recognise(payload)
+        if (known := self._dialects.get(id)) is not None and known.recognises(payload):
+            return known
+        if len(self._dialects) >= _REMEMBERED_IDS:
+            self._dialects.clear()
+        if (found := recognise(payload)) is not None:
+            self._dialects[id] = found
+        return found
 
 
 def damaged_item(event: Event, line: int, array: int = 0) -> Item:

@@ -65,6 +65,9 @@ class SSEParser:
     def _read_blocks(self, text: bytes) -> list[Event]:
         """Take the usual events whole, and leave all else to `_read_lines`."""
         events: list[Event] = []
+        if LF not in text:
+            self._hold(text)
+            return events
         if len(text) > MAX_EVENT_BYTES:
             self._read_lines(text, events)
             return events

@@ -10,8 +10,8 @@ import httpx
 import pytest
 
 import streamtap
-from streamtap._ledger import read_raw
 from tests.corpus import capture, codes, timeless
+from tests.wire import DONE, chat, sse
 
 from .asgi import app_sending, call, response
 from .server import Reply
@@ -158,9 +158,17 @@ def test_raw_bytes_replay_to_the_same_record(server, tmp_path):
         client.post(f"{server.url}/v1/completions", json=REQUEST)
     list(streamtap.tap([*EVENTS, b"late"], store.ledger, request=REQUEST, http_status=200))
     store.ledger.close()
-    stored = list(read_raw(store.path))
+    stored = list(streamtap.read_raw(store.path))
     assert len(stored) == 2
     for record, request, body in stored:
         assert (json.loads(request), body) == (REQUEST, BODY)
         again = capture(body, request=request, http_status=200)
         assert timeless(again) == timeless(record)
+
+
+@pytest.mark.parametrize("cut", range(1, 14))
+def test_a_long_stream_is_stored_at_its_terminal_event_wherever_that_is_cut(sink, ledger, cut):
+    chunks = [*map(sse, chat(*range(500))), DONE[:cut], DONE[cut:]]
+    stored = [bool(sink.records) for _ in streamtap.tap(chunks, ledger)]
+    assert stored == [False] * (len(chunks) - 1) + [True]
+    assert sink.records[0].choices[0].token_ids == list(range(500))

@@ -27,6 +27,7 @@ def choices_in(payload: dict[str, Any]) -> list[dict[str, Any]]:
 class ChoicesDialect(Dialect, Generic[C]):
     decoder: ClassVar[Decoder[Any]]
     engine: ClassVar[str | None] = None
+    ends_with_done = True
     cues = staticmethod(choices_cues)
 
     def __init__(self) -> None:
