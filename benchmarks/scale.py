@@ -56,13 +56,11 @@ def large_log(folder, body):
 
 def two_workers(folder, body):
     (logs := folder / "logs").mkdir()
-    for number in range(1500):
+    for number in range(600):
         (logs / f"{number}.sse").write_bytes(body)
     runs = [[measure(_COMMAND, "replay", "-q", "-j", n, logs)[0] for n in (1, 2)] for _ in range(3)]
     one, two = map(min, zip(*runs, strict=True))
-    print(
-        f"Replay of 1,500 files: {one:.1f} s with one worker, {two:.1f} s with two: {one / two:.2f}x"
-    )
+    print(f"Replay of 600 files: {one:.1f} s by one worker, {two:.1f} s by two: {one / two:.2f}x")
 
 
 def growing_export(folder):

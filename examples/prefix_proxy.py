@@ -1,9 +1,9 @@
-"""A proxy that serves Responses over vLLM's token-in endpoint, and keeps each rollout on its tokens.
+"""A proxy that serves Responses over vLLM's token-in endpoint, and prevents drift.
 
     python examples/prefix_proxy.py http://127.0.0.1:8000 runs.db --port 9000
 
 Clients send text, and rendering that text again need not give the ids that were sampled. So the
-proxy asks the ledger for the ids of the call that a request continues, and renders only what is new.
+proxy asks the ledger for the ids of the call that a request continues, and renders only the rest.
 
 A model's template is yours to supply, as `render` and `parse`. The two here are for
 `streamtap.testing.StubEngine`. It needs httpx, starlette and uvicorn.

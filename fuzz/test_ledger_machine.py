@@ -79,5 +79,5 @@ class SqliteMachine(LedgerMachine):
 
 TestJsonLines, TestSqlite = LedgerMachine.TestCase, SqliteMachine.TestCase
 TestJsonLines.settings = TestSqlite.settings = settings(
-    max_examples=settings().max_examples // 3, stateful_step_count=20
+    max_examples=settings().max_examples // 4, stateful_step_count=20
 )

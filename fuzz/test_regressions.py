@@ -1,16 +1,9 @@
 """What the fuzzers have found, each at its smallest."""
 
-import json
-
 import pytest
 
 from tests.corpus import capture
-
-DONE = b"data: [DONE]\n\n"
-
-
-def sse(*payloads):
-    return "".join(f"data: {json.dumps(payload)}\n\n" for payload in payloads).encode()
+from tests.wire import DONE, sse
 
 
 def verdicts(body):
@@ -79,3 +72,10 @@ def test_gemini_thoughts_stay_counted_when_the_last_event_leaves_them_out():
         },
     )
     assert verdicts(body) == ["partial"]
+
+
+def test_a_gemini_thought_count_does_not_stand_in_for_a_lost_count_of_candidates():
+    chosen = {"chosenCandidates": [{"tokenId": 7, "logProbability": -1.0}]}
+    candidate = {"logprobsResult": chosen, "finishReason": "STOP"}
+    body = sse({"candidates": [candidate], "usageMetadata": {"thoughtsTokenCount": 1}})
+    assert verdicts(body) == ["unverified"]

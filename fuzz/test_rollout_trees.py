@@ -1,4 +1,4 @@
-"""Property 7: in any tree of calls, each sampled token is trained exactly once, in its own context."""
+"""Property 7: in any tree of calls, each sampled token is trained once, in its own context."""
 
 import json
 import tempfile

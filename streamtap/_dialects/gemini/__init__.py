@@ -90,6 +90,7 @@ class Gemini(Dialect):
     def __init__(self) -> None:
         self._calls = 0
         self._thoughts = 0
+        self._scored = False
         self._open_calls: dict[int, tuple[int, PartialArguments]] = {}  # by choice
 
     @staticmethod
@@ -128,14 +129,18 @@ class Gemini(Dialect):
 
     def _count(self, usage: _Usage) -> Count:
         """Thoughts are counted apart, and a later chunk need not repeat their count."""
-        sent = usage.candidates_token_count is not None or usage.thoughts_token_count is not None
+        # A zero is left out, but once a token has come, the count of candidates cannot be zero.
+        only_thoughts = usage.thoughts_token_count is not None and not self._scored
+        sent = usage.candidates_token_count is not None or only_thoughts
         self._thoughts = usage.thoughts_token_count or self._thoughts
         sampled = (usage.candidates_token_count or 0) + self._thoughts
         return Count(None, sampled if sent else None, usage.prompt_token_count)
 
     def _read_candidate(self, candidate: _Candidate) -> Iterator[Delta]:
         index = candidate.index
-        yield Step(index, logprobs=_entries(candidate.logprobs_result))
+        entries = _entries(candidate.logprobs_result)
+        self._scored |= bool(entries)
+        yield Step(index, logprobs=entries)
         for part in (candidate.content and candidate.content.parts) or ():
             yield from self._read_part(part, index)
         for sources in (candidate.citation_metadata, candidate.grounding_metadata):
