@@ -106,7 +106,10 @@ def read_text(path: Path) -> bytes:
 
 
 def split_lines(chunks: Iterator[bytes], limit: int) -> Iterator[bytes | None]:
-    """Each line without its LF. `None` stands for one of more than `limit` bytes."""
+    """Each line without its LF, or its CR if that is all there is. `None` if over `limit` bytes."""
+    head, chunks = peek(chunks, lambda head: b"\n" in head or len(head) > 1 << 16)
+    if b"\r" in head and b"\n" not in head:
+        chunks = (chunk.replace(b"\r", b"\n") for chunk in chunks)
     held: list[bytes] = []
     size = 0
     for chunk in chunks:

@@ -33,9 +33,7 @@ _CURL_METER = re.compile(rb"\r[ \d]{2}\d (?:[ \d.:kMGT-]{74}|[ \d.:kMGT-]{60,}$)
 
 
 def lines_of(chunks: Iterator[bytes]) -> Iterator[Line]:
-    head, chunks = peek(chunks, lambda head: b"\n" in head or len(head) > 1 << 16)
-    if b"\r" in head and b"\n" not in head:
-        chunks = (chunk.replace(b"\r", b"\n") for chunk in chunks)
+    head, chunks = peek(chunks, lambda head: len(head) > 16)
     lines: Iterator[Line] = enumerate(split_lines(chunks, MAX_EVENT_BYTES), 1)
     if head.removeprefix(BOM_UTF8).startswith((b"* ", b"  % Total")):
         lines = _without_curl_asides(lines)

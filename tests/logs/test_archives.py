@@ -112,6 +112,14 @@ def test_cassettes(dump, key, one):
     assert_exact(dump({key: [one, one], "version": 1}).encode(), 2)
 
 
+@pytest.mark.parametrize("form", ["crlf", "cr", "bom", "powershell"])
+def test_a_cassette_saved_again(form):
+    one = interaction({"string": BODY.decode()})
+    one["response"]["status"]["code"] = "200"
+    assert_exact(saved := FORMS[form](yaml.dump({"interactions": [one]}).encode()))
+    assert next(streamtap.replay(saved)).http_status == 200
+
+
 def test_a_cassettes_binary_bodies_and_damaged_items():
     one = yaml.dump([interaction({"string": gzip.compress(BODY)})])
     deep = "- " + "[" * 300_000 + "\n"

@@ -1,14 +1,18 @@
 """An archive's entry as a request and a response. HAR and each VCR name the parts differently."""
 
 import json
+import re
 from base64 import b64decode
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..._codings import Undecodable, decoder_for
-from ..._dialects.cues import fields, name, number, objects
+from ..._dialects.cues import fields, name, objects
 from ..._endpoints import is_generation
 from ..._json import Unreadable, loads
+
+_OTHER_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "PATCH", "DELETE", "CONNECT"})
+_STATUS = re.compile(r"[1-5][0-9][0-9]\b")
 
 
 class Exchange(NamedTuple):
@@ -25,10 +29,11 @@ def exchange_of(entry: Any) -> Exchange:
         raise Unreadable("it has no request")
     method = (name(request.get("method")) or "").upper()
     path = (name(request.get("url") or request.get("uri")) or "").partition("?")[0]
-    if method != "POST":
+    if method in _OTHER_METHODS:
         return Exchange(False, None, None, b"")
     status = response.get("status", response.get("status_code"))
-    status = number(fields(status).get("code", status)) or None  # browsers write 0 for "none"
+    code = _STATUS.match(str(fields(status).get("code", status)))  # browsers write 0 for "none"
+    status = int(code[0]) if code else None
     try:
         asked = fields(request.get("parsed_body")) or _body(request) or None
         return Exchange(is_generation(method, path) or None, asked, status, _body(response))

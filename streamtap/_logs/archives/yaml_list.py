@@ -10,7 +10,7 @@ from ..decoding import split_lines
 from ..notices import LogError
 from .entries import MAX_ENTRY_BYTES, TOO_LARGE, Entry
 
-_DASH = re.compile(rb" *-(?:\s|$)")
+_DASH = re.compile(rb"[ \t]*-(?:\s|$)")
 _ANCHOR = re.compile(rb"[:-] &\w+\s")
 _MAX_ANCHORED_BYTES = 1 << 20
 
@@ -31,7 +31,7 @@ def _items(chunks: Iterator[bytes], key: re.Pattern[bytes]) -> Iterator[tuple[in
     start, indent, listing = 0, None, False
     text: bytearray | None = None
     for number, line in lines:
-        if line is not None and line[:1] not in b" -#\r":  # a key of the top level
+        if line is not None and line[:1] not in b" \t-#\r":  # a key of the top level
             listing, indent, begins = bool(key.match(line)), None, False
         elif listing and line is not None and _DASH.match(line):
             indent = line.index(b"-") if indent is None else indent
