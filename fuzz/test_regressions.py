@@ -1,8 +1,10 @@
 """What the fuzzers have found, each at its smallest."""
 
+import json
+
 import pytest
 
-from tests.corpus import capture
+from tests.corpus import capture, codes
 from tests.wire import DONE, sse
 
 
@@ -79,3 +81,11 @@ def test_a_gemini_thought_count_does_not_stand_in_for_a_lost_count_of_candidates
     candidate = {"logprobsResult": chosen, "finishReason": "STOP"}
     body = sse({"candidates": [candidate], "usageMetadata": {"thoughtsTokenCount": 1}})
     assert verdicts(body) == ["unverified"]
+
+
+def test_a_part_that_is_still_open_at_the_end_can_be_unreadable_too():
+    deep = json.loads("[" * 200 + "]" * 200)
+    call = {"functionCall": {"name": "f", "args": {"a": deep}, "willContinue": True}}
+    for ending in (b"", DONE):
+        record = capture(sse({"candidates": [{"content": {"parts": [call]}}]}) + ending)
+        assert "event_unreadable" in codes(record)

@@ -20,6 +20,8 @@ class Event(Struct, frozen=True, gc=False):
     id: str = ""
 
 
+KEEP_ALIVES = frozenset({"ping", "keepalive", "keep-alive", "heartbeat"})
+
 # Event names that the parsers give, which no server uses.
 JSON_EVENT = "streamtap.json"  # a value from a body that is not an event stream
 OVERSIZED_EVENT = "streamtap.oversized"  # stands in for an event that was too large to keep

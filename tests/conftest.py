@@ -4,3 +4,9 @@ import pytest
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
     return request.param
+
+
+@pytest.fixture(params=["runs", "runs.db"])
+def path(request, tmp_path):
+    """Where a ledger of each kind can be made."""
+    return tmp_path / request.param

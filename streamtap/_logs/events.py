@@ -9,7 +9,7 @@ from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .._deltas import JSON_EVENT, OVERSIZED_EVENT, Event
+from .._deltas import JSON_EVENT, KEEP_ALIVES, OVERSIZED_EVENT, Event
 from .._dialects import recognise
 from .._json import Unreadable, loads
 from .._limits import MAX_EVENT_BYTES
@@ -21,7 +21,6 @@ _ARRAY_START = re.compile(rb"\[\s*(?=\{|$)")
 _GAP = re.compile(rb"(?:[\s,]|%b)*+" % BOM_UTF8)
 # Files are joined with `cat`, and one that was cut has no line end.
 _GLUED = re.compile(rb'data: ?\{\s*"|event: ?[\w.-]+\s*$|HTTP/[123](?:\.\d)? \d{3}[\w ]*$')
-_KEEP_ALIVES = frozenset({"ping", "keepalive", "keep-alive", "heartbeat"})
 
 
 def items_of(lines: Iterable[Line]) -> Iterator[Item]:
@@ -144,7 +143,7 @@ class _Reader:
         if data.startswith(b"[DONE]"):
             items.append(Item("done", self._line, self._event(b"[DONE]", bare=False)))
             return line.index(b"]", at) + 1
-        if self._name in _KEEP_ALIVES:
+        if self._name in KEEP_ALIVES:
             self._name = ""
         elif data:
             items.append(damaged_item(self._event(data, bare=False), self._line))
@@ -168,8 +167,8 @@ class _Reader:
             yield noise_item(text, self._line)
 
     def _open_value(self, line: bytes, at: int, items: list[Item], *, bare: bool) -> int | None:
-        # Nearly every value is the rest of its line. An array's items would each copy that rest.
-        if not self._array and (payload := _parsed(data := line[at:])) is not None:
+        # Nearly every value fills its line. Trying that for each of many on one line is quadratic.
+        if at <= len(b"data: ") and (payload := _parsed(data := line[at:])) is not None:
             items.append(self._item(payload, data, self._line, bare=bare))
             return None
         self._value = _Value(self._line, bare=bare)

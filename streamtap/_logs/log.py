@@ -1,5 +1,6 @@
 """Reads one log, whatever its form."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ Found = tuple[int, Record] | Notice
 """A record with the line at which its response begins, or trouble with the log."""
 
 _HEAD_BYTES = 4096
+_CONTROL = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 _LEDGER_STARTS = (b'{"format":"streamtap.ledger"', b"SQLite format 3\0")
 
 
@@ -44,6 +46,8 @@ def read_log(chunks: Iterator[bytes], name: str, options: Options) -> Iterator[F
     head, text = peek(_until_failure(as_utf8(chunks), failures), _shows_form)
     if head.startswith(_LEDGER_STARTS):
         raise NoStream(f"{name}, line 1: it is a ledger or database; try `streamtap show`")
+    if len(_CONTROL.findall(head[:_HEAD_BYTES])) > _HEAD_BYTES // 50 and b"data:" not in head:
+        raise NoStream(f"{name}, line 1: there is no stream here: it is binary data")
     try:
         if (entries := entries_of(head, text)) is not None:
             yield from _read_archive(entries, name, options)

@@ -7,7 +7,7 @@ depend on the opening event. What all dialects share is handled here: `[DONE]`, 
 
 from contextlib import suppress
 
-from .._deltas import NOISE_EVENT, OVERSIZED_EVENT, Delta, End, Event, Fault, Snapshot
+from .._deltas import KEEP_ALIVES, NOISE_EVENT, OVERSIZED_EVENT, Delta, End, Event, Fault, Snapshot
 from .._dialects import dialect_named, recognise
 from .._dialects.base import Dialect
 from .._dialects.errors import error_in, server_error
@@ -15,7 +15,6 @@ from .._findings import DIALECT_UNKNOWN, EVENT_UNREADABLE
 from .._json import Unreadable, loads
 from .._limits import MAX_EVENT_BYTES, MAX_HELD_EVENTS
 
-_KEEP_ALIVES = frozenset({"ping", "keepalive", "keep-alive", "heartbeat"})
 _NOT_PAYLOADS = frozenset({"error", OVERSIZED_EVENT, NOISE_EVENT})
 
 
@@ -39,12 +38,12 @@ class DialectDetector:
         try:
             return self._dialect.read(event)
         except Unreadable as reason:
-            held = self._dialect.close() if _is_done(event) else []
+            held = _still_held(self._dialect) if _is_done(event) else []
             return held + _read_unparsed(event, reason)
 
     def close(self) -> list[Delta]:
         if self._dialect is not None:
-            return self._dialect.close()
+            return _still_held(self._dialect)
         if not self._empty:
             return self._give_up()
         named = [Snapshot("dialect", self._chosen.name)] if self._chosen else []
@@ -69,6 +68,13 @@ class DialectDetector:
         return held
 
 
+def _still_held(dialect: Dialect) -> list[Delta]:
+    try:
+        return dialect.close()
+    except Unreadable as reason:
+        return [EVENT_UNREADABLE.fault(f"An unfinished part is unreadable, because {reason}")]
+
+
 def _dialect_of(event: Event) -> type[Dialect] | None:
     try:
         payload = loads(event.data)
@@ -78,7 +84,7 @@ def _dialect_of(event: Event) -> type[Dialect] | None:
 
 
 def _read_without_dialect(event: Event) -> list[Delta]:
-    if event.event in _KEEP_ALIVES:
+    if event.event in KEEP_ALIVES:
         return []
     if event.event == OVERSIZED_EVENT:
         return [EVENT_UNREADABLE.fault(f"An event is larger than {MAX_EVENT_BYTES >> 20} MiB")]
@@ -101,7 +107,7 @@ def _read_without_dialect(event: Event) -> list[Delta]:
 def _read_unparsed(event: Event, reason: Unreadable) -> list[Delta]:
     if _is_done(event):
         return [End()]
-    if not event.data.strip() or event.event in _KEEP_ALIVES:
+    if not event.data.strip() or event.event in KEEP_ALIVES:
         return []
     return [EVENT_UNREADABLE.fault(f"The event {_preview(event)} is unreadable, because {reason}")]
 

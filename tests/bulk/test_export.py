@@ -12,11 +12,6 @@ from tests.records import chain, record
 from tests.rollouts.agent import ask, user
 
 
-@pytest.fixture(params=["runs", "runs.db"])
-def path(request, tmp_path):
-    return tmp_path / request.param
-
-
 @pytest.fixture
 def two_turns(path):
     first = record([1], [8, 16], version="3", request={"temperature": 0.5}, rollout="r")

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import random
 
 import pytest
 from msgspec.structs import replace
@@ -73,6 +74,7 @@ def test_an_http_error_keeps_its_status_whatever_its_body():
         (b"\n\n<html>", "line 3: there is no stream here: '<html>' is an HTML"),
         (b'{"model": "m", "messages": []}', "line 1: there is no stream"),
         (b"ChatCompletionChunk(id='a')\n{'id': 'a'}", "line 1: there is no stream"),
+        pytest.param(random.Random(0).randbytes(500_000), "binary data", id="noise"),
         (b"PK\x03\x04....", "zip archive"),
         (b'{"format":"streamtap.ledger","version":1}\n', "streamtap show"),
     ],

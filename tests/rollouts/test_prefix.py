@@ -14,10 +14,10 @@ HI, MORE = user("Hi"), user("More")
 ECHO = [HI, said("Yes."), MORE]
 
 
-@pytest.fixture(params=["runs", "runs.db"])
-def ledger(request, tmp_path):
-    with streamtap.Ledger(tmp_path / request.param, strict=True, commit_timeout=60) as ledger:
-        ledger.path = tmp_path / request.param
+@pytest.fixture
+def ledger(path):
+    with streamtap.Ledger(path, strict=True, commit_timeout=60) as ledger:
+        ledger.path = path
         yield ledger
 
 

@@ -1,7 +1,0 @@
-import pytest
-
-
-@pytest.fixture(params=["runs", "runs.db"])
-def path(request, tmp_path):
-    """Where a ledger of each kind can be made."""
-    return tmp_path / request.param
