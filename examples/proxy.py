@@ -18,6 +18,7 @@ from starlette.routing import Route
 
 import streamtap
 
+GENERATIONS = ("/completions", "/responses", "/messages")
 REQUEST_HEADERS = ("authorization", "x-api-key", "anthropic-version", "anthropic-beta")
 RESPONSE_HEADERS = ("content-type", "retry-after")
 
@@ -35,12 +36,16 @@ def relay(client, engine="vllm"):
     """The proxy itself, which records nothing."""
 
     async def forward(request):
+        path, body = request.url.path, None
         try:
-            body = streamtap.with_token_flags(await request.json(), engine)
+            if request.method == "POST":
+                body = await request.json()
+            if path.endswith(GENERATIONS):
+                body = streamtap.with_token_flags(body, engine, endpoint=path)
         except (ValueError, streamtap.Error) as error:
             return failure(400, f"The request body is not usable: {error}")
         headers = pick(request.headers, REQUEST_HEADERS)
-        call = client.build_request("POST", request.url.path, json=body, headers=headers)
+        call = client.build_request(request.method, path, json=body, headers=headers)
         try:
             return Relayed(await client.send(call, stream=True))
         except httpx.TransportError as error:
@@ -52,7 +57,7 @@ def relay(client, engine="vllm"):
             yield
 
     return Starlette(
-        routes=[Route("/v1/{rest:path}", forward, methods=["POST"])], lifespan=lifespan
+        routes=[Route("/v1/{rest:path}", forward, methods=["GET", "POST"])], lifespan=lifespan
     )
 
 

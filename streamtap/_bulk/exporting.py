@@ -45,8 +45,7 @@ def export(
         include_unverified: Also take choices whose ids no count confirms.
         executor: Reads and links the rollouts in parallel.
     """
-    named = os.fspath(output) if isinstance(output, str | os.PathLike) else ""
-    format = format or ("parquet" if named.lower().endswith((".parquet", ".pq")) else "jsonl")
+    format = format or _format_of(output)
     kind, columns = _pick(FORMATS, format, "format"), _pick(SHAPES, shape, "shape").columns
     path = as_path(ledger)
     read(path)  # a bad ledger is refused before the output is touched
@@ -57,6 +56,13 @@ def export(
     ):
         write: Any = writer.write
         return sweep(path, policy, executor, partial(_render, shape, format, temperature), write)
+
+
+def _format_of(output: Output) -> str:
+    suffix = Path(output).suffix.lower() if isinstance(output, str | os.PathLike) else ""
+    if suffix in (".csv", ".tsv", ".arrow", ".pt", ".npz", ".pkl", ".gz", ".zst", ".zip"):
+        raise UsageError(f"An export cannot be a {suffix} file: name a .jsonl or .parquet file")
+    return "parquet" if suffix in (".parquet", ".pq") else "jsonl"
 
 
 def _pick(known: Mapping[str, T], name: str, what: str) -> T:

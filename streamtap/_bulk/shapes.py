@@ -43,7 +43,7 @@ def _trl(sample: Sample, context: Context) -> Row:
         "completion_ids": sample.token_ids[split:].tolist(),
         "logprobs": sample.logprobs[split:].tolist(),
         "env_mask": sample.loss_mask[split:],
-        "rollout": context.rollout.id,
+        **_key(sample, context),
     }
 
 
@@ -96,6 +96,7 @@ def _prime_rl(sample: Sample, context: Context) -> Row:
         "logprobs": sample.logprobs.tolist(),
         "temperatures": temperatures,
         "env_name": context.rollout.labels.get("env", "default"),
+        **_key(sample, context),
     }
 
 
@@ -110,7 +111,7 @@ def _nemo_rl(sample: Sample, context: Context) -> Row:
         for part in sample.segments
         if part.trained
     ]
-    return {"response": {"output": output}, "rollout": context.rollout.id}
+    return {"response": {"output": output}, **_key(sample, context)}
 
 
 def _prompt_length(sample: Sample) -> int:
@@ -118,51 +119,33 @@ def _prompt_length(sample: Sample) -> int:
 
 
 def _origin(sample: Sample, context: Context) -> Row:
-    return {"rollout": context.rollout.id, "labels": context.rollout.labels, "calls": sample.calls}
+    return {**_key(sample, context), "labels": context.rollout.labels}
+
+
+def _key(sample: Sample, context: Context) -> Row:
+    """What a reward is joined by."""
+    choices = [part.choice for part in sample.segments]
+    return {"rollout": context.rollout.id, "calls": sample.calls, "choices": choices}
 
 
 def _columns(**by_type: str) -> dict[str, str]:
     return {name: kind for kind, names in by_type.items() for name in names.split()}
 
 
+_KEY = _columns(string="rollout", strings="calls", ints="choices")
+_VERL = _columns(ints="prompt_ids response_ids response_mask", floats="response_logprobs")
+_SLIME = _columns(ints="tokens loss_mask", int="response_length", floats="rollout_log_probs")
+_PLAIN = _columns(ints="token_ids loss_mask", floats="logprobs", strings="weight_versions")
+_TRL = _columns(ints="prompt_ids completion_ids env_mask", floats="logprobs")
+_PRIME = _columns(ints="token_ids", bools="mask", floats="logprobs temperatures", string="env_name")
+
 SHAPES = {
-    "sample": Shape(
-        _plain,
-        _columns(
-            string="rollout",
-            json="labels",
-            strings="calls weight_versions",
-            ints="token_ids loss_mask",
-            floats="logprobs",
-        ),
-    ),
-    "trl": Shape(
-        _trl,
-        _columns(ints="prompt_ids completion_ids env_mask", floats="logprobs", string="rollout"),
-    ),
-    "verl": Shape(
-        _verl,
-        _columns(
-            ints="prompt_ids response_ids response_mask",
-            floats="response_logprobs",
-            int="num_turns",
-            json="metrics extra_fields",
-        ),
-    ),
+    "sample": Shape(_plain, _KEY | _columns(json="labels") | _PLAIN),
+    "trl": Shape(_trl, _TRL | _KEY),
+    "verl": Shape(_verl, _VERL | _columns(int="num_turns", json="metrics extra_fields")),
     "slime": Shape(
-        _slime,
-        _columns(
-            ints="tokens loss_mask",
-            int="response_length",
-            floats="rollout_log_probs",
-            strings="weight_versions",
-            string="status",
-            json="metadata",
-        ),
+        _slime, _SLIME | _columns(strings="weight_versions", string="status", json="metadata")
     ),
-    "prime-rl": Shape(
-        _prime_rl,
-        _columns(ints="token_ids", bools="mask", floats="logprobs temperatures", string="env_name"),
-    ),
-    "nemo-rl": Shape(_nemo_rl, _columns(json="response", string="rollout")),
+    "prime-rl": Shape(_prime_rl, _PRIME | _KEY),
+    "nemo-rl": Shape(_nemo_rl, _columns(json="response") | _KEY),
 }

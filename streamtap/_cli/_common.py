@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 from .._view.text import visible
 
+NO_IDS = "the server sent no ids; `streamtap probe URL` shows how to ask for them"
+
 
 def say(message: object) -> None:
     """Write a line for people, where it does not mix with the output."""

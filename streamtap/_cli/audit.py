@@ -11,6 +11,7 @@ from .._bulk.summary import Summary
 from .._view.text import count, percent, visible
 from ._common import complain
 from ._jobs import add_job_arguments, executor_for
+from ._reasons import left_out
 
 _TABLES = {
     "statuses": "Calls by status",
@@ -48,8 +49,8 @@ def _lines(summary: Summary) -> Iterator[str]:
         summary.incomplete_rollouts
     )
     yield (
-        f"{count(summary.calls, 'call')} in {count(summary.rollouts, 'rollout')}{incomplete} "
-        f"make {count(summary.samples, 'sample')}."
+        f"{count(summary.calls, 'call')} in {count(summary.rollouts, 'rollout')}{incomplete}: "
+        f"{count(summary.samples, 'sample')}."
     )
     if (share := summary.trainable_share) is not None:
         sampled = count(summary.sampled_tokens, "sampled token")
@@ -59,3 +60,6 @@ def _lines(summary: Summary) -> Iterator[str]:
             yield ""
             yield title
             yield from (f"{number:>12,}  {key}" for key, number in table.items())
+    if summary.left_out:
+        yield ""
+        yield from (f"An export leaves out {line}" for line in left_out(summary))

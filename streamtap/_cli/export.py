@@ -10,24 +10,12 @@ from .._bulk.summary import Summary
 from .._view.text import count
 from ._common import complain, say
 from ._jobs import add_job_arguments, executor_for
+from ._reasons import left_out
 
 _INCLUDES = {
     "incomplete": "rollouts in which a call's record is missing",
     "aborted": "calls that the engine or the client stopped",
     "unverified": "choices whose ids no count confirms",
-}
-_WHY = {
-    "incomplete_rollout": "a call of their rollout was lost; see --include-incomplete",
-    "aborted": "they were stopped from outside; see --include-aborted",
-    "unverified": "the server sent no count; see --include-unverified",
-    "partial": "ids are missing",
-    "conflict": "their ids are contradicted",
-    "absent": "the server sent no ids; `streamtap probe` shows how to ask for them",
-    "misaligned": "their logprobs are missing, or do not pair with the ids",
-    "prompt_missing": "the server sent no prompt ids",
-    "prompt_miscounted": "their prompt ids disagree with the server's count",
-    "not_served": "the proxy did not pass them on",
-    "empty": "nothing was sampled",
 }
 
 
@@ -69,6 +57,5 @@ def _report(summary: Summary) -> None:
     )
     if summary.incomplete_rollouts:
         say(f"Found {count(summary.incomplete_rollouts, 'incomplete rollout')}.")
-    for reason, choices in summary.left_out.items():
-        tokens = count(summary.left_out_tokens.get(reason, 0), "token")
-        say(f"Left out {count(choices, 'choice')} ({tokens}) as {reason}: {_WHY[reason]}.")
+    for line in left_out(summary):
+        say(f"Left out {line}")

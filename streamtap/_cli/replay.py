@@ -16,7 +16,7 @@ from .._logs import Log, LogError, Notice, Options, logs_in, replay_all
 from .._logs.decoding import read_text
 from .._record import Record
 from .._view.text import count
-from ._common import complain, label, listed, say
+from ._common import NO_IDS, complain, label, listed, say
 from ._jobs import add_job_arguments, executor_for
 from ._progress import Progress
 from ._record_json import record_json
@@ -145,7 +145,7 @@ class _Tally:
 
     def add_trouble(self, trouble: Notice | Error) -> None:
         complain(trouble.message if isinstance(trouble, Notice) else trouble)
-        self._failed |= not isinstance(trouble, Notice) or trouble.failed
+        self._failed |= not isinstance(trouble, Notice) or trouble.level == "error"
 
     def finish(self, *, summarise: bool) -> int:
         if not self._responses:
@@ -153,6 +153,8 @@ class _Tally:
         responses = count(self._responses, "response")
         if summarise or self._responses > 1:
             say(f"{responses}: {listed(dict(self._verdicts.most_common()))}")
+        if summarise and self._verdicts.keys() == {"absent"}:
+            say(f"absent: {NO_IDS}")
         if self._require and self._short:
             complain(f"{self._short:,} of {responses} fell short of --require {self._require}")
         return 2 if self._failed else int(bool(self._require and self._short))

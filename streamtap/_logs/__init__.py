@@ -4,7 +4,7 @@ replaying   The entry point: sources, folders and workers.
 log         One log: finds its form by its content.
 decoding    Undoes compression and UTF-16.
 archives    HAR files and VCR cassettes, which hold whole bodies.
-lines       Any other log as lines, without what curl, a logger or `print` put around them.
+lines       Any other log as lines, without what `curl`, a logger or `print` put around them.
 events      Lines as events. `items` adds the cues that their dialects give.
 router      Decides which response each event belongs to, with `lookahead`.
 sorter      Feeds each `response` to a Capture, and yields the records in order.

@@ -11,6 +11,9 @@ from typing import IO, Any
 from .._errors import UsageError
 from .notices import LogError
 
+Line = tuple[int, bytes | None]
+"""Its number in the file, and its text; `None` if it is too long to hold."""
+
 CHUNK_BYTES = 1 << 18
 _COMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\xfd7zXZ\x00": "lzma"}
 _FOREIGN = {b"PK\x03\x04": "a zip archive", b"\x28\xb5\x2f\xfd": "compressed with zstd"}

@@ -14,8 +14,9 @@ from .._dialects import recognise
 from .._json import Unreadable, loads
 from .._limits import MAX_EVENT_BYTES
 from .braces import Braces
+from .decoding import Line
 from .items import Item, PayloadItems, damaged_item, noise_item, status_item
-from .lines import STATUS_LINE, Line
+from .lines import STATUS_LINE
 
 _ARRAY_START = re.compile(rb"\[\s*(?=\{|$)")
 _GAP = re.compile(rb"(?:[\s,]|%b)*+" % BOM_UTF8)
@@ -146,7 +147,8 @@ class _Reader:
         if self._name in KEEP_ALIVES:
             self._name = ""
         elif data:
-            items.append(damaged_item(self._event(data, bare=False), self._line))
+            event, glued = self._event(data, bare=False), bool(_GLUED.search(data))
+            items.append(damaged_item(event, self._line, glued=glued))
         return None
 
     def _read_other(self, text: bytes, *, whole_line: bool) -> Iterator[Item]:
@@ -186,7 +188,7 @@ class _Reader:
         value.text += line[at:stop] + b"\n"
         hopeless = value.braces.in_string or value.braces.too_deep
         if glued or end is not None or hopeless or len(value.text) > MAX_EVENT_BYTES:
-            items += self._give_up()
+            items += self._give_up(glued=bool(glued))
         return stop
 
     def _item(self, payload: Any, data: bytes, line: int, *, bare: bool) -> Item:
@@ -197,7 +199,7 @@ class _Reader:
         name, self._name = self._name, ""
         return Event(data, name or (JSON_EVENT if bare else "message"))
 
-    def _give_up(self) -> Iterator[Item]:
+    def _give_up(self, *, glued: bool = False) -> Iterator[Item]:
         value, self._value = self._value, None
         if value is None:
             return
@@ -207,7 +209,9 @@ class _Reader:
         elif value.bare and not data.lstrip(b"{ \n\t").startswith(b'"'):
             yield noise_item(data, value.line)  # a Python dict, or a title in braces
         else:
-            yield damaged_item(self._event(data, bare=value.bare), value.line, self._array)
+            yield damaged_item(
+                self._event(data, bare=value.bare), value.line, self._array, glued=glued
+            )
 
     def _end_event(self) -> Iterator[Item]:
         if self._name == "error":  # with no data: older Dynamo puts the reason in a comment

@@ -12,12 +12,14 @@ from .._dialects.choices.cues import choices_cues
 from .._dialects.cues import Cues, name, number
 from .._dialects.errors import error_in
 
-Kind = Literal["payload", "error", "done", "damaged", "noise", "status"]
+Kind = Literal["payload", "error", "done", "damaged", "noise", "skipped", "status"]
+"""`skipped` is noise with an event somewhere inside it."""
 
 _REMEMBERED_IDS = 4096
 _NO_CUES = Cues()
 _ID = re.compile(rb'"(?:id|request_id|responseId|item_id)":\s*"([\w.:-]{1,200})"')
-_SHARED_KEYS = frozenset({"choices", "usage", "type", "nvext", "sglext"})
+_WRAPPED_EVENT = re.compile(rb'data: ?\{\\*"')
+_SHARED_KEYS = frozenset({"choices", "sequence_number"})
 
 
 class Item(Struct, frozen=True, gc=False):
@@ -30,6 +32,8 @@ class Item(Struct, frozen=True, gc=False):
     """Which of the log's JSON arrays it is in, counted from 1."""
     counts: bool = False
     """It has the server's usage."""
+    glued: bool = False
+    """It is damaged because another event begins inside it."""
     http_status: int | None = None
 
 
@@ -37,6 +41,7 @@ class PayloadItems:
     """Makes items of parsed payloads."""
 
     def __init__(self) -> None:
+        self._framed = False
         self._dialects: dict[str, type[Dialect]] = {}
         """By response id. Checking that one still fits is much quicker than detecting it."""
 
@@ -50,11 +55,21 @@ class PayloadItems:
             cues = choices_cues(payload)
         else:
             cues = Cues(name(payload.get("id")))
+        # Programs log `{"error": "..."}` too. Among servers, only unframed Ollama does.
+        if bare and self._framed and dialect is None and isinstance(payload.get("error"), str):
+            return noise_item(event.data, line)
+        if dialect is not None:
+            self._framed = not bare
         if not cues.choices and (event.event == "error" or error_in(payload) is not None):
             position = number(payload.get("sequence_number"))
             cues = Cues(cues.id, position=position, numbered=position is not None)
             return Item("error", line, event, cues, None, array)
-        if bare and dialect is None and _SHARED_KEYS.isdisjoint(payload):
+        if (
+            bare
+            and dialect is None
+            and cues.id not in self._dialects
+            and _SHARED_KEYS.isdisjoint(payload)
+        ):
             return noise_item(event.data, line)
         named, counts = dialect.name if dialect else None, bool(payload.get("usage"))
         return Item("payload", line, event, cues, named, array, counts)
@@ -71,15 +86,18 @@ class PayloadItems:
         return found
 
 
-def damaged_item(event: Event, line: int, array: int = 0) -> Item:
+def damaged_item(event: Event, line: int, array: int = 0, *, glued: bool = False) -> Item:
     if event.event == "error":  # its data need not be JSON
         return Item("error", line, event, array=array)
     found = _ID.search(event.data, 0, 4096)
-    return Item("damaged", line, event, Cues(found[1].decode() if found else None), None, array)
+    return Item(
+        "damaged", line, event, Cues(found[1].decode() if found else None), None, array, glued=glued
+    )
 
 
 def noise_item(text: bytes, line: int) -> Item:
-    return Item("noise", line, Event(text[:200], NOISE_EVENT))
+    kind: Kind = "skipped" if _WRAPPED_EVENT.search(text) else "noise"
+    return Item(kind, line, Event(text[:200], NOISE_EVENT))
 
 
 def status_item(http_status: int, line: int) -> Item:

@@ -1,4 +1,4 @@
-"""A log's lines, without what curl, a logger or `print` put around them."""
+"""A log's lines, without what a logger, `print` or HTTP put around them."""
 
 import ast
 import re
@@ -7,15 +7,15 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator
 
 from .._limits import MAX_EVENT_BYTES
-from .decoding import peek, split_lines
-
-Line = tuple[int, bytes | None]
-"""Its number in the file, and its text; `None` if it is too long to hold."""
+from .curl import without_asides
+from .decoding import Line, split_lines
 
 STATUS_LINE = re.compile(rb"(?:< )?HTTP/[123](?:\.\d)? (\d{3})\b")
 _HEADER = re.compile(rb"[*<>](?: |$)|(?!data:|event:)[\w-]+:")
 _MAX_PREFIX_BYTES = 512
 _FIELDS = (b"data:", b"event:", b"id:", b"retry:")
+_LITERAL = re.compile(rb"""b?(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")""")
+_OF_A_STREAM = re.compile(rb'data:|event:|":|\\n')
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 _CONTENT = re.compile(
     rb"""(?:data:\ ?)? (?: (?:\[\s*)? \{\s*(?:"|$) | \[\s*$ | \[DONE\] )
@@ -23,20 +23,10 @@ _CONTENT = re.compile(
        | (?P<printed> \bb['"] | ['"](?=data:|event:) )""",
     re.VERBOSE,
 )
-# With `2>&1`, curl's own lines land wherever its buffered output happens to stop.
-_CURL_ASIDE = re.compile(
-    rb"""(?: \*\ (?:Connection\ \#\d+\ to\ host\ \S+\ left\ intact | Closing\ connection[ \#\d]*)
-           | [{}]\ \[\d+\ bytes\ data\] ) \r?$""",
-    re.VERBOSE,
-)
-_CURL_METER = re.compile(rb"\r[ \d]{2}\d (?:[ \d.:kMGT-]{74}|[ \d.:kMGT-]{60,}$)")
 
 
 def lines_of(chunks: Iterator[bytes]) -> Iterator[Line]:
-    head, chunks = peek(chunks, lambda head: len(head) > 16)
-    lines: Iterator[Line] = enumerate(split_lines(chunks, MAX_EVENT_BYTES), 1)
-    if head.removeprefix(BOM_UTF8).startswith((b"* ", b"  % Total")):
-        lines = _without_curl_asides(lines)
+    lines = without_asides(enumerate(split_lines(chunks, MAX_EVENT_BYTES), 1))
     unwrapper = _Unwrapper()
     number = 0
     for number, line in lines:
@@ -48,27 +38,6 @@ def lines_of(chunks: Iterator[bytes]) -> Iterator[Line]:
     yield from ((number, text) for text in unwrapper.flush())
 
 
-def _without_curl_asides(lines: Iterator[Line]) -> Iterator[Line]:
-    start, number = b"", 0
-    for number, line in lines:
-        if line is None:
-            yield number, line
-            continue
-        interrupted = bool(_CURL_METER.fullmatch(line, max(line.rfind(b"\r"), 0)))
-        line = _CURL_METER.sub(b"", line)
-        if aside := _CURL_ASIDE.search(line):
-            line, interrupted = line[: aside.start()], True
-        if start and line.startswith((b"* ", b"> ", b"< ")):
-            yield number, start  # the body had ended, with no line end
-            start = b""
-        if interrupted and len(start) < MAX_EVENT_BYTES:
-            start += line
-        else:
-            yield number, start + line
-            start = b""
-    yield number, start
-
-
 class _Unwrapper:
     def __init__(self) -> None:
         self._in_headers = False
@@ -76,6 +45,10 @@ class _Unwrapper:
         self._printed: list[bytes] = []
         self._printed_bytes = 0
         self._prints_chunks = False
+
+    @property
+    def _printing(self) -> bool:
+        return self._prints_chunks or bool(self._printed)
 
     def can_skip(self, line: bytes) -> bool:
         """Whether `unwrap` would give the line back as it is, as it does for nearly all."""
@@ -90,7 +63,7 @@ class _Unwrapper:
         self._in_headers = bool(STATUS_LINE.match(line))
         if not line.startswith(_FIELDS):
             line = self._without_prefix(line)
-        if (value := _printed_value(line)) is not None:
+        if (value := _printed_value(line, any_string=self._printing)) is not None:
             return self._add_printed(value)
         # Chunks end anywhere, so another logger's line between two of them ends nothing.
         if self._prints_chunks and not line.startswith((*_FIELDS, b"{")):
@@ -105,8 +78,8 @@ class _Unwrapper:
         """Lines that begin no event, such as those of indented JSON, go by the last that did."""
         if self._prefix and (found := self._prefix.match(line)):
             line = line[found.end() :]
-            if line.startswith(_FIELDS):
-                return line
+        if line.startswith(_FIELDS) or (self._printing and line.startswith(b"'")):
+            return line
         if line.lstrip().startswith((b'"', b"{", b"}", b"]", b",", b":")) and line[:5] != b'"data':
             return line
         if line.startswith((b"* ", b"> ", b"< ")) or not (content := _CONTENT.search(line)):
@@ -145,16 +118,18 @@ class _Unwrapper:
         return value.startswith(b'{"') and value.endswith(b"}")
 
 
-def _printed_value(line: bytes) -> bytes | None:
-    line = line.rstrip()
-    if not line.startswith((b"b'", b'b"', b"'data:", b"'event:", b'"data: ', b'"event: ')):
+def _printed_value(line: bytes, *, any_string: bool = False) -> bytes | None:
+    """The value of the Python literal that starts the line, if it can be part of a stream."""
+    if not line.startswith((b"b'", b'b"', b"'data:", b"'event:", b'"data: ', b'"event: ')) and not (
+        any_string and line.startswith((b"'", b'"'))
+    ):
         return None
-    quote = line[-1:]
-    if quote not in b"'\"" or not re.fullmatch(rb"b?%b(?:[^%b\\]++|\\.)*+." % (quote, quote), line):
+    literal = _LITERAL.match(line)
+    if literal is None or (line[literal.end() :].strip() and not _OF_A_STREAM.search(literal[0])):
         return None
     try:
         with warnings.catch_warnings(action="ignore"):  # of unknown escapes
-            value = ast.literal_eval(line.decode())
+            value = ast.literal_eval(literal[0].decode())
     except (ValueError, SyntaxError):
         return None
     return value.encode("utf-8", "surrogatepass") if isinstance(value, str) else bytes(value)

@@ -85,7 +85,9 @@ def _read_archive(entries: Iterator[Entry], name: str, options: Options) -> Iter
             record = _record_of(value, options)
         except Unreadable as reason:
             found = True
-            yield Notice(f"{name}, line {line}: an exchange is unreadable, because {reason}", True)
+            yield Notice(
+                f"{name}, line {line}: an exchange is unreadable, because {reason}", "error"
+            )
             continue
         if record is not None:
             found = True

@@ -1,8 +1,11 @@
 """Trouble with a log itself, which no record can carry."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .._errors import Error
+
+Level = Literal["error", "warning", "aside"]
+"""`error`: a response may be lost. `aside`: this only adds the line to a finding."""
 
 
 class LogError(Error):
@@ -20,5 +23,4 @@ class LogWarning(UserWarning):
 class Notice(NamedTuple):
     message: str
     """It starts with the file, and the line if there is one."""
-    failed: bool = False
-    """A response may have been lost."""
+    level: Level

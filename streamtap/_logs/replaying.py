@@ -63,11 +63,11 @@ def _records(results: Iterator[Record | Notice | LogError], source: Source) -> I
     for result in results:
         if isinstance(result, LogError):
             raise result
-        if isinstance(result, Notice):
-            warnings.warn(result.message, LogWarning, stacklevel=2)
-        else:
+        if not isinstance(result, Notice):
             found = True
             yield result
+        elif result.level != "aside":
+            warnings.warn(result.message, LogWarning, stacklevel=2)
     if not found:
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the log"
         raise NoStream(f"{name}: there is no stream here that can be read")
@@ -126,7 +126,8 @@ class _Run(NamedTuple, Generic[T]):
                     else:
                         yield self.digest(self._stamp(*result, log.name, number, serial))
         except LogError as error:
-            yield Notice(str(error), not isinstance(error, NoStream)) if log.in_folder else error
+            notice = Notice(str(error), "warning" if isinstance(error, NoStream) else "error")
+            yield notice if log.in_folder else error
 
     def _stamp(self, line: int, record: Record, name: str, number: int, serial: int) -> Record:
         """A log has no times. Ids sort in the log's order, and a retried task gives the same."""

@@ -13,6 +13,7 @@ from .lookahead import Lookahead
 from .response import Response
 
 _CROWD = 16
+_TORN = "responses were written into the middle of each other's events"
 
 
 class Router:
@@ -21,12 +22,16 @@ class Router:
         self._open: dict[Response, None] = {}
         self._by_id: dict[str, Response] = {}
         self._newest: Response | None = None
+        self._torn: set[str] = set()
+        """The ids of responses that were written in pieces, among those of others."""
         self._left_hanging: set[str | None] = set()
         """Dialects with a response that was taken for cut, and could yet go on with no id."""
 
     def owners(self, item: Item) -> list[Response]:
         """None if the item begins a response; several only for damage that could be any one's."""
         cues = item.cues
+        if item.glued:
+            self._note_tear(item)
         known = self._by_id.get(cues.id) if cues.id else self._named(cues.parts)
         if known is not None:
             if not known.begins_again(item):
@@ -57,6 +62,11 @@ class Router:
         if first.dialect in self._left_hanging and not (first.cues.opens or first.cues.id):
             self._left_hanging.discard(first.dialect)
             response.doubt(first.line, "this may be the rest of an earlier response")
+        if self._torn and not any(map(self._ahead.naming, self._torn)):
+            self._torn.clear()
+        if self._torn:
+            response.doubt(first.line, _TORN)
+            self._torn.update(filter(None, [first.cues.id]))
         if len(self._open) > _CROWD:  # the log has no terminal events, or is very concurrent
             self._close_silent(other for other in self._open if other.settled)
         self._open[response] = None
@@ -78,6 +88,22 @@ class Router:
     def interrupt(self) -> None:
         """Another HTTP response begins."""
         self._close_silent(self._open)
+
+    def _note_tear(self, item: Item) -> None:
+        """Unless a cut file was joined to the next, streams were written in blocks, side by side.
+
+        The head of one's event and the tail of another's can then make a sound event with the
+        wrong token, and every count still agrees. So nothing that runs meanwhile is believed.
+        """
+        ids = (id for response in self._open for id in response.first_under)
+        if any(map(self._goes_on, filter(None, chain([item.cues.id], ids)))):
+            _doubt(list(self._open), item, _TORN)
+            self._torn.update(id for response in self._open for id in response.first_under)
+            self._torn.update(filter(None, [item.cues.id]))
+
+    def _goes_on(self, id: str) -> bool:
+        known = self._by_id.get(id)
+        return bool(self._ahead.naming(id)) if known is None else self._speaks_again(known)
 
     def _close_silent(self, responses: Iterable[Response]) -> None:
         for response in [r for r in responses if not self._speaks_again(r)]:

@@ -7,13 +7,14 @@ from .._capture import Capture
 from .._record import Record
 from .items import Item
 from .lookahead import Lookahead
-from .notices import NoStream, Notice
+from .notices import Level, NoStream, Notice
 from .response import Response
 from .router import Router
 
 # Finished records wait behind a response that is still open, so one that was cut must be let go.
 _MAX_SILENCE_BYTES = 32 << 20
 _MAX_WAITING = 4096
+_LINES_NAMED = 5
 
 
 class Sorter:
@@ -34,7 +35,7 @@ class Sorter:
         """The first line that was passed over, in the log or since that status line."""
         self._ended: Response | None = None
         self._just_ended = False
-        self._notices: list[Notice] = []
+        self._noted: dict[tuple[str, Level], list[int]] = {}
         self._found = False
 
     def __iter__(self) -> Iterator[tuple[int, Record] | Notice]:
@@ -48,11 +49,13 @@ class Sorter:
             yield self._release()
         if not self._found:
             raise NoStream(self._why_no_stream())
-        yield from self._notices
+        yield from self._notices()
 
     def _place(self, item: Item) -> None:
-        if item.kind == "noise":
+        if item.kind in ("noise", "skipped"):
             self._noise = self._noise or item
+            if item.kind == "skipped":
+                self._note(item, "skipped an event that is wrapped in an unknown way", "error")
         elif item.kind == "status":
             self._end_bodiless()
             self._router.interrupt()
@@ -61,6 +64,8 @@ class Sorter:
             self._just_ended = False  # gateways add one after another dialect's terminal event
         else:
             self._just_ended = False
+            if item.kind == "damaged":
+                self._note(item, "an event is damaged", "aside")
             owners = self._router.owners(item)
             if not owners and not self._is_afterthought(item):
                 owners = [self._begin(item)]
@@ -102,9 +107,21 @@ class Sorter:
             if self._noise is not None:
                 response.take(self._noise, self._read)
             self._router.close(response)
-        elif status.http_status // 100 == 2 and len(self._notices) < 64:
-            where = f"{self._name}, line {status.line}"
-            self._notices.append(Notice(f"{where}: skipped an HTTP response with no stream in it"))
+        elif status.http_status // 100 == 2:
+            self._note(status, "skipped an HTTP response with no stream in it", "warning")
+
+    def _note(self, item: Item, what: str, level: Level) -> None:
+        lines = self._noted.setdefault((what, level), [])
+        if len(lines) <= _LINES_NAMED:
+            lines.append(item.line)
+
+    def _notices(self) -> Iterator[Notice]:
+        for (what, level), (first, *others) in self._noted.items():
+            more = ", ".join(map(str, others[: _LINES_NAMED - 1]))
+            more += " and more" * (len(others) >= _LINES_NAMED)
+            yield Notice(
+                f"{self._name}, line {first}: {what}{more and f' (also at {more})'}", level
+            )
 
     def _is_overdue(self, response: Response) -> bool:
         silence = self._read - response.heard

@@ -1,7 +1,7 @@
 """Turns records into calls: each record once, and the two sides of an exchange as one."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -48,7 +48,7 @@ def calls_of(records: Iterable[Record]) -> list[Call]:
     for sides in exchanges.values():
         for exchange in _apart_by_rollout(sides):
             calls += _join_exchange(exchange)
-    return sorted(calls, key=lambda call: _begin(call.record))
+    return sorted(_without_clients_copies(calls), key=lambda call: _begin(call.record))
 
 
 def trusted_prompt(record: Record, choice: Choice | None = None) -> TokenIds | None:
@@ -81,6 +81,22 @@ def _distinct(records: Iterable[Record]) -> Iterable[Record]:
         if record.id not in by_id or _is_hole(by_id[record.id]):
             by_id[record.id] = record
     return by_id.values()
+
+
+def _without_clients_copies(calls: list[Call]) -> Iterator[Call]:
+    """An attached client in front of a recording proxy records the proxy's reply a second time."""
+    served = {_generation(call.record) for call in calls if "exchange" in call.record.labels}
+    served.discard(None)
+    for call in calls:
+        if not served or "exchange" in call.record.labels or _generation(call.record) not in served:
+            yield call
+
+
+def _generation(record: Record) -> Hashable:
+    rollout = record.labels.get("rollout")
+    if rollout is None or record.response_id is None or not _has_ids(record):
+        return None
+    return rollout, record.response_id, *((c.token_ids, c.logprobs) for c in record.choices)
 
 
 def _apart_by_rollout(sides: list[Record]) -> Iterable[list[Record]]:

@@ -17,7 +17,12 @@ def two_turns(path):
     first = record([1], [8, 16], version="3", request={"temperature": 0.5}, rollout="r")
     second = record([1, 8, 16, 4], [24], version="5", finish="length", rollout="r")
     write(path, [first, second])
-    return {"rollout": "r", "labels": {"rollout": "r"}, "calls": [first.id, second.id]}
+    return {
+        "rollout": "r",
+        "labels": {"rollout": "r"},
+        "calls": [first.id, second.id],
+        "choices": [0, 0],
+    }
 
 
 def rows(path, **options):
@@ -28,6 +33,7 @@ def rows(path, **options):
 def test_each_trainers_shape(path, two_turns):
     ids, mask, logprobs = [1, 8, 16, 4, 24], [0, 1, 1, 0, 1], [0, -1, -2, 0, -3]
     versions = [None, "3", "3", None, "5"]
+    key = {name: two_turns[name] for name in ("rollout", "calls", "choices")}
     expected = {
         "sample": dict(
             two_turns, token_ids=ids, loss_mask=mask, logprobs=logprobs, weight_versions=versions
@@ -37,7 +43,7 @@ def test_each_trainers_shape(path, two_turns):
             "completion_ids": ids[1:],
             "logprobs": logprobs[1:],
             "env_mask": mask[1:],
-            "rollout": "r",
+            **key,
         },
         "verl": {
             "prompt_ids": [1],
@@ -63,6 +69,7 @@ def test_each_trainers_shape(path, two_turns):
             "logprobs": logprobs,
             "temperatures": [1, 0.5, 0.5, 1, 0.7],
             "env_name": "default",
+            **key,
         },
     }
     for shape, row in expected.items():
@@ -86,6 +93,16 @@ def test_a_failed_export_leaves_the_old_file_and_no_temperature_is_guessed(path,
         streamtap.export(path, output, shape="prime-rl")
     assert output.read_text() == "old"
     assert {file.name for file in path.parent.iterdir()} == {path.name, output.name}
+
+
+def test_rows_of_one_call_differ_by_their_choice(path):
+    write(path, [ask([user("Hi")], ["a", "b"], n=2)])
+    assert [row["choices"] for row in rows(path)] == [[0], [1]]
+
+
+def test_a_name_that_promises_another_format_is_refused(path, two_turns):
+    with pytest.raises(streamtap.Error, match=r"\.csv"):
+        streamtap.export(path, path.parent / "samples.csv")
 
 
 def test_an_export_never_overwrites_a_ledger(path, two_turns):

@@ -46,6 +46,11 @@ def test_indented_json(form):
         assert replayed(FORMS[form](log)) == live(body)
 
 
+def test_printed_chunks_of_text():
+    chunks = (BODY.decode()[at : at + 50] for at in range(0, len(BODY), 50))
+    assert replayed("\n".join(map(repr, chunks)).encode()) == live(BODY)
+
+
 def test_a_json_array_is_a_stream_or_a_batch():
     parts = [{"candidates": [{"content": {"parts": [{"text": text}]}}]} for text in "ab"]
     parts[-1]["candidates"][0]["finishReason"] = "STOP"

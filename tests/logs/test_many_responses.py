@@ -1,6 +1,8 @@
 """Logs with many responses: one after another, interleaved, cut and damaged."""
 
+import json
 import random
+import warnings
 
 import pytest
 
@@ -123,3 +125,31 @@ def test_records_do_not_pile_up_behind_a_response_that_never_ends(monkeypatch):
 
     records = streamtap.replay(Endless())
     assert [next(records).status for _ in range(3)] == ["truncated", "complete", "complete"]
+
+
+@pytest.mark.parametrize("size", [61, 300, 1024])
+def test_streams_written_in_blocks_side_by_side_are_never_falsely_exact(size):
+    truth = {name: list(range(start, start + 30)) for name, start in (("a", 800), ("b", 8000))}
+    for seed in range(100):
+        draw = random.Random(seed)
+        streams = [sse(*chat(*ids, id=name)) + DONE for name, ids in truth.items()]
+        blocks = [[body[at : at + size] for at in range(0, len(body), size)] for body in streams]
+        order = [number for number, some in enumerate(blocks) for _ in some]
+        draw.shuffle(order)
+        with warnings.catch_warnings(action="ignore"):
+            records = list(streamtap.replay(b"".join(blocks[number].pop(0) for number in order)))
+        for record in records:
+            for choice in (choice for choice in record.choices if choice.verdict == "exact"):
+                assert choice.token_ids == truth[record.response_id], seed
+
+
+def test_a_programs_own_json_is_neither_a_count_nor_a_server_error():
+    own = b'INFO:agent:done {"usage": {"completion_tokens": 1}}\nWARNING:db {"error": "timeout"}\n'
+    (record,) = streamtap.replay(sse(*chat(1)[:-1]) + own)
+    assert (record.status, record.choices[0].verdict) == ("complete", "unverified")
+
+
+def test_events_that_cannot_be_unwrapped_are_not_skipped_in_silence():
+    body = sse(*chat(1)) + DONE
+    with pytest.warns(UserWarning, match="line 11: skipped an event"):
+        assert replayed(body + json.dumps({"log": body.decode()}).encode()) == live(body)

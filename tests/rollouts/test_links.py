@@ -177,3 +177,8 @@ class TestThroughAProxy:
         (rollout,) = streamtap.rollouts([*cut, ask([HI, said("Fine."), MORE])])
         assert rollout.links[1].kind == "unresolved"
         assert [left.reason for left in rollout.left_out()] == ["aborted"]
+
+    def test_a_clients_own_record_of_a_proxied_call_is_not_trained_again(self):
+        served = ask([HI], labels={"exchange": "1", "side": "served"})
+        (rollout,) = streamtap.rollouts([ask([HI]), served])
+        assert [sample.calls for sample in rollout.samples()] == [[served.id]]
