@@ -89,3 +89,9 @@ def test_a_part_that_is_still_open_at_the_end_can_be_unreadable_too():
     for ending in (b"", DONE):
         record = capture(sse({"candidates": [{"content": {"parts": [call]}}]}) + ending)
         assert "event_unreadable" in codes(record)
+
+
+def test_an_event_over_many_lines_that_loses_one_is_not_believed():
+    meta = '{"completion_tokens": 1, "finish_reason": {"type": "stop"}, "output_token_logprobs":'
+    body = f'data: {{"output_ids": [7], "meta_info": {meta} [[\nxata: -1.0,\ndata: 7, null]]}}}}'
+    assert verdicts(body.encode()) == ["partial"]

@@ -62,6 +62,7 @@ class _LenientSSEParser(SSEParser):
         super().__init__()
         self._stray = bytearray()
         self._comment = b""
+        self._unknown = b""
 
     def close(self) -> list[Event]:
         return self.feed(b"\n\n")
@@ -72,12 +73,16 @@ class _LenientSSEParser(SSEParser):
         elif self._stray or b"{" in line:
             # JSON outside a data field: Gemini's errors, or an event whose `data:` was damaged.
             self._stray += line + b"\n"
+        elif not line.startswith(b"retry:"):
+            self._unknown = line
 
     def _dispatch(self, events: list[Event]) -> None:
         if self._name == "error" and not self._data:
             self._data.append(self._comment)  # older Dynamo puts the reason in a comment
+        if len(self._data) > 1:  # JSON over many lines can lose one of them and stay valid
+            self._stray += self._unknown
         super()._dispatch(events)
         if self._stray:
             events.append(Event(bytes(self._stray)))
             self._stray.clear()
-        self._comment = b""
+        self._comment = self._unknown = b""
