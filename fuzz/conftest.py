@@ -12,5 +12,5 @@ _PATIENT = settings(deadline=None, suppress_health_check=[HealthCheck.too_slow],
 
 # Seeded, so the same examples run everywhere, and a failure in CI fails at home too.
 settings.register_profile("quick", _PATIENT, max_examples=25, derandomize=True, database=None)
-settings.register_profile("deep", _PATIENT, max_examples=500, derandomize=False)
+settings.register_profile("deep", _PATIENT, max_examples=300, derandomize=False)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))

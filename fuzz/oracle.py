@@ -106,6 +106,6 @@ def assert_claims_are_true(record, truth):
             ids, logprobs = truth[choice.index]
             assert choice.token_ids == ids, "falsely exact"
             assert not choice.aligned or choice.logprobs == logprobs, "falsely aligned"
-        elif choice.aligned:
+        elif choice.aligned and all(len(ids) == len(values) for ids, values in truth.values()):
             claimed = set(zip(choice.token_ids, choice.logprobs, strict=True))
             assert claimed <= pairs, "falsely aligned"

@@ -3,6 +3,7 @@
 A crash is a copy of the files as they lie while the ledger is open, which is what a kill leaves.
 """
 
+import os
 import shutil
 import tempfile
 import warnings
@@ -59,6 +60,7 @@ class LedgerMachine(RuleBasedStateMachine):
             content = file.read_bytes()
             last = content.splitlines()[-1:] if file.suffix == ".jsonl" else [content[32:]]
             file.write_bytes(content + b"".join(last)[: min(torn, len(b"".join(last)) // 2)])
+            os.utime(file, (0, 0))  # or each read would wait for that write to finish
         self.open()
 
     @invariant()

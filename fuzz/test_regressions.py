@@ -94,4 +94,12 @@ def test_a_part_that_is_still_open_at_the_end_can_be_unreadable_too():
 def test_an_event_over_many_lines_that_loses_one_is_not_believed():
     meta = '{"completion_tokens": 1, "finish_reason": {"type": "stop"}, "output_token_logprobs":'
     body = f'data: {{"output_ids": [7], "meta_info": {meta} [[\nxata: -1.0,\ndata: 7, null]]}}}}'
-    assert verdicts(body.encode()) == ["partial"]
+    assert verdicts(body.encode()) == []
+
+
+def test_a_choice_of_one_event_that_lost_its_index_is_not_added_to_choice_zero():
+    events = (
+        chat(token_ids=[2], finish_reason="stop"),
+        chat(index=0, token_ids=[1], finish_reason="stop"),
+    )
+    assert verdicts(sse(*events, {"choices": [], "usage": {"completion_tokens": 2}})) == ["partial"]

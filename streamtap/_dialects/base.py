@@ -45,20 +45,25 @@ class Dialect(ABC):
 
 
 class IndexCheck:
-    """Some servers omit the index of their only choice. Beside other choices, that is a guess."""
+    """Some servers omit the index of their only choice. Otherwise, taking it for 0 is a guess.
 
-    def __init__(self, *, any_index_means_several: bool = False) -> None:
-        self._any_index = any_index_means_several
-        self._omitted = False
-        self._several = False
+    It is one if there are other choices, or if tokens lack the index that other events have.
+    """
 
-    def check(self, index: int | None) -> list[Delta]:
-        reported = self._omitted and self._several
+    def __init__(self) -> None:
+        self._omitted = self._several = self._reported = False
+        self._numbered = self._unnumbered_tokens = False
+
+    def check(self, index: int | None, *, tokens: bool) -> list[Delta]:
         self._omitted |= index is None
-        self._several |= index is not None if self._any_index else bool(index)
-        if self._omitted and self._several and not reported:
-            return [EVENT_UNREADABLE.fault("An event does not say which of the choices it is for")]
-        return []
+        self._several |= bool(index)
+        self._numbered |= index is not None
+        self._unnumbered_tokens |= tokens and index is None
+        guess = (self._omitted and self._several) or (self._unnumbered_tokens and self._numbered)
+        if self._reported or not guess:
+            return []
+        self._reported = True
+        return [EVENT_UNREADABLE.fault("An event does not say which of the choices it is for")]
 
 
 def identity(**fields: object) -> list[Delta]:

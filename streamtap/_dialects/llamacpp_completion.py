@@ -68,7 +68,7 @@ class LlamaCppCompletion(Dialect):
             return []
         index = wire.index or 0
         opening = [] if self._running or self._stopped else identity(engine="llamacpp")
-        opening += self._indexes.check(wire.index)
+        opening += self._indexes.check(wire.index, tokens=bool(wire.tokens))
         if index not in self._stopped:
             self._running.add(index)
         if wire.prompt_progress is not None:

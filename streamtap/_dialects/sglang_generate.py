@@ -178,7 +178,7 @@ class SGLangGenerate(Dialect):
 
     def __init__(self) -> None:
         self._samples: dict[int, _Sample] = {}
-        self._indexes = IndexCheck(any_index_means_several=True)
+        self._indexes = IndexCheck()
         self._position = 0
         self._finished_id: object = None
 
@@ -204,7 +204,7 @@ class SGLangGenerate(Dialect):
         if (meta := wire.meta_info) is None:
             return deltas
         index = self._index(wire, meta, event)
-        deltas += self._indexes.check(wire.index)
+        deltas += self._indexes.check(wire.index, tokens=True)
         if index not in self._samples:
             self._samples[index] = _Sample(index)
             deltas += identity(response_id=meta.id, engine="sglang")

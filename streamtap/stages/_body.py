@@ -79,8 +79,9 @@ class _LenientSSEParser(SSEParser):
     def _dispatch(self, events: list[Event]) -> None:
         if self._name == "error" and not self._data:
             self._data.append(self._comment)  # older Dynamo puts the reason in a comment
-        if len(self._data) > 1:  # JSON over many lines can lose one of them and stay valid
-            self._stray += self._unknown
+        if self._unknown and len(self._data) > 1:
+            # JSON over many lines can lose one and stay valid. With this after it, it cannot.
+            self._data.append(self._unknown)
         super()._dispatch(events)
         if self._stray:
             events.append(Event(bytes(self._stray)))

@@ -99,7 +99,7 @@ def test_a_json_value_over_the_limit_costs_only_itself(limit_of_20):
         (b'data: 1\n\n{\n "error": 2\n}', [("message", b"1"), ("message", b'{\n "error": 2\n}\n')]),
         (b"data: 1\nretry: 2\n: 3\n\n", [("message", b"1")]),
         (b"event: error\n:why\n\nevent: error\n\n", [("error", b"why"), ("error", b"")]),
-        (b"data: 1\nxata: 2\ndata: 3\n\n", [("message", b"1\n3"), ("message", b"xata: 2")]),
+        (b"data: 1\nxata: 2\ndata: 3\n\n", [("message", b"1\n3\nxata: 2")]),
         (b"x\ndata: 1\n\ndata: 2\nretry: 5\ndata: 3", [("message", b"1"), ("message", b"2\n3")]),
         (b"event: error\n:why\ndata: 1\n\n", [("error", b"1")]),
     ],

@@ -118,6 +118,9 @@ class TestAlignment:
         what = "Ids and logprobs came in different events, and neither list is known to be whole"
         assert found(counted(2, *apart))[-1] == ("logprobs_misaligned", 0, None, None, what)
         assert counted(1, *apart).choices[0].aligned
+        listed = (Snapshot("token_ids", [1], 0), scores(-2))
+        assert record_of(*listed).choices[0].aligned and not record_of(*apart).choices[0].aligned
+        assert not counted(2, *listed).choices[0].aligned
         assert counted(3, tokens(1, 2)).choices[0].aligned
         assert counted(3, Step(0, token_ids=[1]), named(1)).choices[0].aligned
 

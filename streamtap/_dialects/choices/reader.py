@@ -111,8 +111,10 @@ class ChoicesDialect(Dialect, Generic[C]):
         index = choice.index or 0
         self._seen.add(index)
         self._usage.just_finished = None
-        yield from self._indexes.check(choice.index)
-        yield from self.read_content(choice, index)
+        content = self.read_content(choice, index)
+        tokens = any(type(step) is Step and (step.token_ids or step.logprobs) for step in content)
+        yield from self._indexes.check(choice.index, tokens=tokens)
+        yield from content
         if choice.finish_reason:
             self._usage.note_finish(index)
             yield Snapshot("finish_reason", choice.finish_reason, index)

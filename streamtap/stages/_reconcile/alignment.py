@@ -6,7 +6,7 @@ from math import inf, isfinite
 from ..._deltas import Fault
 from ..._findings import LOGPROB_INVALID, LOGPROBS_MISALIGNED, SPANS_INVALID
 from ..._packed import TokenIds
-from ..._record import WeightSpan
+from ..._record import Verdict, WeightSpan
 from .._reply import NO_ID, ReplyChoice
 from .sources import Scores
 
@@ -15,10 +15,15 @@ _SENTINEL = -9999.0
 
 
 def check_logprobs(
-    choice: ReplyChoice, ids: TokenIds, scores: Scores, *, exact: bool, zero_means_unknown: bool
+    choice: ReplyChoice,
+    ids: TokenIds,
+    scores: Scores,
+    *,
+    verdict: Verdict,
+    zero_means_unknown: bool,
 ) -> Iterator[Fault]:
     """Yield a fault unless each logprob is a real value for the id at its position."""
-    if reason := _unpaired(choice, ids, scores, exact=exact):
+    if reason := _unpaired(choice, ids, scores, verdict=verdict):
         yield LOGPROBS_MISALIGNED.fault(reason, choice.index)
     if unreal := _unreal(scores, zero_means_unknown=zero_means_unknown):
         first = unreal[0]
@@ -42,7 +47,9 @@ def _unreal(scores: Scores, *, zero_means_unknown: bool) -> list[int]:
     ]
 
 
-def _unpaired(choice: ReplyChoice, ids: TokenIds, scores: Scores, *, exact: bool) -> str | None:
+def _unpaired(
+    choice: ReplyChoice, ids: TokenIds, scores: Scores, *, verdict: Verdict
+) -> str | None:
     if len(scores.logprobs) != len(ids):
         return f"There are {len(scores.logprobs)} logprobs for {len(ids)} ids"
     if scores.ids == ids:
@@ -53,7 +60,8 @@ def _unpaired(choice: ReplyChoice, ids: TokenIds, scores: Scores, *, exact: bool
     # Two complete lists pair up however they were sent. Two short ones may lack different tokens.
     evidence = choice._tokens
     echoed = len(evidence.logprobs or ()) > len(scores.logprobs)
-    if not exact and evidence.ids and evidence.out_of_step and not echoed:
+    whole = verdict == "exact" or (verdict == "unverified" and not evidence.ids)  # a final list
+    if not whole and evidence.out_of_step and not echoed:
         return "Ids and logprobs came in different events, and neither list is known to be whole"
     return None
 

@@ -76,7 +76,7 @@ class ChoiceJudge:
             gathered.choice,
             gathered.ids,
             gathered.scores,
-            exact=verdict == "exact",
+            verdict=verdict,
             zero_means_unknown="zero_means_unknown" in self._reply._snapshots,
         )
         return not self._report(faults)
