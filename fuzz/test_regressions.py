@@ -7,6 +7,8 @@ import pytest
 from tests.corpus import capture, codes
 from tests.wire import DONE, sse
 
+from .invariants import check_body
+
 
 def verdicts(body):
     return [choice.verdict for choice in capture(body).choices]
@@ -103,3 +105,11 @@ def test_a_choice_of_one_event_that_lost_its_index_is_not_added_to_choice_zero()
         chat(index=0, token_ids=[1], finish_reason="stop"),
     )
     assert verdicts(sse(*events, {"choices": [], "usage": {"completion_tokens": 2}})) == ["partial"]
+
+
+def test_repeated_byte_order_marks_are_skipped_wherever_the_bytes_are_cut():
+    padding = b"\xef\xbb\xbf \xef\xbb\xbf\n\xef\xbb\xbf"
+    stream = sse(chat(index=0, token_ids=[1], finish_reason="stop"))
+    assert list(capture(padding + stream).choices[0].token_ids) == [1]
+    for body in (padding, padding + stream):
+        check_body([bytes([byte]) for byte in body])

@@ -1,10 +1,13 @@
 """Leniency, kept beside the strict parser: the forms that response bodies really take."""
 
+import re
+
 from .._deltas import NOISE_EVENT, Event
 from ._json_body import JSONArrayParser, JSONLinesParser
 from ._sse import BOM, SSEParser
 
 _PREVIEW_BYTES = 80
+_PADDING = re.compile(rb"\A(?:\s+|%s)++" % BOM)
 
 
 class BodyParser:
@@ -32,14 +35,11 @@ class BodyParser:
 
     def _feed_opening(self, chunk: bytes) -> list[Event]:
         if self._parser is None:
-            chunk = (self._start + chunk).lstrip()
-            if len(chunk) < len(BOM) and BOM.startswith(chunk):
+            chunk = _PADDING.sub(b"", self._start + chunk)
+            if BOM.startswith(chunk):
                 self._start = chunk
                 return []
             self._start = b""
-            chunk = chunk.removeprefix(BOM).lstrip()
-            if not chunk:
-                return []
             self._parser = _parser_for(chunk)
         self._start += chunk[: _PREVIEW_BYTES - len(self._start)]
         events = self._parser.feed(chunk)
