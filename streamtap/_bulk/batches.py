@@ -9,6 +9,7 @@ from .._ledger import Group, index
 from .._record import Record
 from .._rollouts import Rollout, rollouts
 from .unlabelled import Unlabelled
+from .workers import batched
 
 _CALLS = 128
 
@@ -27,15 +28,11 @@ def rollouts_of(batch: list[Part]) -> Iterator[Rollout]:
 
 
 def batches(ledger: Path) -> Iterator[list[Part]]:
-    batch, calls = [], 0
-    for part in parts(ledger):
-        batch.append(part)
-        calls += len(part.records) + (part.group.calls if part.group else 0)
-        if calls >= _CALLS:
-            yield batch
-            batch, calls = [], 0
-    if batch:
-        yield batch
+    return batched(parts(ledger), _calls_in, _CALLS)
+
+
+def _calls_in(part: Part) -> int:
+    return len(part.records) + (part.group.calls if part.group else 0)
 
 
 def parts(ledger: Path) -> Iterator[Part]:

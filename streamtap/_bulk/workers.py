@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from .._errors import Error, UsageError
 
+Item = TypeVar("Item")
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
@@ -37,6 +38,21 @@ def open_executor(jobs: int = 1, scheduler: str | None = None) -> Iterator[Execu
             yield executor
     else:
         yield None
+
+
+def batched(
+    items: Iterable[Item], size_of: Callable[[Item], int], enough: int
+) -> Iterator[list[Item]]:
+    """Gathers items into tasks, each ending once its sizes add up to `enough`."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if size >= enough:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def ordered_map(

@@ -4,7 +4,7 @@ import os
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
@@ -104,9 +104,10 @@ class _Run(NamedTuple, Generic[T]):
                 for number, log in group:
                     yield from self._read(number, log, on_read)
                 continue
-            from .._bulk.workers import ordered_map
+            from .._bulk.workers import batched, ordered_map
 
-            for size, results in ordered_map(self.task, _batches(group), executor):
+            tasks = batched(group, _cost, _TASK_BYTES)
+            for size, results in ordered_map(self.task, tasks, executor):
                 yield from results
                 on_read(size)
 
@@ -142,13 +143,6 @@ class _Run(NamedTuple, Generic[T]):
         )
 
 
-def _batches(logs: Iterable[tuple[int, Log]]) -> Iterator[list[tuple[int, Log]]]:
-    batch, size = [], 0
-    for number, log in logs:
-        batch.append((number, log))
-        size += (log.size or 0) + 4096
-        if size >= _TASK_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _cost(numbered: tuple[int, Log]) -> int:
+    """In bytes, with an allowance for opening the file."""
+    return (numbered[1].size or 0) + 4096
