@@ -7,7 +7,7 @@ to pair, a placeholder is never shaded, and a gap is placed only where the serve
 import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from math import inf, log
+from math import log
 from typing import Literal, NamedTuple
 
 from .._findings import (
@@ -19,12 +19,12 @@ from .._findings import (
     FindingKind,
 )
 from .._record import Alternative, Choice, Finding, Record
+from ..stages._reconcile.alignment import is_real
 from .vocabulary import Vocabulary
 
 SHADES = ("≥ 90%", "≥ 50%", "≥ 20%", "≥ 5%", "< 5%")
 """The probabilities of each shade, from none to the strongest."""
 _SHADE_FLOORS = tuple(log(probability) for probability in (0.9, 0.5, 0.2, 0.05))
-_SENTINEL = -9999.0
 _ID_AS_LABEL = re.compile(r"token_id:\d+")  # vLLM, with `return_tokens_as_token_ids`
 
 
@@ -116,7 +116,7 @@ def _scored_tokens(record: Record, choice: Choice, vocabulary: Vocabulary | None
 
 
 def _real(logprob: float | None) -> float | None:
-    return logprob if logprob is not None and _SENTINEL < logprob < inf else None
+    return logprob if logprob is not None and is_real(logprob) else None
 
 
 def _alternative(other: Alternative, vocabulary: Vocabulary | None) -> Alternative:

@@ -34,6 +34,11 @@ def check_logprobs(
         yield LOGPROB_INVALID.fault(what, choice.index, first, unreal[-1] + 1)
 
 
+def is_real(logprob: float) -> bool:
+    """False for NaN, an infinity or a sentinel."""
+    return _SENTINEL < logprob < inf
+
+
 def _unreal(scores: Scores, *, zero_means_unknown: bool) -> list[int]:
     values = scores.logprobs
     # A sum is finite only if every item is, which spares a good list the slower loop.
@@ -42,8 +47,7 @@ def _unreal(scores: Scores, *, zero_means_unknown: bool) -> list[int]:
     return [
         at
         for at, logprob in enumerate(values)
-        if not _SENTINEL < logprob < inf
-        or (zero_means_unknown and logprob == 0.0 and not scores.top[at])
+        if not is_real(logprob) or (zero_means_unknown and logprob == 0.0 and not scores.top[at])
     ]
 
 
