@@ -7,7 +7,7 @@ from ._json_body import JSONArrayParser, JSONLinesParser
 from ._sse import BOM, SSEParser
 
 _PREVIEW_BYTES = 80
-_PADDING = re.compile(rb"\A(?:\s+|%s)++" % BOM)
+_PADDING = re.compile(rb"(?:\s+|%s)*+" % BOM)
 
 
 class BodyParser:
@@ -35,7 +35,7 @@ class BodyParser:
 
     def _feed_opening(self, chunk: bytes) -> list[Event]:
         if self._parser is None:
-            chunk = _PADDING.sub(b"", self._start + chunk)
+            chunk = _PADDING.sub(b"", self._start + chunk, count=1)
             if BOM.startswith(chunk):
                 self._start = chunk
                 return []
