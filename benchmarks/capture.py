@@ -10,7 +10,7 @@ from functools import partial
 
 import streamtap
 from streamtap import stages
-from streamtap._dialects.openai_chat import OpenAIChat
+from streamtap._wire.dialects.openai_chat import OpenAIChat
 
 from . import peers, streams
 from .timing import best_cpu_seconds, peak_bytes

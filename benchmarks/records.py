@@ -6,7 +6,7 @@ from array import array
 from msgspec.structs import replace
 
 import streamtap
-from streamtap._packed import Logprobs, TokenIds
+from streamtap._core.packed import Logprobs, TokenIds
 
 
 def rollout(name, turns, added, sampled):

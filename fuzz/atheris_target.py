@@ -17,7 +17,7 @@ import atheris
 
 with atheris.instrument_imports(include=["streamtap"]):
     import streamtap._live
-    import streamtap._logs  # noqa: F401 (the package imports these lazily, too late to instrument)
+    import streamtap._replay  # noqa: F401 (the package imports these lazily, too late to instrument)
 
 from hypothesis import Phase, find, settings
 

@@ -21,7 +21,7 @@ _CONFIG = """
 [tool.mutmut]
 source_paths = ["streamtap"]
 only_mutate = ["streamtap/stages/*"]
-do_not_mutate = ["*/_sink.py", "*/_pipe.py", "*/_detector.py"]
+do_not_mutate = ["*/_pipe.py", "*/_detector.py"]
 pytest_add_cli_args_test_selection = ["tests/stages"]
 pytest_add_cli_args = ["-p", "no:hypothesispytest", "-p", "no:anyio", "--assert=plain", "--tb=no"]
 """

@@ -23,10 +23,10 @@ Every other module is private.
 
 from typing import TYPE_CHECKING
 
-from ._errors import Error
-from ._labels import labels
-from ._lazy import lazy_exports
-from ._record import (
+from ._core.errors import Error
+from ._core.labels import labels
+from ._core.lazy import lazy_exports
+from ._core.record import (
     Alternative,
     Choice,
     Extra,
@@ -40,23 +40,23 @@ from ._record import (
 )
 
 if TYPE_CHECKING:
-    from ._bulk import Summary, audit, export
-    from ._capture import Capture
     from ._engines import with_token_flags
     from ._ledger import Ledger, Sink, read, read_raw
     from ._live import TapMiddleware, attach, tap
-    from ._logs import replay
+    from ._replay import replay
     from ._rollouts import LeftOut, Link, Prefix, Rollout, Sample, Segment, rollouts
+    from ._training import Summary, audit, export
+    from .stages._capture import Capture
 else:
     __getattr__ = lazy_exports(
         __name__,
         {
-            **dict.fromkeys(["Summary", "audit", "export"], "._bulk"),
-            **dict.fromkeys(["Capture"], "._capture"),
+            **dict.fromkeys(["Summary", "audit", "export"], "._training"),
+            **dict.fromkeys(["Capture"], ".stages._capture"),
             **dict.fromkeys(["with_token_flags"], "._engines"),
             **dict.fromkeys(["Ledger", "Sink", "read", "read_raw"], "._ledger"),
             **dict.fromkeys(["TapMiddleware", "attach", "tap"], "._live"),
-            **dict.fromkeys(["replay"], "._logs"),
+            **dict.fromkeys(["replay"], "._replay"),
             **dict.fromkeys(["Link", "Prefix", "Rollout", "rollouts"], "._rollouts"),
             **dict.fromkeys(["LeftOut", "Sample", "Segment"], "._rollouts"),
             "stages": ".stages",

@@ -12,7 +12,7 @@ import anyio
 import pytest
 
 import streamtap
-from streamtap._findings import FindingKind
+from streamtap._core.findings import FindingKind
 from streamtap.testing import SinkSuite, StubEngine
 from tests.cli import run
 from tests.engines.serving import serve

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from .._errors import Error
+from .._core.errors import Error
 from .._view.text import visible
 
 COMMANDS = {

@@ -4,7 +4,7 @@ import argparse
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 
-from .._bulk.workers import open_executor
+from .._core.workers import open_executor
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from .._bulk.summary import Summary
+from .._training.summary import Summary
 from .._view.text import count
 from ._common import NO_IDS
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from .._packed import Packed
-from .._record import Record
+from .._core.packed import Packed
+from .._core.record import Record
 
 
 def _as_list(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from .._record import Choice, Record
+from .._core.record import Choice, Record
 from .._view.text import clip, count, visible
 
 _PREVIEW = 200

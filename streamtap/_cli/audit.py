@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from .._bulk.auditing import audit
-from .._bulk.summary import Summary
+from .._training.auditing import audit
+from .._training.summary import Summary
 from .._view.text import count, percent, visible
 from ._common import complain
 from ._jobs import add_job_arguments, executor_for

@@ -3,10 +3,10 @@
 import argparse
 import sys
 
-from .._bulk.exporting import export
-from .._bulk.formats import FORMATS
-from .._bulk.shapes import SHAPES
-from .._bulk.summary import Summary
+from .._training.exporting import export
+from .._training.formats import FORMATS
+from .._training.shapes import SHAPES
+from .._training.summary import Summary
 from .._view.text import count
 from ._common import complain, say
 from ._jobs import add_job_arguments, executor_for

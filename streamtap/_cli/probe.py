@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import msgspec
 
-from .._engines.probe import Report, Result, probe
-from .._engines.server import KEY_VARIABLE, Server
-from .._errors import UsageError
+from .._core.errors import UsageError
+from .._probe.probe import Report, Result, probe
+from .._probe.server import KEY_VARIABLE, Server
 
 _IDS = {
     "exact": "every id arrived this time",

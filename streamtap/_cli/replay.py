@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._dialects import DIALECTS
-from .._errors import Error, UsageError
-from .._findings import LOG_AMBIGUOUS
-from .._json import Unreadable, loads
-from .._logs import Log, LogError, Notice, Options, logs_in, replay_all
-from .._logs.decoding import read_text
-from .._record import Record
+from .._core.errors import Error, UsageError
+from .._core.findings import LOG_AMBIGUOUS
+from .._core.json import Unreadable, loads
+from .._core.record import Record
+from .._replay import Log, LogError, Notice, Options, logs_in, replay_all
+from .._replay.decoding import read_text
 from .._view.text import count
+from .._wire.dialects import DIALECTS
 from ._common import NO_IDS, complain, label, listed, say
 from ._jobs import add_job_arguments, executor_for
 from ._progress import Progress

@@ -8,9 +8,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import get_args
 
-from .._bulk.output import open_output
-from .._errors import UsageError
-from .._record import Verdict
+from .._core.errors import UsageError
+from .._core.record import Verdict
+from .._training.output import open_output
 from .._view.filters import Filters, Selection
 from .._view.source import read_rollouts
 from .._view.vocabulary import Vocabulary

@@ -1,4 +1,4 @@
-"""What each engine has to be asked before it sends token ids, and a probe that finds out."""
+"""What each engine has to be asked before it sends token ids. No I/O."""
 
 from .flags import with_token_flags
 

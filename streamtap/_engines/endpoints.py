@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._errors import UsageError
+from .._core.errors import UsageError
 
 CHAT = "openai.chat"
 COMPLETIONS = "openai.completions"

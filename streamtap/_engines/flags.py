@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from .._errors import UsageError
+from .._core.errors import UsageError
 from .endpoints import (
     CHAT,
     COMPLETIONS,

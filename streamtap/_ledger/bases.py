@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .._packed import TokenIds
+from .._core.packed import TokenIds
 from .prompts import ID_BYTES, Base, Borrowed, StoredPrompt, digest
 
 _BLOCK_IDS = 64

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from .._packed import TokenIds
-from .._record import Alternative, Choice, Record
+from .._core.packed import TokenIds
+from .._core.record import Alternative, Choice, Record
+from .._core.values import from_json, to_json
 from .bases import Bases
 from .entries import Entry, Head, make_entry
 from .errors import PROMPT_LOST, Damaged
 from .prompts import Piece, PromptReader, StoredPrompt
-from .values import from_json, to_json
 
 
 class RawCall(NamedTuple):

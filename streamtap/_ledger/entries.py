@@ -12,8 +12,8 @@ from zlib import crc32
 
 import msgspec
 
+from .._core.values import from_json, to_json
 from .errors import Damaged
-from .values import from_json, to_json
 
 START = re.compile(rb'\{"crc32":"[0-9a-f]{8}","kind":"')
 _CHECKED_FROM = len(b'{"crc32":"00000000",')

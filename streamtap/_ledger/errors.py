@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from .._errors import Error
-from .._findings import FindingKind
+from .._core.errors import Error
+from .._core.findings import FindingKind
 
 FORMAT_VERSION = 1
 

@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from .._record import Choice, Record
+from .._core.record import Choice, Record
 from .codec import RawCall
 from .commit import Commit
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from .._core.values import text_from_bytes, text_to_bytes
 from .entries import START, Entry, Match, parse_entry, salvage
 from .errors import FORMAT_VERSION, Damaged, StorageError, check_version, warn
 from .source import Selection, Source, scratch_database
-from .values import text_from_bytes, text_to_bytes
 
 HEADER = b'{"format":"streamtap.ledger","version":%d}\n' % FORMAT_VERSION
 _ANY_HEADER = re.compile(rb'\{\s*"format":\s*"streamtap\.ledger",\s*"version":\s*(\d{1,9})\b')

@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
-from .._errors import Error, UsageError
-from .._labels import current_labels
-from .._record import Record
-from .._request import Request
+from .._core.errors import Error, UsageError
+from .._core.labels import current_labels
+from .._core.record import Record
+from .._wire.request import Request
 from . import lifetime
 from .codec import RawCall
 from .commit import Commit

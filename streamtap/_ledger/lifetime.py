@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Protocol
 
-from .._errors import Error
+from .._core.errors import Error
 
 
 class Open(Protocol):

@@ -1,7 +1,7 @@
 """Begin marks: the records that stand for calls whose own records are not stored."""
 
-from .._findings import RECORD_MISSING
-from .._record import Record
+from .._core.findings import RECORD_MISSING
+from .._core.record import Record
 
 
 def is_mark(record: Record) -> bool:

@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from .._packed import TokenIds
-from .numbers import little_endian
+from .._core.numbers import little_endian
+from .._core.packed import TokenIds
 
 ID_BYTES = 4
 _CACHE_BYTES = 16 << 20

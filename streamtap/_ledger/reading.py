@@ -7,8 +7,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from .._errors import UsageError
-from .._record import Record
+from .._core.errors import UsageError
+from .._core.record import Record
 from .errors import StorageError
 from .jsonl_source import JsonlSource, candidates, version_of
 from .sink import Sink

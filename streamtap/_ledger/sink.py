@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Protocol, runtime_checkable
 
-from .._record import Record
+from .._core.record import Record
 
 
 @runtime_checkable

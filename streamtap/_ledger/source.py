@@ -8,12 +8,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from .._record import Record
+from .._core.record import Record
+from .._core.values import text_to_bytes
 from .codec import RawCall, decode_mark, decode_pieces, decode_raw, decode_record
 from .entries import Entry, Match
 from .errors import Damaged, warn
 from .prompts import Piece, PromptReader
-from .values import text_to_bytes
 
 T = TypeVar("T")
 

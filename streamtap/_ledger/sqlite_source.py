@@ -7,11 +7,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from .._core.values import text_to_bytes
 from .entries import Entry, Match, parse_entry
 from .errors import Damaged, StorageError, check_version, warn
 from .source import Selection, Source
 from .sqlite_link import Link, connect, failed_with
-from .values import text_to_bytes
 
 APPLICATION_ID = int.from_bytes(b"STap")
 _WAIT_SECONDS = 30.0

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from .._record import Record
+from .._core.record import Record
 from .bases import Bases
 from .codec import RawCall, encode_mark, encode_raw, encode_record
 from .entries import Entry, Match

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Sequence
 from queue import SimpleQueue
 
-from .._record import Record
+from .._core.record import Record
 from .codec import RawCall
 from .commit import Commit
 from .errors import PartlyStored, StorageError

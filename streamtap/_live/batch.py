@@ -4,7 +4,7 @@ Between two events of a live stream the CPU's caches go cold, and a capture then
 as long as it does in a run of events. A chunk is put off only if it cannot hold the terminal event.
 """
 
-from .._capture import Capture
+from ..stages._capture import Capture
 
 _MIN_BYTES = 8192
 

@@ -8,10 +8,10 @@ proxies, and event hooks never hear of a call that fails before its response.
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
-from .._endpoints import is_generation
-from .._errors import UsageError
-from .._labels import current_labels
+from .._core.errors import UsageError
+from .._core.labels import current_labels
 from .._ledger import Ledger
+from .._wire.paths import is_generation
 from .recording import check_ledger
 from .responses import library_of, tap_response, wait_shielded, wrap_stream
 from .upload import Upload

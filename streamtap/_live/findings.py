@@ -1,6 +1,6 @@
 """What only the carrier of the bytes can know."""
 
-from .._findings import FindingKind
+from .._core.findings import FindingKind
 
 # It leaves the verdict alone: if tokens are missing, the bytes that did come show it.
 STREAM_INTERRUPTED = FindingKind(

@@ -3,12 +3,12 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
-from .._call import new_record_id
-from .._deltas import Fault
-from .._endpoints import is_generation
-from .._errors import UsageError
-from .._labels import _ambient, current_labels
+from .._core.deltas import Fault
+from .._core.errors import UsageError
+from .._core.labels import _ambient, current_labels
 from .._ledger import Ledger
+from .._wire.paths import is_generation
+from ..stages._call import new_record_id
 from .findings import LABELS_FAILED, STREAM_INTERRUPTED
 from .recording import Recording, check_ledger, logger
 from .responses import wait_shielded

@@ -17,14 +17,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .._capture import Capture
-from .._codings import Decode, Undecodable, decoder_for
-from .._deltas import Fault
-from .._errors import CaptureError, Error, UsageError
-from .._findings import CAPTURE_FAULT
+from .._core.deltas import Fault
+from .._core.errors import CaptureError, Error, UsageError
+from .._core.findings import CAPTURE_FAULT
+from .._core.record import Record
 from .._ledger import Commit, Ledger, RawCall
 from .._ledger.errors import StorageError
-from .._record import Record
+from .._wire.codings import Decode, Undecodable, decoder_for
+from ..stages._capture import Capture
 from .batch import Batch
 from .findings import BODY_UNDECODABLE, CHUNK_NOT_BYTES, STREAM_INTERRUPTED
 

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, Unpack, overload
 
-from .._errors import UsageError
+from .._core.errors import UsageError
 from .._ledger import Ledger
 from .recording import Recording, RequestBody, check_ledger
 from .responses import library_of, recording_of, tap_response

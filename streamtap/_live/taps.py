@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import anyio
 
-from .._record import Record
+from .._core.record import Record
 from .recording import Recording
 
 T = TypeVar("T")

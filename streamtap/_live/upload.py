@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from .._codings import Undecodable, decoder_for
-from .._findings import REQUEST_UNREADABLE
+from .._core.findings import REQUEST_UNREADABLE
+from .._core.limits import MAX_EVENT_BYTES
 from .._ledger import Ledger
-from .._limits import MAX_EVENT_BYTES
+from .._wire.codings import Undecodable, decoder_for
 from .recording import Recording
 
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from .._conversation.hashing import digest_turn
-from .._conversation.reading import read_reply
-from .._errors import UsageError
-from .._findings import PROMPT_COUNT_MISMATCH, RECORD_MISSING, FindingKind
-from .._packed import TokenIds
-from .._record import Choice, Record
+from .._core.errors import UsageError
+from .._core.findings import PROMPT_COUNT_MISMATCH, RECORD_MISSING, FindingKind
+from .._core.packed import TokenIds
+from .._core.record import Choice, Record
+from .._wire.conversation.hashing import digest_turn
+from .._wire.conversation.reading import read_reply
 
 EXCHANGE_AMBIGUOUS = FindingKind(
     "exchange_ambiguous", "Label only the upstream attempt that is served with the call's exchange."

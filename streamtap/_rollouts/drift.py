@@ -8,8 +8,8 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._conversation.digests import Conversation, Digests
-from .._record import Choice, Record
+from .._core.digests import Conversation, Digests
+from .._core.record import Choice, Record
 from .replies import Reply
 from .trie import WIDTH
 

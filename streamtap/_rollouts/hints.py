@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable, Iterator
 
-from .._conversation.digests import Conversation
-from .._record import Record
+from .._core.digests import Conversation
+from .._core.record import Record
 from .replies import SILENCE, Clue, Reply, firm_clues, firm_keys, replies_of
 
 # Characters. A shorter reply, such as "Yes.", turns up in conversations that are not related.

@@ -11,7 +11,7 @@ Only `extends` merges tokens, and it is never given without comparing every one 
 
 from collections.abc import Sequence
 
-from .._record import Record
+from .._core.record import Record
 from .calls import trusted_prompt
 from .drift import Drift
 from .hints import EarlierRequests, weak_clues, weak_keys

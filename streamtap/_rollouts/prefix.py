@@ -9,13 +9,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from .._conversation.digests import Conversation
-from .._conversation.fingerprint import fingerprint
-from .._conversation.reading import read_request
-from .._conversation.transcript import ModelTurn, Transcript
-from .._packed import TokenIds
-from .._record import Record
-from .._request import Request
+from .._core.digests import Conversation
+from .._core.packed import TokenIds
+from .._core.record import Record
+from .._wire.conversation.fingerprint import fingerprint
+from .._wire.conversation.reading import read_request
+from .._wire.conversation.transcript import ModelTurn, Transcript
+from .._wire.request import Request
 from .calls import calls_of
 from .drift import changed_setup
 from .replies import SILENCE, Clue, Reply, ReplyIndex, firm_clues, firm_keys, replies_of

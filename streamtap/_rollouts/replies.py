@@ -4,12 +4,12 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._conversation.digests import Conversation, Digests
-from .._conversation.hashing import digest_turn
-from .._conversation.reading import read_reply
-from .._conversation.transcript import ModelTurn
-from .._packed import TokenIds
-from .._record import Choice, Record
+from .._core.digests import Conversation, Digests
+from .._core.packed import TokenIds
+from .._core.record import Choice, Record
+from .._wire.conversation.hashing import digest_turn
+from .._wire.conversation.reading import read_reply
+from .._wire.conversation.transcript import ModelTurn
 from .calls import trusted_prompt
 
 SILENCE = digest_turn(ModelTurn()).content

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from .._record import Record
+from .._core.record import Record
 from .calls import Call, calls_of
 from .linker import link_calls
 from .links import Link

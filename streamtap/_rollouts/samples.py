@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from .._errors import UsageError
-from .._packed import Logprobs, TokenIds
-from .._record import Choice
+from .._core.errors import UsageError
+from .._core.packed import Logprobs, TokenIds
+from .._core.record import Choice
 from .calls import Call, trusted_prompt
 from .links import Link
 

@@ -6,7 +6,7 @@ the tokens that sequences share are held once. Nothing is hashed: a match is a p
 
 from typing import Generic, TypeVar
 
-from .._packed import TokenIds
+from .._core.packed import TokenIds
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from .._record import Record
+from .._core.record import Record
 from .._rollouts import Link, Rollout
 from .tree import Place, lay_out
 

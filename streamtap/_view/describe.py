@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from .._record import Choice, Finding, Record
+from .._core.record import Choice, Finding, Record
 from .calls import Call, short_id
 from .text import clip, count
 from .tokens import Strip, Token

@@ -5,7 +5,7 @@ from difflib import SequenceMatcher
 from itertools import zip_longest
 from typing import NamedTuple
 
-from .._record import Choice, Record
+from .._core.record import Choice, Record
 from .calls import Call
 from .tokens import Token, labels_by_position
 from .vocabulary import Vocabulary

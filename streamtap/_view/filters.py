@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .._record import Record
+from .._core.record import Record
 from .._rollouts import Rollout
 from .calls import Call, calls_of, short_id
 

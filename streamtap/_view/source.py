@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from .._bulk.batches import parts, rollouts_of
 from .._ledger import is_ledger
 from .._ledger.reading import as_path
-from .._logs import replay
+from .._replay import replay
 from .._rollouts import Rollout, rollouts
+from .._training.batches import parts, rollouts_of
 
 
 def read_rollouts(path: str, label: str | None, damage: list[str]) -> Iterator[Rollout]:

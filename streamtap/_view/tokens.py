@@ -10,7 +10,7 @@ from itertools import pairwise
 from math import log
 from typing import Literal, NamedTuple
 
-from .._findings import (
+from .._core.findings import (
     LOGPROB_INVALID,
     LOGPROBS_MISALIGNED,
     SPANS_INVALID,
@@ -18,7 +18,7 @@ from .._findings import (
     TOKENS_MISSING,
     FindingKind,
 )
-from .._record import Alternative, Choice, Finding, Record
+from .._core.record import Alternative, Choice, Finding, Record
 from ..stages._reconcile.alignment import is_real
 from .vocabulary import Vocabulary
 

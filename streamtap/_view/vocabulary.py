@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .._errors import Error, UsageError
+from .._core.errors import Error, UsageError
 
 _BROKEN = "\ufffd"
 # A character has at most four bytes, but a token may end one character and begin the next.

@@ -9,7 +9,7 @@ items for the next stage. `BodyParser` takes the place of `SSEParser` for a body
 
 from typing import TYPE_CHECKING
 
-from .._deltas import (
+from .._core.deltas import (
     Count,
     End,
     Event,
@@ -20,7 +20,7 @@ from .._deltas import (
     TokenLogprob,
     ToolCallStep,
 )
-from .._lazy import lazy_exports
+from .._core.lazy import lazy_exports
 from ._body import BodyParser
 from ._detector import DialectDetector
 from ._merger import DeltaMerger
@@ -29,11 +29,11 @@ from ._reply import Reply
 from ._sse import SSEParser
 
 if TYPE_CHECKING:
+    from .._ledger.stage import LedgerSink
     from ._pipe import Stage, pipe
-    from ._sink import LedgerSink
 else:
     __getattr__ = lazy_exports(
-        __name__, {"LedgerSink": "._sink", "Stage": "._pipe", "pipe": "._pipe"}
+        __name__, {"LedgerSink": ".._ledger.stage", "Stage": "._pipe", "pipe": "._pipe"}
     )
 
 __all__ = [

@@ -2,7 +2,7 @@
 
 import re
 
-from .._deltas import NOISE_EVENT, Event
+from .._core.deltas import NOISE_EVENT, Event
 from ._json_body import JSONArrayParser, JSONLinesParser
 from ._sse import BOM, SSEParser
 

@@ -7,13 +7,22 @@ depend on the opening event. What all dialects share is handled here: `[DONE]`, 
 
 from contextlib import suppress
 
-from .._deltas import KEEP_ALIVES, NOISE_EVENT, OVERSIZED_EVENT, Delta, End, Event, Fault, Snapshot
-from .._dialects import dialect_named, recognise
-from .._dialects.base import Dialect
-from .._dialects.errors import error_in, server_error
-from .._findings import DIALECT_UNKNOWN, EVENT_UNREADABLE
-from .._json import Unreadable, loads
-from .._limits import MAX_EVENT_BYTES, MAX_HELD_EVENTS
+from .._core.deltas import (
+    KEEP_ALIVES,
+    NOISE_EVENT,
+    OVERSIZED_EVENT,
+    Delta,
+    End,
+    Event,
+    Fault,
+    Snapshot,
+)
+from .._core.findings import DIALECT_UNKNOWN, EVENT_UNREADABLE
+from .._core.json import Unreadable, loads
+from .._core.limits import MAX_EVENT_BYTES, MAX_HELD_EVENTS
+from .._wire.dialects import dialect_named, recognise
+from .._wire.dialects.base import Dialect
+from .._wire.dialects.errors import error_in, server_error
 
 _NOT_PAYLOADS = frozenset({"error", OVERSIZED_EVENT, NOISE_EVENT})
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from math import nan
 from typing import Any
 
-from .._deltas import Count, Fault, Step, TokenLogprob, ToolCallStep
-from .._findings import ARGUMENTS_CUMULATIVE
-from .._record import Extra, ToolCall
-from .._text import TextBuffer, whole_characters
+from .._core.deltas import Count, Fault, Step, TokenLogprob, ToolCallStep
+from .._core.findings import ARGUMENTS_CUMULATIVE
+from .._core.record import Extra, ToolCall
+from .._core.text import TextBuffer, whole_characters
 from ._merge_rules import are_cumulative, merge_counts
 from ._reply import NO_ID, ReplyChoice, Tally, TokenEvidence
 

@@ -4,8 +4,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from .._deltas import Fault
-from .._limits import MAX_FINDINGS_PER_CODE
+from .._core.deltas import Fault
+from .._core.limits import MAX_FINDINGS_PER_CODE
 
 
 class FaultLog:

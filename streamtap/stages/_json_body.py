@@ -3,8 +3,8 @@
 import json
 import re
 
-from .._deltas import JSON_EVENT, OVERSIZED_EVENT, Event
-from .._limits import MAX_EVENT_BYTES
+from .._core.deltas import JSON_EVENT, OVERSIZED_EVENT, Event
+from .._core.limits import MAX_EVENT_BYTES
 
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, Final
 
-from .._deltas import Count
-from .._json import is_json
+from .._core.deltas import Count
+from .._core.json import is_json
 
 DISPUTED: Final = object()
 """Stands for a value that the server sent in two different forms."""

@@ -14,9 +14,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .._deltas import Count, Delta, End, ExtraStep, Fault, Snapshot, Step, ToolCallStep
-from .._errors import UsageError
-from .._findings import VALUES_DISAGREE
+from .._core.deltas import Count, Delta, End, ExtraStep, Fault, Snapshot, Step, ToolCallStep
+from .._core.errors import UsageError
+from .._core.findings import VALUES_DISAGREE
 from ._draft import DraftChoice
 from ._fault_log import FaultLog
 from ._merge_rules import DISPUTED, SNAPSHOT_RULES, merge_counts

@@ -13,13 +13,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .._call import begin_call
-from .._conversation.fingerprint import fingerprint
-from .._deltas import Fault
-from .._errors import UsageError
-from .._findings import CHOICE_MISSING, SERVER_ERROR, STREAM_TRUNCATED
-from .._record import Record, ServerError, Status, Usage
-from .._request import Request
+from .._core.deltas import Fault
+from .._core.errors import UsageError
+from .._core.findings import CHOICE_MISSING, SERVER_ERROR, STREAM_TRUNCATED
+from .._core.record import Record, ServerError, Status, Usage
+from .._wire.conversation.fingerprint import fingerprint
+from .._wire.request import Request
+from ._call import begin_call
 from ._reconcile.choices import ChoiceJudge
 from ._reconcile.prompts import Prompts
 from ._reply import Reply

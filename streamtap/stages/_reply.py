@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from .._deltas import Count, Fault
-from .._record import Alternative, Extra, ToolCall
+from .._core.deltas import Count, Fault
+from .._core.record import Alternative, Extra, ToolCall
 
 NO_ID = -1
 

@@ -4,8 +4,8 @@ Each byte is scanned in the call that brings it and never again, and at most one
 `_read_lines` is the whole algorithm; the methods above it are shortcuts for the usual shapes.
 """
 
-from .._deltas import OVERSIZED_EVENT, Event
-from .._limits import MAX_EVENT_BYTES
+from .._core.deltas import OVERSIZED_EVENT, Event
+from .._core.limits import MAX_EVENT_BYTES
 
 BOM = b"\xef\xbb\xbf"
 # As integers, because `13 in chunk` is several times faster than `b"\r" in chunk`.

@@ -7,7 +7,7 @@ SinkSuite   The tests that a Sink of your own has to pass.
 
 from typing import TYPE_CHECKING
 
-from .._lazy import lazy_exports
+from .._core.lazy import lazy_exports
 from ._engine import StubEngine
 from ._script import StubReply
 

@@ -8,7 +8,7 @@ import anyio
 import anyio.lowlevel
 import orjson
 
-from .._errors import UsageError
+from .._core.errors import UsageError
 from . import _tokenizer as tokenizer
 from ._endpoints import ENDPOINTS, Endpoint, endpoint_for, error_body
 from ._sampling import Sample, Step, sample

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, get_args
 
-from .._errors import UsageError
+from .._core.errors import UsageError
 from ._template import Turn
 from ._tokenizer import ADJECTIVES, NOUNS, VERBS, decode, encode
 

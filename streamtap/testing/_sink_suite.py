@@ -7,10 +7,10 @@ from contextlib import closing
 from math import inf, nan
 from pathlib import Path
 
+from .._core.packed import Logprobs, TokenIds
+from .._core.record import Alternative, Choice, Extra, Finding, Record, RoutedExperts, WeightSpan
 from .._ledger import Ledger, Sink
 from .._ledger.marks import mark_for
-from .._packed import Logprobs, TokenIds
-from .._record import Alternative, Choice, Extra, Finding, Record, RoutedExperts, WeightSpan
 
 
 class SinkSuite(ABC):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from .._errors import UsageError
+from .._core.errors import UsageError
 from ._tokenizer import ARGUMENTS, CALL, CALL_END, END, ROLES, THINK, THINK_END, encode
 
 

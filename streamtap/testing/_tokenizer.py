@@ -7,7 +7,7 @@ different ids. No piece spans a mark, so the ids before a mark never depend on w
 import re
 from collections.abc import Iterable
 
-from .._errors import UsageError
+from .._core.errors import UsageError
 
 ROLES = {role: f"<|{role}|>" for role in ("system", "user", "assistant", "tool")}
 END = "<|end|>"

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response, StreamingResponse
 
 from streamtap._cli import main
-from streamtap._engines.server import base_url, proxies_for
+from streamtap._probe.server import base_url, proxies_for
 from streamtap.testing import StubEngine, StubReply
 from tests.corpus import CASES
 

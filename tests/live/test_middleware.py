@@ -66,7 +66,7 @@ async def test_compressed_both_ways_with_headers_that_can_be_read_only_once(stor
     [(b"gzip", gzip.compress), (b"zstd", zstandard.compress), (b"br", brotli.compress)],
 )
 async def test_a_request_that_expands_too_far(store, monkeypatch, coding, compress):
-    monkeypatch.setattr("streamtap._codings.MAX_EVENT_BYTES", 1 << 16)
+    monkeypatch.setattr("streamtap._wire.codings.MAX_EVENT_BYTES", 1 << 16)
     app = TapMiddleware(app_sending(response()), store.ledger)
     await call(app, body=compress(b" " * (1 << 20)), headers=[(b"content-encoding", coding)])
     assert_exact(record := store.only())

@@ -310,7 +310,7 @@ def test_a_chunk_that_is_not_bytes(tmp_path, caplog, odd):
         "streamtap.Capture.close",
         "streamtap.stages.DeltaMerger.feed",
         "streamtap.stages.TokenReconciler.feed",
-        "streamtap._request.Request._parse",
+        "streamtap._wire.request.Request._parse",
     ],
 )
 def test_a_fault_in_capture_breaks_the_stream_only_if_strict(tmp_path, monkeypatch, place):

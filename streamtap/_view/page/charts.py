@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from math import log
 from statistics import median
 
-from ..._bulk.summary import Summary
+from ..._training.summary import Summary
 from ..calls import tone
 from ..describe import duration
 from ..text import count, percent

@@ -9,7 +9,7 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-from ..._bulk.summary import Summary, combine, summarize
+from ..._training.summary import Summary, combine, summarize
 from ..filters import Selection
 from ..text import visible
 from ..tokens import SHADES

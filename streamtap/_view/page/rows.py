@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from ..._record import Choice, Record
+from ..._core.record import Choice, Record
 from .. import describe
 from ..calls import UNTROUBLED, Call, short_id, tone
 from ..drift import parting

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from rich.cells import cell_len
 
-from ..._record import Choice, Record
+from ..._core.record import Choice, Record
 from .. import describe
 from ..calls import Call, short_id
 from ..drift import Pair, parting

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from math import inf, isfinite
 
-from ..._deltas import Fault
-from ..._findings import LOGPROB_INVALID, LOGPROBS_MISALIGNED, SPANS_INVALID
-from ..._packed import TokenIds
-from ..._record import Verdict, WeightSpan
+from ..._core.deltas import Fault
+from ..._core.findings import LOGPROB_INVALID, LOGPROBS_MISALIGNED, SPANS_INVALID
+from ..._core.packed import TokenIds
+from ..._core.record import Verdict, WeightSpan
 from .._reply import NO_ID, ReplyChoice
 from .sources import Scores
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from ..._deltas import Fault
-from ..._packed import Logprobs, TokenIds
-from ..._record import Choice, Verdict
+from ..._core.deltas import Fault
+from ..._core.packed import Logprobs, TokenIds
+from ..._core.record import Choice, Verdict
 from .._fault_log import FaultLog
 from .._reply import Reply, ReplyChoice
 from .alignment import check_logprobs, check_spans

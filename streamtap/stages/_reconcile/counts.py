@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from ..._deltas import Count, Fault
-from ..._findings import (
+from ..._core.deltas import Count, Fault
+from ..._core.findings import (
     COUNT_ABSENT,
     COUNT_NOT_FINAL,
     TOKEN_GAP,

@@ -2,10 +2,10 @@
 
 from collections.abc import Hashable, Iterator
 
-from ..._deltas import Fault
-from ..._findings import ECHO_UNRESOLVED, PROMPT_COUNT_MISMATCH
-from ..._packed import Logprobs, TokenIds
-from ..._request import Request
+from ..._core.deltas import Fault
+from ..._core.findings import ECHO_UNRESOLVED, PROMPT_COUNT_MISMATCH
+from ..._core.packed import Logprobs, TokenIds
+from ..._wire.request import Request
 from .._reply import Reply, ReplyChoice
 from .sources import Scores
 

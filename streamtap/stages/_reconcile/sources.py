@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from ..._deltas import Fault
-from ..._findings import IDS_DISAGREE
-from ..._limits import MAX_TOKEN_ID
-from ..._packed import Logprobs, TokenIds
-from ..._record import Alternative
+from ..._core.deltas import Fault
+from ..._core.findings import IDS_DISAGREE
+from ..._core.limits import MAX_TOKEN_ID
+from ..._core.packed import Logprobs, TokenIds
+from ..._core.record import Alternative
 from .._reply import NO_ID, ReplyChoice
 
 _SPELLED_ID = re.compile(r"token_id:([0-9]{1,10})")

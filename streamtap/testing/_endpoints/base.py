@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import orjson
 
-from ..._errors import UsageError
+from ..._core.errors import UsageError
 from .._sampling import Sample, Step
 from .._template import Turn, render
 

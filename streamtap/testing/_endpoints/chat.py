@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..._errors import UsageError
+from ..._core.errors import UsageError
 from .._sampling import Part, Sample, Step, Token
 from .._script import spell_arguments
 from .._template import Turn

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..._errors import UsageError
+from ..._core.errors import UsageError
 from .._sampling import Part, Sample, Step, Token
 from .._template import Turn
 from .._tokenizer import decode

@@ -1,0 +1,1 @@
+"""What every other package builds on. It knows no wire format and no storage."""

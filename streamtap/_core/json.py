@@ -1,0 +1,93 @@
+"""JSON as servers really write it.
+
+msgspec and orjson refuse NaN, -Infinity and lone surrogates, all of which engines send. The
+standard library reads those, so it is the fallback. Everything here fails with `Unreadable`.
+"""
+
+import json
+from typing import Any, TypeVar, cast
+
+import msgspec
+import orjson
+
+from .limits import MAX_NESTING
+
+T = TypeVar("T")
+
+_TOO_DEEP = f"it nests deeper than {MAX_NESTING} levels"
+
+
+class Unreadable(Exception):
+    """A payload cannot be understood. The message completes "unreadable, because ..."."""
+
+
+def loads(data: bytes | str) -> Any:
+    """Parse JSON of any shape."""
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        return _loads_leniently(data)
+
+
+def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
+    """Parse JSON into the decoder's type."""
+    try:
+        return decoder.decode(data)
+    except (ValueError, RecursionError):
+        return decode_refused(decoder, data)
+
+
+def decode_refused(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
+    """Parse what `decoder` has just refused, or say why nobody can."""
+    return convert(_loads_leniently(data), cast("type[T]", decoder.type))
+
+
+def convert(value: Any, shape: type[T]) -> T:
+    """Check parsed JSON against a type."""
+    try:
+        return msgspec.convert(value, shape)
+    except (ValueError, OverflowError) as error:
+        raise Unreadable(f"a value has the wrong type or range ({error})") from error
+    except RecursionError:
+        raise Unreadable(_TOO_DEEP) from None
+
+
+def _loads_leniently(data: bytes | str) -> Any:
+    try:
+        return json.loads(data if isinstance(data, str) else data.decode())
+    except UnicodeDecodeError as error:
+        raise Unreadable("it is not UTF-8") from error
+    except ValueError as error:
+        raise Unreadable(f"it is not valid JSON ({error})") from error
+    except RecursionError:
+        raise Unreadable(_TOO_DEEP) from None
+
+
+def is_json(text: str) -> bool:
+    try:
+        loads(text)
+    except Unreadable:
+        return False
+    return True
+
+
+def shallow(value: T) -> T:
+    """Return `value` if it is safe to keep: storing a deeper one would overflow the stack."""
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return value
+        level = [
+            child
+            for item in containers
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    raise Unreadable(_TOO_DEEP)
+
+
+def as_text(value: Any) -> str:
+    """A string as it is, nothing for null, and any other value serialised."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(shallow(value), ensure_ascii=False, separators=(",", ":"))

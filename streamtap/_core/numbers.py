@@ -1,0 +1,59 @@
+"""Token ids and logprobs as little-endian bytes, in the narrowest form that loses nothing."""
+
+import sys
+import zlib
+from array import array
+from collections.abc import Callable
+
+from .packed import Logprobs, TokenIds
+
+
+def pack_ids(ids: TokenIds) -> tuple[str, bytes]:
+    data = bytearray(little_endian(ids.tobytes(), "i"))
+    if data[3::4].count(0) != len(ids):
+        return "$i32", bytes(data)
+    del data[3::4]  # every vocabulary in use fits in three bytes
+    return "$u24", bytes(data)
+
+
+def pack_logprobs(logprobs: Logprobs) -> tuple[str, bytes]:
+    narrow = array("f", logprobs.tolist())
+    if array("d", narrow.tolist()).tobytes() == logprobs.tobytes():
+        return "$f32", little_endian(narrow.tobytes(), "f")
+    return "$f64z", zlib.compress(little_endian(logprobs.tobytes(), "d"), 1)
+
+
+def little_endian(data: bytes, typecode: str) -> bytes:
+    """Convert between this machine's byte order and the ledger's, in either direction."""
+    if sys.byteorder == "little":
+        return data
+    items = array(typecode, data)
+    items.byteswap()
+    return items.tobytes()
+
+
+def _from_i32(data: bytes) -> TokenIds:
+    return TokenIds.frombytes(little_endian(data, "i"))
+
+
+def _from_u24(data: bytes) -> TokenIds:
+    wide = bytearray(len(data) // 3 * 4)
+    for byte in range(3):
+        wide[byte::4] = data[byte::3]
+    return _from_i32(bytes(wide))
+
+
+def _from_f32(data: bytes) -> Logprobs:
+    return Logprobs(array("f", little_endian(data, "f")).tolist())
+
+
+def _from_f64z(data: bytes) -> Logprobs:
+    return Logprobs.frombytes(little_endian(zlib.decompress(data), "d"))
+
+
+UNPACK: dict[str, Callable[[bytes], TokenIds | Logprobs]] = {
+    "$i32": _from_i32,
+    "$u24": _from_u24,
+    "$f32": _from_f32,
+    "$f64z": _from_f64z,
+}

@@ -1,0 +1,139 @@
+"""The record of one call: frozen data, with no behaviour."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from .digests import Conversation
+from .limits import MAX_TOKEN_ID
+from .packed import Logprobs, TokenIds
+
+Status = Literal["complete", "truncated", "error"]
+Verdict = Literal["exact", "unverified", "partial", "conflict", "absent"]
+TokenId = Annotated[int, Meta(ge=0, le=MAX_TOKEN_ID)]
+
+
+class Finding(Struct, frozen=True):
+    """Something wrong with a call. Match on `code`, which is stable; `message` is for people."""
+
+    code: str
+    message: str
+    choice: int | None = None
+    start: int | None = None
+    """With `end`, the half-open range of token positions concerned, where it is known."""
+    end: int | None = None
+
+
+class Usage(Struct, frozen=True):
+    """The server's own counts. One that it did not send is `None`."""
+
+    prompt_tokens: int | None = None
+    """Cached tokens included, and each distinct prompt once."""
+    completion_tokens: int | None = None
+    """Over all choices, reasoning included."""
+
+
+class ServerError(Struct, frozen=True):
+    """The failure that the server reported."""
+
+    message: str
+    type: str | None = None
+    code: str | None = None
+
+
+class ToolCall(Struct, frozen=True):
+    """A function that the model asks the client to run."""
+
+    id: str
+    name: str
+    arguments: str
+    """The string as it was streamed, valid JSON or not."""
+
+
+class WeightSpan(Struct, frozen=True):
+    """The tokens from `start` up to, but not including, `end` were sampled by weights `version`."""
+
+    version: str
+    start: int
+    end: int
+
+
+class Alternative(Struct, frozen=True, gc=False):
+    """One of the most likely tokens at a position."""
+
+    token: str | None = None
+    logprob: float | None = None
+    id: TokenId | None = None
+
+
+class RoutedExperts(Struct, frozen=True):
+    """The experts each position was routed to, as `numpy.frombuffer(data, dtype)` reads them."""
+
+    data: bytes
+    dtype: str
+    shape: tuple[int, ...] | None = None
+    start: int | None = None
+    """The position of the first row, if the server names it."""
+
+
+class Extra(Struct, frozen=True):
+    """A part of a reply that is not text, reasoning or a function call."""
+
+    kind: str
+    """`refusal`, `signature`, `citation`, `server_tool` or `other`."""
+    data: Any
+    """A string for refusals and signatures; otherwise the wire's own JSON value."""
+
+
+class Choice(Struct, frozen=True, kw_only=True):
+    """One sampled sequence. A field that the server did not send is `None`, or empty for text."""
+
+    index: int
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    extras: tuple[Extra, ...] = ()
+    finish_reason: str | None = None
+    verdict: Verdict = "absent"
+    """Whether `token_ids` are all the tokens that were sampled."""
+    aligned: bool = False
+    """Whether `logprobs[i]` is a real value for `token_ids[i]`, for every `i`."""
+    token_ids: TokenIds | None = None
+    logprobs: Logprobs | None = None
+    tokens: tuple[str, ...] | None = None
+    """The server's label for each logprob. For display only: it need not be the id's own piece."""
+    top_logprobs: tuple[tuple[Alternative, ...], ...] | None = None
+    """The alternatives beside each logprob."""
+    weight_versions: tuple[WeightSpan, ...] | None = None
+    prompt_token_ids: TokenIds | None = None
+    prompt_logprobs: Logprobs | None = None
+    routed_experts: RoutedExperts | None = None
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    """What one call produced, and how far that can be trusted."""
+
+    id: str
+    labels: dict[str, str] = {}
+    dialect: str | None = None
+    status: Status = "truncated"
+    choices: tuple[Choice, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    prompt_token_ids: TokenIds | None = None
+    """The prompt that all choices share."""
+    usage: Usage | None = None
+    model: str | None = None
+    response_id: str | None = None
+    engine: str | None = None
+    error: ServerError | None = None
+    http_status: int | None = None
+    source: str | None = None
+    """For a replayed record, the file and line at which its response begins."""
+    sampling: dict[str, Any] = {}
+    """The request's sampling settings, such as `temperature`, under the request's own names."""
+    conversation: Conversation | None = None
+    """Digests of the request and the reply, which link calls. Its fields are not public."""
+    started_at: float = 0.0
+    """When the capture began, in seconds since the epoch."""
+    first_token_at: float | None = None
+    ended_at: float | None = None

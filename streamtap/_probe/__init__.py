@@ -1,0 +1,1 @@
+"""Finds out what a server can give, by trying it."""

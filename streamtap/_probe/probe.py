@@ -1,0 +1,164 @@
+"""Finds out what a server can give, by capturing a few tiny calls to it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from .._core.json import Unreadable, loads
+from .._core.record import Record, Verdict
+from .._engines.flags import with_token_flags
+from ..stages._capture import Capture
+from .server import ProbeError, Server
+from .trials import ADVICE, CHAT, COMPLETIONS, TRIALS, Trial
+
+# How `owned_by` begins in each engine's list of models.
+_OWNERS = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llamacpp", "tensorrt": "tensorrt-llm"}
+_UNPROVEN = "may drop tokens on harder text, as nothing is known of this engine"
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    """What one endpoint gave, streamed or not."""
+
+    path: str
+    stream: bool
+    flags: dict[str, Any]
+    exact: bool = False
+    """Whether exact capture can be relied on here, which takes more than one `exact` verdict."""
+    verdict: Verdict | None = None
+    aligned: bool = False
+    prompt_ids: bool = False
+    weight_versions: bool = False
+    caveat: str | None = None
+    error: str | None = None
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    url: str
+    engine: str | None
+    model: str
+    exact: bool
+    endpoints: list[Result]
+    advice: list[str]
+
+
+class _Model(NamedTuple):
+    name: str
+    owner: str
+
+
+def probe(server: Server, model: str | None = None) -> Report:
+    served = _choose_model(server, model)
+    prober = _Prober(server, served.name)
+    engine = prober.identify(served.owner)
+    results = [prober.run(trial, engine) for trial in TRIALS[engine]]
+    if all(result.error for result in results):
+        raise ProbeError(f"{server.url} failed every request for token data: {results[0].error}")
+    return Report(
+        url=server.url,
+        engine=engine,
+        model=server.quote(served.name),
+        exact=any(result.exact for result in results),
+        endpoints=results,
+        advice=ADVICE.get(engine or "", []),
+    )
+
+
+def _choose_model(server: Server, wanted: str | None) -> _Model:
+    status, body = server.ask("/v1/models")
+    if remedy := server.explain(status):
+        raise ProbeError(f"{server.url} answered HTTP {status}: {remedy}")
+    try:
+        models = [_Model(str(m["id"]), str(m.get("owned_by"))) for m in loads(body)["data"]]
+    except (Unreadable, LookupError, TypeError):
+        models = []
+    if wanted is not None:
+        return next((model for model in models if model.name == wanted), _Model(wanted, ""))
+    if not models:
+        raise ProbeError(
+            f"{server.url}/v1/models lists no model (HTTP {status}); "
+            "check the URL, or name one with --model"
+        )
+    return models[0]
+
+
+class _Prober:
+    def __init__(self, server: Server, model: str) -> None:
+        self._server = server
+        self._model = model
+
+    def identify(self, owner: str) -> str | None:
+        """A reply is the better witness: a gateway writes its own list of models."""
+        record = self._first_reply()
+        listed = (engine for start, engine in _OWNERS.items() if owner.startswith(start))
+        return record.engine or next(listed, None) or self._identify_by_flags()
+
+    def run(self, trial: Trial, engine: str | None) -> Result:
+        flags = _flags(trial, engine, spans=True)
+        result = Result(path=trial.path, stream=trial.stream, flags=flags, caveat=trial.caveat)
+        try:
+            record = self._call(trial, flags)
+            fewer = _flags(trial, engine, spans=False)
+            if record.http_status in (400, 422) and fewer != flags:  # vLLM's Rust front end
+                result, record = replace(result, flags=fewer), self._call(trial, fewer)
+        except ProbeError as error:
+            return replace(result, error=str(error))
+        if failure := self._failure(record):
+            return replace(result, error=failure)
+        choice = record.choices[0]
+        unproven = engine is None
+        return replace(
+            result,
+            exact=choice.verdict == "exact" and not (trial.lossy or unproven),
+            verdict=choice.verdict,
+            aligned=choice.aligned,
+            prompt_ids=choice.prompt_token_ids is not None,
+            weight_versions=choice.weight_versions is not None,
+            caveat=_UNPROVEN if unproven and choice.verdict == "exact" else trial.caveat,
+        )
+
+    def _first_reply(self) -> Record:
+        """With no flags, which no engine refuses. A base model has no chat endpoint."""
+        failure = None
+        for trial in (CHAT, COMPLETIONS):
+            record = self._call(trial, {})
+            if self._failure(record) is None:
+                return record
+            failure = failure or self._failure(record)
+        raise ProbeError(f"{self._server.url}{CHAT.path} failed: {failure}")
+
+    def _identify_by_flags(self) -> str | None:
+        """Prompt ids are the proof, as no server sends them without its own flag."""
+        trial = CHAT.streamed()
+        for engine in ("vllm", "sglang", "dynamo"):
+            record = self._call(trial, _flags(trial, engine, spans=False))
+            if record.engine or record.prompt_token_ids is not None:
+                return record.engine or engine
+        return None
+
+    def _call(self, trial: Trial, flags: Mapping[str, Any]) -> Record:
+        body = {"model": self._model, **trial.body, "stream": trial.stream}
+        for key, flag in flags.items():
+            body[key] = body.get(key, {}) | flag if isinstance(flag, dict) else flag
+        status, reply = self._server.ask(trial.path, body)
+        capture = Capture(request=body, http_status=status)
+        capture.feed(reply)
+        return capture.close()
+
+    def _failure(self, record: Record) -> str | None:
+        status = record.http_status or 0
+        if record.error is not None:
+            reason = self._server.explain(status) or self._server.quote(record.error.message)
+            return f"HTTP {status}: {reason}"
+        if not record.choices:
+            return f"HTTP {status}, but the reply is not that of an LLM server"
+        return None
+
+
+def _flags(trial: Trial, engine: str | None, *, spans: bool) -> dict[str, Any]:
+    """The flags alone, as a user would add them to a request."""
+    body = {"stream": trial.stream}
+    known = engine or "ollama"  # whose flags are OpenAI's own, which any server should take
+    flags = with_token_flags(body, known, endpoint=trial.path, weight_versions=spans)
+    return {key: flag for key, flag in flags.items() if key not in body}

@@ -1,0 +1,232 @@
+"""Reads lines as events.
+
+A log cannot be trusted to keep the blank lines that end events, so here an event ends where its
+JSON does. Whatever looks like part of an event and cannot be read is passed on as damaged.
+"""
+
+import re
+from codecs import BOM_UTF8
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .._core.deltas import JSON_EVENT, KEEP_ALIVES, OVERSIZED_EVENT, Event
+from .._core.json import Unreadable, loads
+from .._core.limits import MAX_EVENT_BYTES
+from .._wire.dialects import recognise
+from .braces import Braces
+from .decoding import Line
+from .items import Item, PayloadItems, damaged_item, noise_item, status_item
+from .lines import STATUS_LINE
+
+_ARRAY_START = re.compile(rb"\[\s*(?=\{|$)")
+_GAP = re.compile(rb"(?:[\s,]|%b)*+" % BOM_UTF8)
+# Files are joined with `cat`, and one that was cut has no line end.
+_GLUED = re.compile(rb'data: ?\{\s*"|event: ?[\w.-]+\s*$|HTTP/[123](?:\.\d)? \d{3}[\w ]*$')
+
+
+def items_of(lines: Iterable[Line]) -> Iterator[Item]:
+    reader = _Reader()
+    for number, line in lines:
+        if line is not None and reader.is_between_events:
+            if not line:
+                continue
+            if line.startswith(b"data: {") and (payload := _parsed(data := line[6:])) is not None:
+                yield reader.items.of(payload, Event(data), number, 0, bare=False)
+                continue
+        yield from reader.read(number, line)
+    yield from reader.close()
+
+
+def _parsed(data: bytes) -> Any:
+    try:
+        return loads(data)
+    except Unreadable:
+        return None
+
+
+class _Value:
+    """A JSON object that has not ended yet."""
+
+    def __init__(self, line: int, *, bare: bool) -> None:
+        self.line = line
+        self.bare = bare
+        self.braces = Braces()
+        self.text = bytearray()
+        self.indented = False
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._line = 0
+        self._name = ""
+        self._comment = b""
+        self._value: _Value | None = None
+        self._arrays = 0
+        self._array = 0
+        self.items = PayloadItems()
+
+    @property
+    def is_between_events(self) -> bool:
+        return not (self._value or self._name or self._array)
+
+    def read(self, number: int, line: bytes | None) -> Iterator[Item]:
+        self._line = number
+        if line is None:
+            yield from self._give_up()
+            yield damaged_item(Event(b"", OVERSIZED_EVENT), number)
+        elif self._value is not None and self._continues(self._value, line):
+            yield from self._scan(line if self._value.bare else line.removeprefix(b"data:"), 0)
+        else:
+            if self._value is not None:
+                yield from self._give_up()
+            if line or self._name:
+                yield from self._scan(line, 0)
+
+    def close(self) -> Iterator[Item]:
+        yield from self._give_up()
+        yield from self._end_event()
+        yield from self._abandon_array()
+
+    def _continues(self, value: _Value, line: bytes) -> bool:
+        if not line.strip():
+            return value.bare
+        if line.startswith(b"event:") or STATUS_LINE.match(line):
+            return False
+        if line.startswith(b"data:"):
+            if value.bare:
+                return False
+            line = line[5:].removeprefix(b" ")
+        if line.startswith(b"[DONE]") or (value.indented and line.rstrip() in (b"{", b"[{")):
+            return False
+        value.indented |= line[:1].isspace()
+        payload = _parsed(line.rstrip(b", ")) if line.startswith(b"{") else None
+        return not (isinstance(payload, dict) and recognise(payload))
+
+    def _scan(self, line: bytes, at: int | None) -> Iterator[Item]:
+        """Read one thing after another, as several can share a line."""
+        if not line.strip() and self._value is None:
+            yield from self._end_event()
+        items: list[Item] = []
+        while at is not None and at < len(line):
+            if self._value is None:
+                at = self._read_start(line, at, items)
+            else:
+                at = self._read_value(self._value, line, at, items)
+            yield from items
+            items.clear()
+
+    def _read_start(self, line: bytes, at: int, items: list[Item]) -> int | None:
+        """Return where to go on, or `None` at the line's end. So does `_read_value`."""
+        whole_line = at == 0
+        if not line.startswith(b"data:", at) and (gap := _GAP.match(line, at)):
+            at = gap.end()
+        if line.startswith(b"data:", at):
+            items += self._abandon_array()
+            return self._read_data(line, at + 5 + line.startswith(b" ", at + 5), items)
+        if line.startswith(b"{", at):
+            return self._open_value(line, at, items, bare=True)
+        if line.startswith(b"[DONE]", at):
+            return self._read_data(line, at, items)
+        if array := _ARRAY_START.match(line, at):
+            items += self._abandon_array()
+            self._array = self._arrays = self._arrays + 1
+            return array.end()
+        if self._array and line.startswith(b"]", at):
+            self._array = 0
+            return at + 1
+        items += self._read_other(line[at:], whole_line=whole_line)
+        return None
+
+    def _read_data(self, line: bytes, at: int, items: list[Item]) -> int | None:
+        if line.startswith(b"{", at) or line[at:].lstrip().startswith(b"{"):
+            return self._open_value(line, at, items, bare=False)
+        data = line[at:].strip()
+        if data.startswith(b"[DONE]"):
+            items.append(Item("done", self._line, self._event(b"[DONE]", bare=False)))
+            return line.index(b"]", at) + 1
+        if self._name in KEEP_ALIVES:
+            self._name = ""
+        elif data:
+            event, glued = self._event(data, bare=False), bool(_GLUED.search(data))
+            items.append(damaged_item(event, self._line, glued=glued))
+        return None
+
+    def _read_other(self, text: bytes, *, whole_line: bool) -> Iterator[Item]:
+        if text.startswith(b"event:"):
+            yield from self._end_event()
+            name, glued, _ = text[6:].partition(b"data:")
+            self._name = name.strip().decode(errors="replace")
+            if glued:
+                yield from self._scan(text, 6 + len(name))
+        elif text.startswith(b":"):
+            self._comment = text[1:]
+        elif status := STATUS_LINE.match(text):
+            yield from self._abandon_array()
+            yield status_item(int(status[1]), self._line)
+        elif _is_part_of_json(text, whole_line=whole_line):
+            yield damaged_item(self._event(text, bare=False), self._line, self._array)
+        elif text and whole_line and not text.startswith((b"id:", b"retry:")):
+            yield noise_item(text, self._line)
+
+    def _open_value(self, line: bytes, at: int, items: list[Item], *, bare: bool) -> int | None:
+        # Nearly every value fills its line. Trying that for each of many on one line is quadratic.
+        if at <= len(b"data: ") and (payload := _parsed(data := line[at:])) is not None:
+            items.append(self._item(payload, data, self._line, bare=bare))
+            return None
+        self._value = _Value(self._line, bare=bare)
+        return at
+
+    def _read_value(self, value: _Value, line: bytes, at: int, items: list[Item]) -> int | None:
+        end = value.braces.end_in(line, at)
+        data = bytes(value.text) + line[at:end] if end is not None else b""
+        if data and (payload := _parsed(data)) is not None:
+            self._value = None
+            items.append(self._item(payload, data, value.line, bare=value.bare))
+            return end
+        glued = _GLUED.search(line, at + 1)
+        stop = glued.start() if glued else end if self._array else None
+        value.text += line[at:stop] + b"\n"
+        hopeless = value.braces.in_string or value.braces.too_deep
+        if glued or end is not None or hopeless or len(value.text) > MAX_EVENT_BYTES:
+            items += self._give_up(glued=bool(glued))
+        return stop
+
+    def _item(self, payload: Any, data: bytes, line: int, *, bare: bool) -> Item:
+        event = Event(data, JSON_EVENT) if bare else self._event(data, bare=False)
+        return self.items.of(payload, event, line, self._array, bare=bare)
+
+    def _event(self, data: bytes, *, bare: bool) -> Event:
+        name, self._name = self._name, ""
+        return Event(data, name or (JSON_EVENT if bare else "message"))
+
+    def _give_up(self, *, glued: bool = False) -> Iterator[Item]:
+        value, self._value = self._value, None
+        if value is None:
+            return
+        data = bytes(value.text).strip()
+        if len(data) > MAX_EVENT_BYTES:
+            yield damaged_item(Event(b"", OVERSIZED_EVENT), value.line, self._array)
+        elif value.bare and not data.lstrip(b"{ \n\t").startswith(b'"'):
+            yield noise_item(data, value.line)  # a Python dict, or a title in braces
+        else:
+            yield damaged_item(
+                self._event(data, bare=value.bare), value.line, self._array, glued=glued
+            )
+
+    def _end_event(self) -> Iterator[Item]:
+        if self._name == "error":  # with no data: older Dynamo puts the reason in a comment
+            yield damaged_item(Event(self._comment, "error"), self._line)
+        self._name, self._comment = "", b""
+
+    def _abandon_array(self) -> Iterator[Item]:
+        """An array that never closes was cut, even if it was cut between two items."""
+        array, self._array = self._array, 0
+        if array:
+            yield damaged_item(Event(b"["), self._line, array)
+
+
+def _is_part_of_json(text: bytes, *, whole_line: bool) -> bool:
+    """The tail of an event whose start is lost."""
+    if text.startswith((b"* ", b"> ", b"< ")):
+        return False
+    return b'":' in text and (text.rstrip().endswith((b"}", b",")) or not whole_line)

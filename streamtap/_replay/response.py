@@ -1,0 +1,111 @@
+"""One response of a log, while its events are being gathered."""
+
+from .._core.deltas import JSON_EVENT
+from .._core.findings import LOG_AMBIGUOUS
+from .._core.record import Record
+from ..stages._capture import Capture
+from .items import Item
+
+
+class Response:
+    def __init__(self, capture: Capture, first: Item, name: str, began: int) -> None:
+        self._capture: Capture | None = capture
+        self._name = name
+        self.record: Record | None = None
+        self.first = self.last = first
+        self.began = self.heard = began
+        """How far into the log its first and its latest event were."""
+        self.events = 0
+        self.dialect: str | None = None
+        self.trait: str | int | None = None
+        self.ids: set[str] = set()
+        """Its own, and its parts'."""
+        self.first_under: dict[str, int] = {}
+        """A hash of the first event under each id, by which a second copy is known."""
+        self._times_named = 0
+        self.choice_ids: dict[int | None, str] = {}
+        """The latest id that each choice came under."""
+        self.choices: set[int] = set()
+        self.finished: set[int] = set()
+        self.position: int | None = None
+        self.spoke = self.failed = self.doubted = False
+
+    @property
+    def ended(self) -> bool:
+        return self._capture is None or self._capture.record is not None
+
+    @property
+    def settled(self) -> bool:
+        """It has no more to say, though usage or a terminal event may still come."""
+        return self.failed or (bool(self.choices) and self.choices <= self.finished)
+
+    def take(self, item: Item, at: int) -> None:
+        cues = item.cues
+        self.heard = at
+        self.events += 1
+        if item.kind == "payload":
+            self.last = item
+            self.spoke |= cues.content
+            self.dialect = self.dialect or item.dialect
+            self.trait = cues.trait if self.trait is None else self.trait
+            self.choices.update(cues.choices)
+            self.finished.update(cues.finished)
+        self.position = self.position if cues.position is None else cues.position
+        self.failed |= item.kind == "error"
+        if cues.id is not None:
+            self._times_named += 1
+            if cues.id not in self.first_under:
+                self.first_under[cues.id] = hash(item.event.data)
+            self.choice_ids.update(dict.fromkeys(cues.choices or (None,), cues.id))
+        if self._capture is not None:
+            self._capture._feed_events([item.event])
+
+    def could_take(self, item: Item) -> bool:
+        trait = item.cues.trait
+        same_dialect = item.dialect in (None, self.dialect) or self.dialect is None
+        same_trait = trait in (None, self.trait) or self.trait is None
+        return same_dialect and same_trait and item.array == self.first.array
+
+    def begins_again(self, item: Item) -> bool:
+        """Whether an item with this response's id starts another, as saved twice or by a mock."""
+        cues = item.cues
+        if item.array != self.first.array or (self.settled and cues.ends and cues.opens):
+            return True
+        if item.event.data == self.first.event.data:
+            reopens = cues.opens is not None and self.last.cues.opens is None and not cues.numbered
+            return self.settled or reopens
+        if cues.opens == "surely":
+            return self.first.cues.opens is not None
+        if not cues.choices or not self.choices.issuperset(cues.choices):
+            return False
+        if self.settled and cues.content:
+            return cues.finish_is_last or (
+                item.event.event == JSON_EVENT and not cues.id_may_change
+            )
+        only_greets = cues.opens and not (cues.content or cues.finished or item.counts)
+        return bool(only_greets) and self.spoke and self.last.cues.opens is None
+
+    def objection(self, item: Item) -> str | None:
+        """Why an item that can only be this response's still does not look like it."""
+        cues, first = item.cues, self.first.cues
+        if cues.most_events is not None and self.events > cues.most_events + 1:
+            return "there are more events than tokens"
+        if cues.began_at is not None and first.time is not None and first.time < cues.began_at - 1:
+            return "some events are older than the request"
+        if cues.time is not None and first.time is not None and cues.time < first.time - 1:
+            return "the time goes backwards"
+        if cues.numbered:
+            steady = len(self.first_under) == 1 and self._times_named > 1
+            return "the response's id changes" if steady and cues.id is not None else None
+        if cues.position is None or self.position is None or len(self.choices) > 1:
+            return None
+        return "the numbering starts again" if cues.position <= self.position else None
+
+    def doubt(self, line: int, why: str) -> None:
+        if not self.doubted and self._capture is not None:
+            self._capture._add_fault(LOG_AMBIGUOUS.fault(f"{self._name}, line {line}: {why}"))
+        self.doubted = True
+
+    def close(self) -> None:
+        if self._capture is not None:
+            self.record, self._capture = self._capture.close(), None

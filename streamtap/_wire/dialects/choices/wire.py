@@ -1,0 +1,126 @@
+"""The fields that engines put around, and inside, a `choices` list."""
+
+from typing import Any, Generic, TypeVar
+
+from msgspec import UNSET, Struct
+
+from ...._core.deltas import TokenLogprob
+from ...._core.record import TokenId
+from ..base import Index, Size
+from ..token_data import PromptLogprobs, WireSpan
+
+
+class WireLogprobs(Struct, gc=False):
+    content: list[TokenLogprob] | None = None
+    reasoning_content: list[TokenLogprob] | None = None  # DeepSeek
+    refusal: list[TokenLogprob] | None = None
+    # The older form: parallel arrays.
+    token_logprobs: list[float | None] | None = None
+    tokens: list[str | None] | None = None
+    top_logprobs: list[dict[str, float | None] | list[Any] | None] | None = None
+    token_ids: list[TokenId | None] | None = None  # Together
+
+
+class ChoiceMeta(Struct):
+    """SGLang's `metadata`, and its per-choice `meta_info`."""
+
+    weight_versions: list[WireSpan] | None = None
+    completion_tokens: Size | None = None
+
+
+class WireChoice(Struct, gc=False):
+    index: Index | None = None
+    finish_reason: str | None = None
+    token_ids: list[TokenId] | None = None
+    response_token_ids: list[TokenId] | None = None  # SGLang chat, not streamed
+    prompt_token_ids: list[TokenId] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
+    weight_versions: list[WireSpan] | None = None
+    routed_experts: str | dict[str, Any] | None = None
+    meta_info: ChoiceMeta | None = None
+    error: Any = None  # OpenRouter
+
+
+class CompletionDetails(Struct):
+    reasoning_tokens: Size | None = None
+
+
+class WireUsage(Struct, gc=False):
+    prompt_tokens: Size | None = None
+    completion_tokens: Size | None = None
+    total_tokens: Size | None = None
+    completion_tokens_details: CompletionDetails | None = None
+
+
+class Timings(Struct):
+    """llama.cpp's, which come even when usage does not."""
+
+    predicted_n: int | None = None
+    prompt_n: int | None = None
+    cache_n: int = 0
+    draft_n: int = 0
+
+
+class SGLangExtension(Struct):
+    input_ids: list[TokenId] | None = None
+    output_ids: list[list[TokenId] | None] | None = None
+    routed_experts: str | None = None
+
+
+class DynamoEngineData(Struct):
+    prompt_token_ids: list[TokenId] | None = None
+    completion_token_ids: list[TokenId] | None = None
+    completion_logprobs: list[float | None] | None = None
+    finished: bool = True
+
+
+class DynamoExtension(Struct):
+    # Its `token_ids` are left out on purpose: they are the router's view of the prompt.
+    prompt_token_ids: list[TokenId] | None = None
+    completion_token_ids: list[TokenId] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
+    routed_experts: str | dict[str, Any] | None = None
+    engine_data: DynamoEngineData | None = None
+
+
+class GroqExtension(Struct):
+    usage: WireUsage | None = None
+    error: Any = None
+
+
+C = TypeVar("C", bound=WireChoice)
+
+
+class Chunk(Struct, Generic[C], gc=False):
+    """One event of a stream, or a whole reply."""
+
+    choices: list[C] | None = None
+    usage: WireUsage | None = None
+    error: Any = None
+    prompt_token_ids: list[TokenId] | None = None
+    timings: Timings | None = None
+    sglext: SGLangExtension | None = None
+    nvext: DynamoExtension | None = None
+
+
+class _ChoiceTells(Struct):
+    matched_stop: Any = UNSET
+    avg_decoded_tokens_per_iter: Any = UNSET
+
+
+class Envelope(Struct):
+    """The fields that only matter at a stream's start and end, which other events skip decoding."""
+
+    id: Any = None
+    request_id: Any = None
+    model: Any = None
+    object: Any = None
+    message: Any = None
+    system_fingerprint: Any = None
+    choices: list[_ChoiceTells] | None = None
+    prompt_token_ids_b64: str | None = None
+    prompt_logprobs: PromptLogprobs | None = None
+    prompt_progress: Any = None
+    metadata: Any = None
+    citations: Any = None
+    x_groq: GroqExtension | None = None

@@ -1,0 +1,83 @@
+"""Token data that several engines encode alike: spans, prompt logprobs, routed experts."""
+
+import base64
+import re
+import struct
+from collections.abc import Sequence
+from math import nan
+from typing import Any
+
+from msgspec import Struct
+
+from ..._core.json import Unreadable, convert
+from ..._core.record import RoutedExperts, TokenId, WeightSpan
+from .base import Size
+
+_NPY_MAGIC = b"\x93NUMPY"
+_NPY_HEADER = re.compile(
+    rb"'descr': *'([<>|=]?\w+)'.*'fortran_order': *False.*'shape': *\(([\d, ]*)\)"
+)
+
+
+class WireSpan(Struct):
+    version: str | int
+    start: Size
+    end: Size
+
+
+class PromptLogprob(Struct):
+    logprob: float | None = None
+
+
+PromptLogprobs = list[dict[str, PromptLogprob] | None]
+
+
+class _ExpertsObject(Struct):
+    data: str
+    dtype: str = "int32"
+    shape: tuple[Size, ...] | None = None
+    start: Size | None = None
+
+
+def weight_spans(spans: Sequence[WireSpan]) -> tuple[WeightSpan, ...]:
+    return tuple(WeightSpan(str(span.version), span.start, span.end) for span in spans)
+
+
+def prompt_logprobs(positions: PromptLogprobs, prompt: Sequence[int] | None) -> list[float]:
+    """Pick the prompt's own token out of each position's candidates. vLLM lists it first."""
+    values = []
+    for at, candidates in enumerate(positions):
+        by_id = candidates or {}
+        key = str(prompt[at]) if prompt and len(prompt) == len(positions) else next(iter(by_id), "")
+        logprob = by_id[key].logprob if key in by_id else None
+        values.append(nan if logprob is None else logprob)
+    return values
+
+
+def routed_experts(value: str | dict[str, Any]) -> RoutedExperts:
+    """vLLM sends a base64 .npy file, SGLang bare base64 int32, and Dynamo an object."""
+    wire = _ExpertsObject(value) if isinstance(value, str) else convert(value, _ExpertsObject)
+    data = _from_base64(wire.data)
+    if not data.startswith(_NPY_MAGIC):
+        return RoutedExperts(data, wire.dtype, wire.shape, wire.start)
+    header_end = data.find(b"\n", 10) + 1  # the header's length field may itself hold that byte
+    header = _NPY_HEADER.search(data[10 : min(header_end, 1024)])
+    if header is None:
+        raise Unreadable("its routed experts have a .npy header that is not understood")
+    shape = tuple(int(size) for size in re.findall(rb"\d+", header[2]))
+    return RoutedExperts(data[header_end:], header[1].decode(), shape, wire.start)
+
+
+def ids_from_base64(text: str) -> list[int]:
+    """TensorRT-LLM's packed prompt: little-endian int32."""
+    data = _from_base64(text)
+    if len(data) % 4:
+        raise Unreadable("its base64 prompt ids are not a whole number of int32 values")
+    return convert(struct.unpack(f"<{len(data) // 4}i", data), list[TokenId])
+
+
+def _from_base64(text: str) -> bytes:
+    try:
+        return base64.b64decode(text, validate=True)
+    except ValueError as error:
+        raise Unreadable(f"it holds broken base64 ({error})") from error
