@@ -21,11 +21,16 @@ A map of the concepts:
 Every other module is private.
 """
 
+import sys
 from typing import TYPE_CHECKING
 
+from ._core import digests as _digests
+from ._core import packed as _packed
+from ._core import record as _record
 from ._core.errors import Error
-from ._core.labels import labels
+from ._core.labels import aside, bind, labels
 from ._core.lazy import lazy_exports
+from ._core.packed import Logprobs, TokenIds
 from ._core.record import (
     Alternative,
     Choice,
@@ -33,6 +38,7 @@ from ._core.record import (
     Finding,
     Record,
     RoutedExperts,
+    SamplingMask,
     ServerError,
     ToolCall,
     Usage,
@@ -59,10 +65,21 @@ else:
             **dict.fromkeys(["replay"], "._replay"),
             **dict.fromkeys(["Link", "Prefix", "Rollout", "rollouts"], "._rollouts"),
             **dict.fromkeys(["LeftOut", "Sample", "Segment"], "._rollouts"),
+            **dict.fromkeys(["Group", "collate", "follow", "prune", "rows"], "._training"),
+            **dict.fromkeys(["Episode"], "._ledger"),
+            **dict.fromkeys(["Recording"], "._live"),
+            **dict.fromkeys(["Gateway"], "._gateway"),
             "stages": ".stages",
             "testing": ".testing",
         },
     )
+
+# A pickled record names its classes by the modules that held them in the first release.
+sys.modules[f"{__name__}._record"] = _record
+sys.modules[f"{__name__}._packed"] = _packed
+sys.modules[f"{__name__}._conversation"] = sys.modules[f"{__name__}._conversation.digests"] = (
+    _digests
+)
 
 __all__ = [
     "Alternative",
@@ -74,21 +91,26 @@ __all__ = [
     "Ledger",
     "LeftOut",
     "Link",
+    "Logprobs",
     "Prefix",
     "Record",
     "Rollout",
     "RoutedExperts",
     "Sample",
+    "SamplingMask",
     "Segment",
     "ServerError",
     "Sink",
     "Summary",
     "TapMiddleware",
+    "TokenIds",
     "ToolCall",
     "Usage",
     "WeightSpan",
+    "aside",
     "attach",
     "audit",
+    "bind",
     "export",
     "labels",
     "read",

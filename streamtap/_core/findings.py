@@ -13,14 +13,24 @@ class FindingKind(NamedTuple):
     """The best verdict that an affected choice can still get; `None` leaves the verdict alone."""
 
     def finding(
-        self, what: str, choice: int | None = None, start: int | None = None, end: int | None = None
+        self,
+        what: str,
+        choice: int | None = None,
+        start: int | None = None,
+        end: int | None = None,
+        count: int | None = None,
     ) -> Finding:
-        return Finding(self.code, f"{what}. {self.remedy}", choice, start, end)
+        return Finding(self.code, f"{what}. {self.remedy}", choice, start, end, count)
 
     def fault(
-        self, what: str, choice: int | None = None, start: int | None = None, end: int | None = None
+        self,
+        what: str,
+        choice: int | None = None,
+        start: int | None = None,
+        end: int | None = None,
+        count: int | None = None,
     ) -> Fault:
-        return Fault(self.finding(what, choice, start, end), self.verdict)
+        return Fault(self.finding(what, choice, start, end, count), self.verdict)
 
 
 _RESAMPLE = "Do not train on this call; sample it again."

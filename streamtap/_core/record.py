@@ -1,10 +1,13 @@
-"""The record of one call: frozen data, with no behaviour."""
+"""The record of one call: frozen data."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
+import msgspec
 from msgspec import Meta, Struct
 
+from . import values
 from .digests import Conversation
+from .errors import UsageError
 from .limits import MAX_TOKEN_ID
 from .packed import Logprobs, TokenIds
 
@@ -22,6 +25,8 @@ class Finding(Struct, frozen=True):
     start: int | None = None
     """With `end`, the half-open range of token positions concerned, where it is known."""
     end: int | None = None
+    count: int | None = None
+    """How many tokens are concerned, where it is known. It can be fewer than the range spans."""
 
 
 class Usage(Struct, frozen=True):
@@ -76,6 +81,15 @@ class RoutedExperts(Struct, frozen=True):
     """The position of the first row, if the server names it."""
 
 
+class SamplingMask(Struct, frozen=True):
+    """The ids that each token was drawn from, once top-k, top-p and the like had been applied."""
+
+    ids: TokenIds
+    """The rows, one after another."""
+    counts: TokenIds
+    """The length of each row. There is one row for each sampled token."""
+
+
 class Extra(Struct, frozen=True):
     """A part of a reply that is not text, reasoning or a function call."""
 
@@ -108,6 +122,11 @@ class Choice(Struct, frozen=True, kw_only=True):
     prompt_token_ids: TokenIds | None = None
     prompt_logprobs: Logprobs | None = None
     routed_experts: RoutedExperts | None = None
+    sampling_mask: SamplingMask | None = None
+    stop_string: str | None = None
+    """The stop string that ended it. `token_ids` hold that text, and the client never saw it."""
+    sampling: dict[str, Any] | None = None
+    """Its own settings, over the record's, if the request gave some for each prompt."""
 
 
 class Record(Struct, frozen=True, kw_only=True):
@@ -137,3 +156,17 @@ class Record(Struct, frozen=True, kw_only=True):
     """When the capture began, in seconds since the epoch."""
     first_token_at: float | None = None
     ended_at: float | None = None
+    supply: str | None = None
+    """What came of `supply=`: `supplied`, `ignored`, or the reason for not trying."""
+
+    def to_json(self) -> str:
+        """One line of strict JSON that loses nothing, for a sink of your own."""
+        return msgspec.json.encode(values.to_json(self)).decode()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """The record that `to_json` wrote, in this release or an earlier one."""
+        try:
+            return values.from_json(msgspec.json.decode(text), cls)
+        except values.MALFORMED as error:
+            raise UsageError(f"This is not what Record.to_json writes: {error!s:.200}") from error

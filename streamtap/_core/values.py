@@ -8,6 +8,7 @@ ledgers give its default, and old readers ignore it.
 """
 
 import math
+import zlib
 from base64 import b64decode, b64encode
 from functools import cache
 from typing import Any, TypeVar
@@ -18,6 +19,9 @@ from .numbers import UNPACK, pack_ids, pack_logprobs
 from .packed import Logprobs, Packed, TokenIds
 
 T = TypeVar("T")
+
+MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError, zlib.error)
+"""What `from_json` can raise."""
 
 
 def to_json(value: Any, typed: bool = True) -> Any:
@@ -48,7 +52,7 @@ def to_json(value: Any, typed: bool = True) -> Any:
 
 
 def from_json(tree: Any, shape: type[T]) -> T:
-    """The inverse of `to_json`. Raises `ValueError` or `TypeError` if `tree` does not fit."""
+    """The inverse of `to_json`. Raises one of `MALFORMED` if `tree` does not fit."""
     return msgspec.convert(_untag(tree), shape, builtin_types=(bytes,), dec_hook=_as_packed)
 
 

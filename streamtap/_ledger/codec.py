@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from .._core.packed import TokenIds
 from .._core.record import Alternative, Choice, Record
-from .._core.values import from_json, to_json
+from .._core.values import MALFORMED, from_json, to_json
 from .bases import Bases
 from .entries import Entry, Head, make_entry
 from .errors import PROMPT_LOST, Damaged
@@ -165,5 +165,5 @@ def _unpack_displays(packed: bytes | None, count: int) -> list[_Display]:
 def _decoding() -> Iterator[Any]:
     try:
         yield
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, zlib.error) as error:
+    except MALFORMED as error:
         raise Damaged(f"{error!s:.200}") from error

@@ -44,6 +44,8 @@ SNAPSHOT_RULES: Final[dict[str, Rule]] = {
     "prompt_logprobs": keep_last,
     "weight_versions": must_agree,
     "routed_experts": keep_last,
+    "sampling_mask": keep_last,
+    "stop_string": keep_last,
     # Two hints on how to read the logprobs, which are not fields of the record:
     "may_echo_prompt": keep_first,
     "zero_means_unknown": keep_first,

@@ -104,4 +104,6 @@ class ChoiceJudge:
             prompt_token_ids=self._prompts.ids(choice),
             prompt_logprobs=gathered.prompt_logprobs,
             routed_experts=choice._snapshots.get("routed_experts"),
+            sampling_mask=choice._snapshots.get("sampling_mask"),
+            stop_string=choice._snapshots.get("stop_string"),
         )

@@ -92,10 +92,11 @@ def _check_tallies(choice: ReplyChoice, size: int) -> Iterator[Fault]:
             yield TOKENS_SURPLUS.fault(what, index, tally.received_before, tally.received)
         elif new_counted > new_received and size < counted and not (only_count and new_received):
             # Ids can lag the count and catch up, so this is a gap only if some never came.
+            lost = new_counted - new_received
             what = (
-                f"{new_counted - new_received} of the sampled tokens from position "
+                f"{lost} of the sampled tokens from position "
                 f"{tally.counted_before} up to {tally.counted} never came"
             )
-            yield TOKEN_GAP.fault(what, index, tally.counted_before, tally.counted)
+            yield TOKEN_GAP.fault(what, index, tally.counted_before, tally.counted, lost)
     if size < counted and _final(evidence.count) is None:
         yield from _compare(size, counted, index, " so far")
