@@ -2,7 +2,16 @@
 
 import json
 
+import streamtap
+
 DONE = b"data: [DONE]\n\n"
+
+
+def captured(*reads, strict=True, **options):
+    capture = streamtap.Capture(strict=strict, **options)
+    for read in reads:
+        capture.feed(read)
+    return capture.close()
 
 
 def sse(*payloads):

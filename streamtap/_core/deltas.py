@@ -45,6 +45,8 @@ class Step(Struct, frozen=True, gc=False):
     reasoning: str | None = None
     token_ids: list[int] | None = None
     logprobs: Sequence[TokenLogprob] | None = None
+    sampling_mask: Sequence[Sequence[int] | None] | None = None
+    """For each token, the ids that it was drawn from."""
 
 
 class ToolCallStep(Struct, frozen=True, gc=False):

@@ -1,15 +1,16 @@
 """One choice while it is being merged."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from math import nan
 from typing import Any
 
 from .._core.deltas import Count, Fault, Step, TokenLogprob, ToolCallStep
-from .._core.findings import ARGUMENTS_CUMULATIVE
-from .._core.record import Extra, ToolCall
+from .._core.findings import ARGUMENTS_CUMULATIVE, SPANS_INVALID
+from .._core.packed import TokenIds
+from .._core.record import Extra, SamplingMask, ToolCall, WeightSpan
 from .._core.text import TextBuffer, whole_characters
-from ._merge_rules import are_cumulative, merge_counts
+from ._merge_rules import DISPUTED, are_cumulative, merge_counts
 from ._reply import NO_ID, ReplyChoice, Tally, TokenEvidence
 
 
@@ -23,14 +24,14 @@ class _DraftCall:
 
 
 class DraftChoice:
-    __slots__ = ("_calls", "_extras", "_reasoning", "_received", "_text", "_tokens", "snapshots")
-
     def __init__(self) -> None:
         self._text = TextBuffer()
         self._reasoning = TextBuffer()
         self._calls: dict[int, _DraftCall] = {}
         self._extras: list[Extra] = []
         self._tokens = TokenEvidence()
+        self._mask_ids = array("i")
+        self._mask_counts = array("i")
         self._received = 0  # ids that had come by the last count
         self.snapshots: dict[str, Any] = {}
 
@@ -61,6 +62,13 @@ class DraftChoice:
                 unpaired -= 1
         if unpaired:
             tokens.out_of_step = True
+        if step.sampling_mask:
+            self._add_mask(step.sampling_mask)
+
+    def _add_mask(self, rows: Sequence[Sequence[int] | None]) -> None:
+        for row in rows:
+            self._mask_ids.extend(row or ())
+            self._mask_counts.append(len(row or ()))
 
     def _add_details(self, entry: TokenLogprob, position: int) -> None:
         """Most streams have neither of these, so earlier positions are only padded on need."""
@@ -104,6 +112,27 @@ class DraftChoice:
                 tokens.tallies.append(tally)
             self._received = received
         tokens.count = merge_counts(tokens.count, count, final=count.final or self.finished)
+
+    def settle(self, index: int) -> Iterator[Fault]:
+        """Fill the snapshots that can only be made once the choice has ended."""
+        if self._mask_counts:
+            mask = SamplingMask(TokenIds(self._mask_ids), TokenIds(self._mask_counts))
+            self.snapshots.setdefault("sampling_mask", mask)
+        label = self.snapshots.pop("weight_version", None)
+        # Spans come with the finish, so only then is it known that this server has none.
+        if label is None or not self.finished or "weight_versions" in self.snapshots:
+            return
+        if label is DISPUTED:
+            # A label names the weights that were loaded when its event was sent, which need not
+            # be those that sampled the event's tokens. So the place of the change is unknown.
+            yield SPANS_INVALID.fault("The weights changed at an unknown token", index)
+        elif size := self._size():
+            self.snapshots["weight_versions"] = (WeightSpan(label, 0, size),)
+
+    def _size(self) -> int:
+        tokens = self._tokens
+        sources = (tokens.ids or (), tokens.logprob_ids, *self.snapshots.get("token_ids", ()))
+        return max(map(len, sources))
 
     def merged(self, index: int, report: Callable[[Fault], None]) -> ReplyChoice:
         calls = []

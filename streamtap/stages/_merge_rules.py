@@ -43,6 +43,7 @@ SNAPSHOT_RULES: Final[dict[str, Rule]] = {
     "prompt_token_ids": must_agree,
     "prompt_logprobs": keep_last,
     "weight_versions": must_agree,
+    "weight_version": must_agree,  # one label for a whole choice, from a server with no spans
     "routed_experts": keep_last,
     "sampling_mask": keep_last,
     "stop_string": keep_last,

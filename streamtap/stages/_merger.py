@@ -106,6 +106,8 @@ class DeltaMerger:
         self._drop_disputed(self._snapshots, None)
         choices = []
         for index, draft in sorted(self._choices.items()):
+            for fault in draft.settle(index):
+                self._faults.add(fault)
             self._drop_disputed(draft.snapshots, index)
             choices.append(draft.merged(index, self._faults.add))
         self._choices.clear()

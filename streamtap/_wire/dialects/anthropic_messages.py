@@ -32,6 +32,7 @@ class _Message(Struct):
     model: Any = None
     content: list[dict[str, Any]] | None = None
     stop_reason: str | None = None
+    stop_sequence: Any = None
     usage: _Usage | None = None
 
 
@@ -42,6 +43,7 @@ class _Change(Struct, gc=False):
     signature: str | None = None
     citation: Any = None
     stop_reason: str | None = None
+    stop_sequence: Any = None
 
 
 class _WireEvent(Struct, gc=False):
@@ -135,7 +137,7 @@ class AnthropicMessages(Dialect):
         elif wire.type == "message_start" and isinstance(wire.message, _Message):
             yield from self._read_message(wire.message)
         elif wire.type == "message_delta":
-            yield from self._read_ending((wire.delta or _Change()).stop_reason, wire.usage)
+            yield from self._read_ending(wire.delta or _Change(), wire.usage)
         elif wire.type == "message_stop":
             yield from (*self.close(), End())
         elif wire.type == "message":
@@ -148,12 +150,14 @@ class AnthropicMessages(Dialect):
         for index, block in enumerate(message.content or ()):
             yield from self._open_block(index, block)
             yield from self._close_block(index)
-        yield from self._read_ending(message.stop_reason, message.usage)
+        yield from self._read_ending(message, message.usage)
 
-    def _read_ending(self, stop_reason: str | None, usage: _Usage | None) -> Iterator[Delta]:
+    def _read_ending(self, ending: _Message | _Change, usage: _Usage | None) -> Iterator[Delta]:
         yield Step(0)
-        if stop_reason is not None:
-            yield Snapshot("finish_reason", stop_reason, 0)
+        if ending.stop_reason is not None:
+            yield Snapshot("finish_reason", ending.stop_reason, 0)
+        if stop := name(ending.stop_sequence):
+            yield Snapshot("stop_string", stop, 0)
         if usage is None:
             return
         # Each count is a running total. A later event may omit one, or leave it at zero.
@@ -161,7 +165,7 @@ class AnthropicMessages(Dialect):
             if count is not None:
                 self._counts[kind] = count or self._counts.get(kind, 0)
         # `input_tokens` leaves out what the cache served or stored.
-        prompt = [count for name, count in self._counts.items() if name != "output_tokens"]
+        prompt = [count for kind, count in self._counts.items() if kind != "output_tokens"]
         yield Count(None, self._counts.get("output_tokens"), sum(prompt) if prompt else None)
 
     def _open_block(self, index: int, start: dict[str, Any]) -> Iterator[Delta]:

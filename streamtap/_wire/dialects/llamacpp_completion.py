@@ -10,7 +10,7 @@ from ..._core.json import decode
 from ..._core.record import TokenId
 from .base import Dialect, Index, IndexCheck, Size, identity
 from .choices.wire import Timings
-from .cues import Cues, number
+from .cues import Cues, name, number
 from .errors import server_error
 
 
@@ -21,6 +21,7 @@ class _WireEvent(Struct, gc=False):
     completion_probabilities: list[TokenLogprob] | None = None
     stop: bool | None = None
     stop_type: str | None = None
+    stopping_word: Any = None
     tokens_predicted: Size | None = None
     tokens_evaluated: Size | None = None
     model: Any = None
@@ -93,6 +94,8 @@ def _finish(wire: _WireEvent) -> list[Delta]:
     deltas = identity(model=wire.model)
     if wire.stop_type is not None:
         deltas.append(Snapshot("finish_reason", wire.stop_type, wire.index or 0))
+    if stop := name(wire.stopping_word):
+        deltas.append(Snapshot("stop_string", stop, wire.index or 0))
     if wire.timings is not None and wire.timings.draft_n > 0:
         # It has no logprob for a token from a speculative round, and writes 0.0.
         deltas.append(Snapshot("zero_means_unknown", True))

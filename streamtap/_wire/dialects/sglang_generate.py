@@ -22,7 +22,7 @@ from ..._core.text import TextBuffer
 from .base import Dialect, Index, IndexCheck, Size, identity
 from .cues import Cues, fields, name, number
 from .errors import server_error
-from .token_data import WireSpan, routed_experts, weight_spans
+from .token_data import FlatMask, MaskRows, WireSpan, routed_experts, weight_spans
 
 T = TypeVar("T")
 
@@ -35,11 +35,12 @@ class _Triple(Struct, array_like=True, frozen=True, gc=False):
 
 class _Finish(Struct):
     type: str
+    matched: Any = None  # the stop string, or the stop token's id
     message: Any = None
     status_code: int | None = None
 
 
-class _Meta(Struct):
+class _Meta(FlatMask):
     id: Any = None
     finish_reason: _Finish | None = None
     prompt_tokens: Size | None = None
@@ -48,6 +49,8 @@ class _Meta(Struct):
     output_top_logprobs: list[list[_Triple] | None] | None = None
     input_token_logprobs: list[_Triple] | None = None
     weight_versions: list[WireSpan] | None = None
+    weight_version: str | int | None = None
+    output_token_sampling_mask: MaskRows | None = None
     routed_experts: str | None = None
 
 
@@ -87,6 +90,7 @@ class _Sample:
         self.index = index
         self.ids: _Growing[int] = _Growing()
         self.scores: _Growing[_Triple] = _Growing()
+        self.mask_rows = 0
         self.total = 0
         self.text = TextBuffer()
         self.prompt: list[int] | None = None
@@ -115,8 +119,15 @@ class _Sample:
             self.index,
             token_ids=None if wire.output_ids is None else new_ids,
             logprobs=None if meta.output_token_logprobs is None else entries,
+            sampling_mask=self._new_mask_rows(meta.output_token_sampling_mask or [], total),
         )
         self.total = total
+
+    def _new_mask_rows(self, rows: MaskRows, total: int) -> MaskRows:
+        """Rows come as the logprobs do. They are large, so only their number is kept here."""
+        new = rows[-total:][self.mask_rows :] if len(rows) >= total else rows
+        self.mask_rows += len(new)
+        return new
 
     def _resends(self, ids: list[int], scores: list[_Triple], total: int, meta: _Meta) -> bool:
         """Aborting a queued request in delta mode appends the last id again, and all the rest."""
@@ -240,10 +251,16 @@ def _entries(scores: list[_Triple], top: list[list[_Triple] | None]) -> list[Tok
 def _ending(meta: _Meta, index: int) -> Iterator[Delta]:
     if meta.weight_versions is not None:
         yield Snapshot("weight_versions", weight_spans(meta.weight_versions), index)
+    if meta.weight_version is not None:
+        yield Snapshot("weight_version", str(meta.weight_version), index)
+    if (mask := meta.flat_mask()) is not None:
+        yield Snapshot("sampling_mask", mask, index)
     if meta.routed_experts is not None:
         yield Snapshot("routed_experts", routed_experts(meta.routed_experts), index)
     if (finish := meta.finish_reason) is not None:
         yield Snapshot("finish_reason", finish.type, index)
+        if stop := name(finish.matched):
+            yield Snapshot("stop_string", stop, index)
         if (finish.status_code or 0) >= 400:  # a failure is an abort with a status, and no more
             error = {"message": finish.message or "aborted", "code": finish.status_code}
             yield Snapshot("error", server_error(error))

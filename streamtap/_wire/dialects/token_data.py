@@ -1,4 +1,4 @@
-"""Token data that several engines encode alike: spans, prompt logprobs, routed experts."""
+"""Token data that several engines encode alike: spans, prompt logprobs, masks, experts."""
 
 import base64
 import re
@@ -10,7 +10,8 @@ from typing import Any
 from msgspec import Struct
 
 from ..._core.json import Unreadable, convert
-from ..._core.record import RoutedExperts, TokenId, WeightSpan
+from ..._core.packed import TokenIds
+from ..._core.record import RoutedExperts, SamplingMask, TokenId, WeightSpan
 from .base import Size
 
 _NPY_MAGIC = b"\x93NUMPY"
@@ -30,6 +31,31 @@ class PromptLogprob(Struct):
 
 
 PromptLogprobs = list[dict[str, PromptLogprob] | None]
+
+
+MaskRows = list[list[TokenId] | None]
+
+
+class FlatMask(Struct, kw_only=True):
+    """SGLang's sampling mask as two arrays, plain or in base64. It is never streamed."""
+
+    output_token_sampling_mask_flat: list[TokenId] | None = None
+    output_token_sampling_mask_flat_b64: str | None = None
+    output_token_sampling_mask_row_lengths: list[TokenId] | None = None
+    output_token_sampling_mask_row_lengths_b64: str | None = None
+
+    def flat_mask(self) -> SamplingMask | None:
+        ids = self.output_token_sampling_mask_flat
+        counts = self.output_token_sampling_mask_row_lengths
+        if self.output_token_sampling_mask_flat_b64 is not None:
+            ids = ids_from_base64(self.output_token_sampling_mask_flat_b64)
+        if self.output_token_sampling_mask_row_lengths_b64 is not None:
+            counts = ids_from_base64(self.output_token_sampling_mask_row_lengths_b64)
+        if ids is None or counts is None:
+            return None
+        if sum(counts) != len(ids):
+            raise Unreadable("the rows of its sampling mask do not add up to the mask's ids")
+        return SamplingMask(TokenIds(ids), TokenIds(counts))
 
 
 class _ExpertsObject(Struct):
@@ -69,10 +95,10 @@ def routed_experts(value: str | dict[str, Any]) -> RoutedExperts:
 
 
 def ids_from_base64(text: str) -> list[int]:
-    """TensorRT-LLM's packed prompt: little-endian int32."""
+    """Little-endian int32, as TensorRT-LLM packs a prompt and SGLang a sampling mask."""
     data = _from_base64(text)
     if len(data) % 4:
-        raise Unreadable("its base64 prompt ids are not a whole number of int32 values")
+        raise Unreadable("its base64 ids are not a whole number of int32 values")
     return convert(struct.unpack(f"<{len(data) // 4}i", data), list[TokenId])
 
 

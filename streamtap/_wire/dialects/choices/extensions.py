@@ -6,13 +6,15 @@ from typing import Any
 
 from msgspec import UNSET
 
-from ...._core.deltas import Count, Delta, Snapshot
+from ...._core.deltas import Count, Delta, Snapshot, Step
 from ...._core.json import Unreadable, convert
 from ...._core.limits import MAX_CHOICES
 from ...._core.record import ServerError
 from ..errors import server_error
 from ..token_data import ids_from_base64, prompt_logprobs, routed_experts, weight_spans
 from .wire import ChoiceMeta, Chunk, DynamoExtension, Envelope, SGLangExtension, WireChoice
+
+_WEIGHT_FIELDS = ("weight_versions", "weight_version")
 
 
 def choice_extensions(choice: WireChoice, index: int) -> Iterator[Delta]:
@@ -27,6 +29,8 @@ def choice_extensions(choice: WireChoice, index: int) -> Iterator[Delta]:
         yield Snapshot("weight_versions", weight_spans(choice.weight_versions), index)
     if choice.routed_experts is not None:
         yield Snapshot("routed_experts", routed_experts(choice.routed_experts), index)
+    if choice.sampling_mask is not None:
+        yield Step(index, sampling_mask=choice.sampling_mask)
     if choice.meta_info is not None:
         yield from _meta(choice.meta_info, index)
     if choice.error:
@@ -41,9 +45,9 @@ def chunk_extensions(chunk: Chunk[Any], envelope: Envelope) -> Iterator[Delta]:
         yield Snapshot("prompt_token_ids", prompt)
     if envelope.prompt_logprobs is not None:
         yield Snapshot("prompt_logprobs", prompt_logprobs(envelope.prompt_logprobs, prompt))
-    if isinstance(envelope.metadata, dict) and envelope.metadata.get("weight_versions") is not None:
+    if isinstance(envelope.metadata, dict) and chunk.choices:
         # SGLang's spans for a whole reply are those of its first choice.
-        spans = {"weight_versions": envelope.metadata["weight_versions"]}
+        spans = {name: envelope.metadata.get(name) for name in _WEIGHT_FIELDS}
         yield from _meta(convert(spans, ChoiceMeta), 0)
     if chunk.timings is not None and chunk.timings.draft_n > 0:
         # llama.cpp has no logprob for a token from a speculative round, and writes 0.0.
@@ -79,6 +83,12 @@ def engine_of(chunk: Chunk[Any], envelope: Envelope) -> str | None:
 def _meta(meta: ChoiceMeta, index: int) -> Iterator[Delta]:
     if meta.weight_versions is not None:
         yield Snapshot("weight_versions", weight_spans(meta.weight_versions), index)
+    if meta.weight_version is not None:
+        yield Snapshot("weight_version", str(meta.weight_version), index)
+    if meta.output_token_sampling_mask is not None:
+        yield Step(index, sampling_mask=meta.output_token_sampling_mask)
+    elif (mask := meta.flat_mask()) is not None:
+        yield Snapshot("sampling_mask", mask, index)
     if meta.completion_tokens is not None:
         yield Count(index, meta.completion_tokens)
 

@@ -6,13 +6,14 @@ from typing import Any, ClassVar, Generic
 
 from msgspec.json import Decoder
 
-from ...._core.deltas import JSON_EVENT, Delta, End, Event, ExtraStep, Snapshot, Step
+from ...._core.deltas import JSON_EVENT, Delta, End, Event, ExtraStep, Step
 from ...._core.json import decode, decode_refused, shallow
-from ...._core.record import Extra, ServerError
+from ...._core.record import Extra
 from ..base import Dialect, IndexCheck, identity
 from ..cues import objects
 from .counts import UsageReader
 from .cues import choices_cues
+from .endings import ending
 from .extensions import choice_extensions, chunk_extensions, engine_of
 from .wire import C, Chunk, Envelope
 
@@ -70,6 +71,7 @@ class ChoicesDialect(Dialect, Generic[C]):
                 and choice.finish_reason is None
                 and choice.error is None
                 and choice.meta_info is None
+                and choice.sampling_mask is None
                 and choice.prompt_token_ids is None
                 and choice.prompt_logprobs is None
                 and choice.weight_versions is None
@@ -100,14 +102,14 @@ class ChoicesDialect(Dialect, Generic[C]):
         if chunk.nvext is not None and (ids := chunk.nvext.completion_token_ids) is not None:
             deltas.append(Step(0, token_ids=ids))
         for choice in chunk.choices or ():
-            deltas += self._read_choice(choice)
+            deltas += self._read_choice(choice, chunk, envelope)
         deltas += chunk_extensions(chunk, envelope)
         deltas += self._citations(envelope)
         usage = chunk.usage or (envelope.x_groq.usage if envelope.x_groq else None)
         deltas += self._usage.read(chunk, usage, self._seen)
         return deltas
 
-    def _read_choice(self, choice: C) -> Iterator[Delta]:
+    def _read_choice(self, choice: C, chunk: Chunk[C], envelope: Envelope) -> Iterator[Delta]:
         index = choice.index or 0
         self._seen.add(index)
         self._usage.just_finished = None
@@ -117,12 +119,8 @@ class ChoicesDialect(Dialect, Generic[C]):
         yield from content
         if choice.finish_reason:
             self._usage.note_finish(index)
-            yield Snapshot("finish_reason", choice.finish_reason, index)
+            yield from ending(choice, index, chunk, envelope)
         yield from choice_extensions(choice, index)
-        if choice.finish_reason == "error":
-            yield Snapshot(
-                "error", ServerError("The server ended a choice with the reason 'error'")
-            )
 
     def _citations(self, envelope: Envelope) -> list[Delta]:
         """Perplexity repeats the whole list on every chunk."""

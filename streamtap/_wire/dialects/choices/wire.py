@@ -7,7 +7,7 @@ from msgspec import UNSET, Struct
 from ...._core.deltas import TokenLogprob
 from ...._core.record import TokenId
 from ..base import Index, Size
-from ..token_data import PromptLogprobs, WireSpan
+from ..token_data import FlatMask, MaskRows, PromptLogprobs, WireSpan
 
 
 class WireLogprobs(Struct, gc=False):
@@ -21,11 +21,13 @@ class WireLogprobs(Struct, gc=False):
     token_ids: list[TokenId | None] | None = None  # Together
 
 
-class ChoiceMeta(Struct):
+class ChoiceMeta(FlatMask):
     """SGLang's `metadata`, and its per-choice `meta_info`."""
 
     weight_versions: list[WireSpan] | None = None
+    weight_version: str | int | None = None
     completion_tokens: Size | None = None
+    output_token_sampling_mask: MaskRows | None = None
 
 
 class WireChoice(Struct, gc=False):
@@ -37,6 +39,10 @@ class WireChoice(Struct, gc=False):
     prompt_logprobs: PromptLogprobs | None = None
     weight_versions: list[WireSpan] | None = None
     routed_experts: str | dict[str, Any] | None = None
+    sampling_mask: MaskRows | None = None
+    stop_reason: Any = None  # vLLM and TensorRT-LLM: the stop string, or the stop token's id
+    matched_stop: Any = None  # SGLang: the same
+    disaggregated_params: Any = None  # TensorRT-LLM
     meta_info: ChoiceMeta | None = None
     error: Any = None  # OpenRouter
 
@@ -81,6 +87,8 @@ class DynamoExtension(Struct):
     prompt_logprobs: PromptLogprobs | None = None
     routed_experts: str | dict[str, Any] | None = None
     engine_data: DynamoEngineData | None = None
+    stop_reason: Any = None
+    detailed_finish_reason: Any = None
 
 
 class GroqExtension(Struct):
@@ -123,4 +131,5 @@ class Envelope(Struct):
     prompt_progress: Any = None
     metadata: Any = None
     citations: Any = None
+    kv_transfer_params: Any = None  # vLLM
     x_groq: GroqExtension | None = None
