@@ -1,5 +1,6 @@
 """Token ids and logprobs as little-endian bytes, in the narrowest form that loses nothing."""
 
+import struct
 import sys
 import zlib
 from array import array
@@ -38,13 +39,13 @@ def _from_i32(data: bytes) -> TokenIds:
 
 def _from_u24(data: bytes) -> TokenIds:
     wide = bytearray(len(data) // 3 * 4)
-    for byte in range(3):
-        wide[byte::4] = data[byte::3]
+    wide[0::4], wide[1::4], wide[2::4] = data[0::3], data[1::3], data[2::3]
     return _from_i32(bytes(wide))
 
 
 def _from_f32(data: bytes) -> Logprobs:
-    return Logprobs(array("f", little_endian(data, "f")).tolist())
+    count = len(data) // 4
+    return Logprobs.frombytes(struct.pack(f"{count}d", *struct.unpack(f"<{count}f", data)))
 
 
 def _from_f64z(data: bytes) -> Logprobs:

@@ -16,22 +16,33 @@ class Packed(Sequence[N]):
     _typecode: ClassVar[str]
 
     def __init__(self, items: Iterable[N] = ()) -> None:
-        source = items._items if isinstance(items, Packed) else items
-        self._items: array[N] = array(self._typecode, source)
+        source = items._array() if isinstance(items, Packed) else items
+        self._items: array[N] | memoryview[N] = array(self._typecode, source)
 
     @classmethod
     def frombytes(cls, data: bytes) -> Self:
         """The inverse of `tobytes`."""
-        packed = cls()
-        packed._items.frombytes(data)
+        return cls._holding(array(cls._typecode, bytes(data)))
+
+    @classmethod
+    def _holding(cls, items: array[N] | memoryview[N]) -> Self:
+        """Made with no copy, so nothing may change `items` afterwards."""
+        packed = cls.__new__(cls)
+        packed._items = items
         return packed
+
+    def _array(self) -> array[N]:
+        """The items as an array, also where they are a view of a buffer that others share."""
+        items = self._items
+        return items if isinstance(items, array) else array(self._typecode, items.tobytes())
 
     def tobytes(self) -> bytes:
         """The items in this machine's byte order."""
         return self._items.tobytes()
 
     def tolist(self) -> list[N]:
-        return self._items.tolist()
+        """The items as a list."""
+        return self._items.tolist()  # type: ignore[return-value]
 
     def __len__(self) -> int:
         return len(self._items)
@@ -44,16 +55,20 @@ class Packed(Sequence[N]):
     @overload
     def __getitem__(self, at: slice) -> Self: ...
     def __getitem__(self, at: int | slice) -> N | Self:
-        return type(self)(self._items[at]) if isinstance(at, slice) else self._items[at]
+        if not isinstance(at, slice):
+            return self._items[at]
+        part = self._items[at]
+        # A view is copied, or a few items would keep the whole of a shared buffer alive.
+        return self._holding(part) if isinstance(part, array) else self.frombytes(part.tobytes())
 
     def __add__(self, other: Iterable[N]) -> Self:
-        return type(self)(self._items + type(self)(other)._items)
+        return self._holding(self._array() + type(self)(other)._array())
 
     def __radd__(self, other: Iterable[N]) -> list[N]:
-        return list(other) + self._items.tolist()
+        return list(other) + self.tolist()
 
     def __mul__(self, times: int) -> Self:
-        return type(self)(self._items * times)
+        return self._holding(self._array() * times)
 
     def __eq__(self, other: object) -> bool:
         if type(other) is type(self):
@@ -69,18 +84,22 @@ class Packed(Sequence[N]):
         return hash(tuple(item for item in self._items if item == item))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._items,)
+        return type(self), (self._array(),)
 
     def __repr__(self) -> str:
         return repr(self._items.tolist())
 
 
 class TokenIds(Packed[int]):
+    """Token ids: a read-only sequence of integers, at 4 bytes each."""
+
     __slots__ = ()
     _typecode = "i"
 
 
 class Logprobs(Packed[float]):
+    """Logprobs: a read-only sequence of floats, at 8 bytes each. NaN stands for no value."""
+
     __slots__ = ()
     _typecode = "d"
 

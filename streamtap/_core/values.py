@@ -8,8 +8,10 @@ ledgers give its default, and old readers ignore it.
 """
 
 import math
+import struct
 import zlib
 from base64 import b64decode, b64encode
+from binascii import a2b_base64
 from functools import cache
 from typing import Any, TypeVar
 
@@ -20,8 +22,15 @@ from .packed import Logprobs, Packed, TokenIds
 
 T = TypeVar("T")
 
-MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError, zlib.error)
-"""What `from_json` can raise."""
+MALFORMED = (
+    *(ValueError, TypeError, LookupError, OverflowError, RecursionError),
+    *(zlib.error, struct.error),
+)
+"""What `from_json` and `decode_json` can raise."""
+
+
+class Blob(bytes):
+    """A field of bytes. Declared so, it does not send `decode_json` the slow way."""
 
 
 def to_json(value: Any, typed: bool = True) -> Any:
@@ -54,6 +63,31 @@ def to_json(value: Any, typed: bool = True) -> Any:
 def from_json(tree: Any, shape: type[T]) -> T:
     """The inverse of `to_json`. Raises one of `MALFORMED` if `tree` does not fit."""
     return msgspec.convert(_untag(tree), shape, builtin_types=(bytes,), dec_hook=_as_packed)
+
+
+def decode_json(text: bytes, shape: type[T]) -> T:
+    """`from_json(loads(text), shape)`, several times as fast for an ordinary record.
+
+    msgspec fills the structs straight from the text, and hands over only the fields of ids,
+    logprobs and blobs. A tag anywhere else either fails its field's type, or lies in a field of
+    any type, such as `sampling`, where it would pass for a dict. So the tags are counted.
+    """
+    untagged = 0
+
+    def untag(shape: type, value: Any) -> Any:
+        nonlocal untagged
+        ((tag, content),) = dict.items(value)
+        untagged += 1
+        data = a2b_base64(content)
+        return Blob(data) if tag == "$bytes" else UNPACK[tag](data)
+
+    try:
+        value = msgspec.json.decode(text, type=shape, dec_hook=untag)
+        if untagged == text.count(b'{"$'):
+            return value
+    except MALFORMED:
+        pass
+    return from_json(msgspec.json.decode(text), shape)
 
 
 def text_to_bytes(text: str) -> bytes:
@@ -125,6 +159,6 @@ def _from_tagged(tag: str, content: Any) -> Any:
 
 
 def _as_packed(shape: type, value: Any) -> Any:
-    if not issubclass(shape, Packed):
+    if not issubclass(shape, Packed | Blob):
         raise NotImplementedError(shape)
     return value if type(value) is shape else shape(value)

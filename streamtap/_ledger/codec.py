@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from .._core.packed import TokenIds
 from .._core.record import Alternative, Choice, Record
-from .._core.values import MALFORMED, from_json, to_json
+from .._core.values import MALFORMED, Blob, decode_json, from_json, to_json
 from .bases import Bases
-from .entries import Entry, Head, make_entry
+from .entries import _BODY, Entry, Head, make_entry
 from .errors import PROMPT_LOST, Damaged
 from .prompts import Piece, PromptReader, StoredPrompt
 
@@ -32,7 +32,7 @@ class _Body(msgspec.Struct):
     """Each distinct prompt once."""
     prompt_of: tuple[int | None, ...]
     """A position in `prompts` for the record, and then for each choice."""
-    display: bytes | None = None
+    display: Blob | None = None
     """A `_Display` for each choice, as compressed JSON. It would otherwise be most of a ledger."""
 
 
@@ -43,6 +43,7 @@ class _Display(msgspec.Struct):
 
 _DISPLAYS = msgspec.json.Decoder(list[_Display])
 _NO_IDS = TokenIds()
+_NO_DISPLAY = _Display()
 
 
 def encode_mark(mark: Record) -> Entry:
@@ -88,32 +89,44 @@ def encode_record(record: Record, bases: Bases) -> Entry:
     return make_entry(Head("record", record.id, rollout, record.response_id, key), tree)
 
 
-def decode_record(entry: Entry, reader: PromptReader) -> Record:
-    with _decoding():
-        body = from_json(entry.body(), _Body)
+def decode_record(entry: Entry, reader: PromptReader, *, display: bool = True) -> Record:
+    """Without `display`, `tokens` and `top_logprobs` stay `None`. They cost the most to decode."""
+    try:  # as `_decoding`, which would add a tenth to the time
+        body = _decode_body(entry)
         rebuilt = [reader.rebuild(prompt) for prompt in body.prompts]
-        shared, *prompts = (None if at is None else rebuilt[at] for at in body.prompt_of)
+        shared, *prompts = [None if at is None else rebuilt[at] for at in body.prompt_of]
         record = body.record
-        displays = _unpack_displays(body.display, len(record.choices))
-        choices = tuple(
-            replace(choice, prompt_token_ids=prompt, **msgspec.structs.asdict(display))
-            for choice, prompt, display in zip(record.choices, prompts, displays, strict=True)
-        )
+        displays = _unpack_displays(body.display if display else None, len(record.choices))
+        choices = [
+            replace(choice, prompt_token_ids=ids, tokens=it.tokens, top_logprobs=it.top_logprobs)
+            for choice, ids, it in zip(record.choices, prompts, displays, strict=True)
+        ]
+        if entry.head.key is not None:
+            reader.remember(entry.head.key, _pieces(body))
+    except MALFORMED as error:
+        raise Damaged(f"{error!s:.200}") from error
     findings = record.findings
     if any(prompt is None for prompt in rebuilt):
         findings += (PROMPT_LOST.finding("The entries that held this call's prompt are lost"),)
-    return replace(record, prompt_token_ids=shared, choices=choices, findings=findings)
+    return replace(record, prompt_token_ids=shared, choices=tuple(choices), findings=findings)
 
 
 def decode_pieces(entry: Entry) -> list[Piece]:
     """What a record's entry holds for later prompts to borrow."""
     with _decoding():
-        body = from_json(entry.body(), _Body)
-        pieces = []
-        for used, ids in _sequences(body.record, body.prompt_of):
-            prompt = StoredPrompt(_NO_IDS) if used is None else body.prompts[used]
-            pieces.append(Piece(prompt.borrowed, prompt.ids.tobytes() + ids.tobytes()))
-        return pieces
+        return _pieces(_decode_body(entry))
+
+
+def _decode_body(entry: Entry) -> _Body:
+    return decode_json(entry.line[entry.line.index(_BODY) + len(_BODY) : -1], _Body)
+
+
+def _pieces(body: _Body) -> list[Piece]:
+    pieces = []
+    for used, ids in _sequences(body.record, body.prompt_of):
+        prompt = StoredPrompt(_NO_IDS) if used is None else body.prompts[used]
+        pieces.append(Piece(prompt.borrowed, prompt.ids.tobytes() + ids.tobytes()))
+    return pieces
 
 
 def _distinct_prompts(record: Record) -> tuple[list[TokenIds], tuple[int | None, ...]]:
@@ -131,16 +144,21 @@ def _sequences(
     """Each choice's prompt number and sampled ids. A record with no choices counts as one."""
     shared, *own = prompt_of
     return [
-        (shared if used is None else used, TokenIds(choice.token_ids or ()))
+        (shared if used is None else used, _packed(choice.token_ids))
         for choice, used in zip(record.choices, own, strict=True)
     ] or [(shared, _NO_IDS)]
 
 
-def _pack_displays(choices: tuple[Choice, ...]) -> bytes | None:
+def _packed(ids: TokenIds | None) -> TokenIds:
+    """A record that was made by hand may hold a list."""
+    return ids if type(ids) is TokenIds else TokenIds(ids or ())
+
+
+def _pack_displays(choices: tuple[Choice, ...]) -> Blob | None:
     if all(choice.tokens is None and choice.top_logprobs is None for choice in choices):
         return None
     displays = [_Display(choice.tokens, choice.top_logprobs) for choice in choices]
-    return zlib.compress(_plain_json(displays) or msgspec.json.encode(to_json(displays)), 1)
+    return Blob(zlib.compress(_plain_json(displays) or msgspec.json.encode(to_json(displays)), 1))
 
 
 def _plain_json(displays: list[_Display]) -> bytes | None:
@@ -154,7 +172,7 @@ def _plain_json(displays: list[_Display]) -> bytes | None:
 
 def _unpack_displays(packed: bytes | None, count: int) -> list[_Display]:
     if packed is None:
-        return [_Display()] * count
+        return [_NO_DISPLAY] * count
     data = zlib.decompress(packed)
     if b'{"$' in data:
         return from_json(msgspec.json.decode(data), list[_Display])

@@ -11,7 +11,7 @@ A stored prompt instead borrows its first `shared` ids from earlier calls. Invar
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -19,10 +19,12 @@ from msgspec import Struct
 
 from .._core.numbers import little_endian
 from .._core.packed import TokenIds
+from .._core.sharing import SharedPrompts
 
 ID_BYTES = 4
 _CACHE_BYTES = 16 << 20
 _CACHE_OVERHEAD = 600
+_WORTH_A_GUESS = 1024 * ID_BYTES
 
 Base = tuple[str, int]
 """An entry's key and a position among its choices: that choice's prompt, then its sampled ids."""
@@ -58,12 +60,42 @@ class PromptReader:
         self._load = load
         self._cache: OrderedDict[str, Sequence[Piece]] = OrderedDict()
         self._cached_bytes = 0
+        self._shared = SharedPrompts()
+        self._last = b""
 
     def rebuild(self, prompt: StoredPrompt) -> TokenIds | None:
+        """The whole prompt, or `None` if what it borrows is lost."""
         if prompt.borrowed is None:
             return prompt.ids
-        parts = [prompt.ids.tobytes()]
-        needed, bases = prompt.borrowed.shared, prompt.borrowed.bases
+        for head in self._heads(prompt.borrowed):
+            if digest(ids := head + prompt.ids.tobytes()) == prompt.borrowed.sha256:
+                self._last = ids
+                return self._shared.share(ids)
+        return None
+
+    def remember(self, key: str, pieces: Sequence[Piece]) -> None:
+        """Keep the pieces of an entry that has just been decoded, to save loading it again."""
+        self._cached_bytes += _cost(pieces)
+        if (before := self._cache.pop(key, None)) is not None:
+            self._cached_bytes -= _cost(before)
+        self._cache[key] = pieces
+        while self._cached_bytes > _CACHE_BYTES:
+            self._cached_bytes -= _cost(self._cache.popitem(last=False)[1])
+
+    def _heads(self, borrowed: Borrowed) -> Iterator[bytes]:
+        """What the borrowed ids may be, cheapest first. The digest decides.
+
+        Gathering them takes a step for each earlier turn. But a rollout is mostly read in order,
+        and then the prompt before this one already starts with them.
+        """
+        if (size := borrowed.shared * ID_BYTES) <= len(self._last) and size >= _WORTH_A_GUESS:
+            yield self._last[:size]
+        if (head := self._gather(borrowed)) is not None:
+            yield head
+
+    def _gather(self, borrowed: Borrowed) -> bytes | None:
+        parts = []
+        needed, bases = borrowed.shared, borrowed.bases
         visited: set[Base] = set()
         while needed > 0:
             piece = self._first_sound(bases, visited)
@@ -75,8 +107,7 @@ class PromptReader:
             if needed > start:
                 parts.append(piece.own[: (needed - start) * ID_BYTES])
                 needed = start
-        ids = b"".join(reversed(parts))
-        return TokenIds.frombytes(ids) if digest(ids) == prompt.borrowed.sha256 else None
+        return b"".join(reversed(parts))
 
     def _first_sound(self, bases: Sequence[Base], visited: set[Base]) -> Piece | None:
         for base in bases:
@@ -90,10 +121,7 @@ class PromptReader:
         if key in self._cache:
             self._cache.move_to_end(key)
             return self._cache[key]
-        pieces = self._cache[key] = self._load(key)
-        self._cached_bytes += _cost(pieces)
-        while self._cached_bytes > _CACHE_BYTES:
-            self._cached_bytes -= _cost(self._cache.popitem(last=False)[1])
+        self.remember(key, pieces := self._load(key))
         return pieces
 
 
