@@ -179,8 +179,12 @@ class Recording:
                 self.ledger._untrack(self)
 
     def _seal(self) -> None:
-        """End an abandoned call. A forked child leaves those it inherited to its parent."""
-        if self._open and self._pid == os.getpid():
+        """End an abandoned call. A forked child leaves those it inherited to its parent.
+
+        It does not ask whether the call is open. Another thread may be halfway through `end`, and
+        taking the lock makes `Ledger.close` wait until that record is queued.
+        """
+        if self._pid == os.getpid():
             self.end()
 
     def __del__(self) -> None:
