@@ -85,6 +85,10 @@ ECHO_UNRESOLVED = FindingKind("echo_unresolved", "Turn `echo` off, or ask for pr
 PROMPT_COUNT_MISMATCH = FindingKind(
     "prompt_count_mismatch", "Check the prompt ids before you train on them."
 )
+PROMPT_INVENTED = FindingKind(
+    "prompt_invented", "They were not kept, and this call makes no sample. Send text or ids."
+)
+MASK_INVALID = FindingKind("mask_invalid", "The mask was not kept. " + _CHECK_PATH)
 SPANS_INVALID = FindingKind("spans_invalid", "Treat the weight versions as unknown.")
 VALUES_DISAGREE = FindingKind("values_disagree", "Neither was kept. " + _CHECK_PATH)
 CONTENT_DISAGREES = FindingKind(

@@ -149,7 +149,10 @@ class Record(Struct, frozen=True, kw_only=True):
     source: str | None = None
     """For a replayed record, the file and line at which its response begins."""
     sampling: dict[str, Any] = {}
-    """The request's sampling settings, such as `temperature`, under the request's own names."""
+    """The request's sampling settings, such as `temperature`, under the request's own names.
+
+    A constraint, such as `logit_bias` or a grammar, has the value `True`.
+    """
     conversation: Conversation | None = None
     """Digests of the request and the reply, which link calls. Its fields are not public."""
     started_at: float = 0.0

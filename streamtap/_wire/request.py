@@ -7,18 +7,13 @@ from .._core.deltas import Fault
 from .._core.errors import UsageError
 from .._core.findings import REQUEST_UNREADABLE
 from .._core.json import Unreadable, loads
+from .._core.limits import MAX_TOKEN_ID
+from .._core.packed import TokenIds
+from .sampling import read_settings
 
-# Where the dialects nest their sampling settings.
-_SECTIONS = ("sampling_params", "options", "generationConfig", "generation_config")
-_SETTINGS = frozenset(
-    {
-        *("temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "n"),
-        *("presence_penalty", "frequency_penalty", "repetition_penalty", "repeat_penalty"),
-        *("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"),
-        *("min_tokens", "n_predict", "num_predict", "ignore_eos"),
-        *("topP", "topK", "candidateCount", "maxOutputTokens"),
-    }
-)
+_ID_FIELDS = ("prompt", "token_ids", "input_ids")
+_EMBEDDING_FIELDS = ("prompt_embeds", "input_embeds")
+_PROMPT_FIELDS = (*_ID_FIELDS, *_EMBEDDING_FIELDS, "text", "messages", "input", "contents")
 
 
 class Request:
@@ -28,12 +23,33 @@ class Request:
         self.faults: list[Fault] = []
         self.body = None if body is None else self._parse(body)
         fields = self.body or {}
-        self.sampling = _sampling(fields)
+        self.sampling = read_settings(fields)
+        self._by_prompt = _settings_by_prompt(fields)
         self.model = model if isinstance(model := fields.get("model"), str) else None
         self.echo = bool(fields.get("echo"))
         self.prompts = _number_of_prompts(fields)
-        samples = self.sampling.get("n", self.sampling.get("candidateCount"))
+        self.has_embeddings = any(fields.get(name) for name in _EMBEDDING_FIELDS)
+        first = self.sampling | self._by_prompt[0] if self._by_prompt else self.sampling
+        samples = first.get("n") or first.get("candidateCount") or first.get("n_cmpl")
         self.samples = samples if isinstance(samples, int) and samples > 1 else 1
+
+    def own_settings(self, choice_index: int) -> dict[str, Any] | None:
+        """The settings of this choice's prompt, if the request gave some for each."""
+        prompt = choice_index // self.samples
+        return self._by_prompt[prompt] if prompt < len(self._by_prompt) else None
+
+    def sent_ids(self) -> list[TokenIds | None]:
+        """Each prompt's ids, where it was sent as ids and in no other form.
+
+        Beside messages or text, nothing shows which of the two the server used.
+        """
+        fields = self.body or {}
+        given = [name for name in _PROMPT_FIELDS if fields.get(name) not in (None, "", [])]
+        if len(given) != 1 or given[0] not in _ID_FIELDS:
+            return []
+        sent = fields[given[0]]
+        is_batch = isinstance(sent, list) and not any(isinstance(p, int) for p in sent)
+        return list(map(_as_ids, sent if is_batch else [sent]))
 
     def _parse(self, body: object) -> Mapping[str, Any] | None:
         if isinstance(body, Mapping):
@@ -51,16 +67,18 @@ class Request:
         return parsed
 
 
-def _sampling(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Numbers and switches only: a string could be content, which is never stored unasked."""
-    sections = [fields, *(fields.get(name) for name in _SECTIONS)]
-    return {
-        name: value
-        for section in sections
-        if isinstance(section, Mapping)
-        for name, value in section.items()
-        if name in _SETTINGS and type(value) in (int, float, bool)
-    }
+def _settings_by_prompt(fields: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """SGLang takes a list of settings, one for each prompt of a batch."""
+    each = fields.get("sampling_params")
+    if not isinstance(each, list):
+        return []
+    return [read_settings(own) if isinstance(own, Mapping) else {} for own in each]
+
+
+def _as_ids(prompt: object) -> TokenIds | None:
+    if not isinstance(prompt, list | tuple | TokenIds) or set(map(type, prompt)) != {int}:
+        return None
+    return TokenIds(prompt) if min(prompt) >= 0 and max(prompt) <= MAX_TOKEN_ID else None
 
 
 def _number_of_prompts(fields: Mapping[str, Any]) -> int:

@@ -1,17 +1,19 @@
-"""Checks what goes with the ids: that logprobs pair with them, and that weight spans tile them."""
+"""Checks what goes with the ids: that logprobs, weight spans and sampling masks fit them."""
 
 from collections.abc import Iterator, Sequence
 from math import inf, isfinite
 
 from ..._core.deltas import Fault
-from ..._core.findings import LOGPROB_INVALID, LOGPROBS_MISALIGNED, SPANS_INVALID
+from ..._core.findings import LOGPROB_INVALID, LOGPROBS_MISALIGNED, MASK_INVALID, SPANS_INVALID
 from ..._core.packed import TokenIds
-from ..._core.record import Verdict, WeightSpan
+from ..._core.record import SamplingMask, Verdict, WeightSpan
 from .._reply import NO_ID, ReplyChoice
 from .sources import Scores
 
 # For "no value", vLLM and TensorRT-LLM write -9999 and llama.cpp the lowest float32.
 _SENTINEL = -9999.0
+# Rounding can put a certain token's logprob a little above 0. More than this is a logit.
+_HIGHEST = 1e-3
 
 
 def check_logprobs(
@@ -27,22 +29,34 @@ def check_logprobs(
         yield LOGPROBS_MISALIGNED.fault(reason, choice.index)
     if unreal := _unreal(scores, zero_means_unknown=zero_means_unknown):
         first = unreal[0]
+        kind = (
+            "above 0, as logits are" if _HIGHEST < scores.logprobs[first] < inf else "placeholders"
+        )
         what = (
-            f"{len(unreal)} of {len(scores.logprobs)} logprobs are placeholders, "
+            f"{len(unreal)} of {len(scores.logprobs)} logprobs are {kind}, "
             f"the first being {scores.logprobs[first]} at token {first}"
         )
         yield LOGPROB_INVALID.fault(what, choice.index, first, unreal[-1] + 1)
+    elif _has_logits_among_alternatives(scores):
+        what = "An alternative's logprob is above 0, so all of these values are logits"
+        yield LOGPROB_INVALID.fault(what, choice.index, 0, len(scores.logprobs))
+
+
+def _has_logits_among_alternatives(scores: Scores) -> bool:
+    """A sampled token's logit can be negative. The best comes first, or after the sampled one."""
+    return any(_HIGHEST < other.logprob < inf for top in scores.top if top for other in top[:2])
 
 
 def is_real(logprob: float) -> bool:
-    """False for NaN, an infinity or a sentinel."""
-    return _SENTINEL < logprob < inf
+    """False for NaN, an infinity, a sentinel or a logit."""
+    return _SENTINEL < logprob <= _HIGHEST
 
 
 def _unreal(scores: Scores, *, zero_means_unknown: bool) -> list[int]:
     values = scores.logprobs
     # A sum is finite only if every item is, which spares a good list the slower loop.
-    if isfinite(sum(values)) and min(values, default=0) > _SENTINEL and not zero_means_unknown:
+    in_range = is_real(min(values, default=0)) and is_real(max(values, default=0))
+    if in_range and isfinite(sum(values)) and not zero_means_unknown:
         return []
     return [
         at
@@ -81,3 +95,18 @@ def check_spans(spans: Sequence[WeightSpan], size: int, index: int) -> Iterator[
     if covered != size:
         what = f"The weight spans cover {covered} tokens, but there are {size}"
         yield SPANS_INVALID.fault(what, index, min(covered, size), max(covered, size))
+
+
+def check_mask(mask: SamplingMask, ids: TokenIds, index: int) -> Iterator[Fault]:
+    """Each token was drawn from its row, so a row that lacks it belongs to another token."""
+    if len(mask.counts) != len(ids) or sum(mask.counts) != len(mask.ids):
+        what = f"The sampling mask has {len(mask.counts)} rows for {len(ids)} ids"
+        yield MASK_INVALID.fault(what, index)
+        return
+    candidates, start = mask.ids.tolist(), 0
+    for at, (id, count) in enumerate(zip(ids, mask.counts, strict=True)):
+        if id not in candidates[start : start + count]:
+            what = f"Token {at} has id {id}, which its row of the sampling mask lacks"
+            yield MASK_INVALID.fault(what, index, at, at + 1)
+            return
+        start += count

@@ -10,7 +10,7 @@ from ..._core.packed import Logprobs, TokenIds
 from ..._core.record import Choice, Verdict
 from .._fault_log import FaultLog
 from .._reply import Reply, ReplyChoice
-from .alignment import check_logprobs, check_spans
+from .alignment import check_logprobs, check_mask, check_spans
 from .counts import check_counts
 from .prompts import Prompts
 from .sources import Scores, choose_ids, scores_of
@@ -87,6 +87,9 @@ class ChoiceJudge:
         spans = choice._snapshots.get("weight_versions")
         if spans is not None and ids is not None:
             self._report(check_spans(spans, len(ids), choice.index))
+        mask = choice._snapshots.get("sampling_mask")
+        if mask is not None and (ids is None or self._report(check_mask(mask, ids, choice.index))):
+            mask = None
         return Choice(
             index=choice.index,
             text=choice.text,
@@ -104,6 +107,7 @@ class ChoiceJudge:
             prompt_token_ids=self._prompts.ids(choice),
             prompt_logprobs=gathered.prompt_logprobs,
             routed_experts=choice._snapshots.get("routed_experts"),
-            sampling_mask=choice._snapshots.get("sampling_mask"),
+            sampling_mask=mask,
             stop_string=choice._snapshots.get("stop_string"),
+            sampling=self._prompts.own_settings(choice),
         )

@@ -1,9 +1,10 @@
 """The prompt side of a reply: its ids, its count, and its logprobs where they were echoed."""
 
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 from ..._core.deltas import Fault
-from ..._core.findings import ECHO_UNRESOLVED, PROMPT_COUNT_MISMATCH
+from ..._core.findings import ECHO_UNRESOLVED, PROMPT_COUNT_MISMATCH, PROMPT_INVENTED
 from ..._core.packed import Logprobs, TokenIds
 from ..._wire.request import Request
 from .._reply import Reply, ReplyChoice
@@ -16,6 +17,28 @@ class Prompts:
         self._request = request
         self._for_all = _packed(reply._snapshots.get("prompt_token_ids"))
         self._ids = {choice.index: self._ids_of(choice) for choice in reply.choices}
+        if reply.choices and all(ids is None for ids in self._ids.values()):
+            self._ids |= self._sent_and_counted()
+
+    def _sent_and_counted(self) -> dict[int, TokenIds | None]:
+        """The ids of the request, where the server's count shows that it added and cut nothing."""
+        sent, samples = self._request.sent_ids(), self._request.samples
+        if self._reply.choices[-1].index >= len(sent) * samples:
+            return {}  # then an index does not say which prompt a choice answers
+        total = self._reply._total and self._reply._total.prompt_tokens
+        total_agrees = None not in sent and total == sum(len(ids or ()) for ids in sent)
+        taken = {}
+        for choice in self._reply.choices:
+            ids, count = sent[choice.index // samples], _own_count(choice)
+            if total_agrees if count is None else count == len(ids or ()):
+                taken[choice.index] = ids
+        return taken
+
+    def _are_invented(self, ids: TokenIds | None) -> bool:
+        """Embeddings have no ids, so servers make some up. vLLM's are zeros."""
+        if ids is None or self._request.body is not None:
+            return ids is not None and self._request.has_embeddings
+        return len(ids) > 1 and not any(ids)
 
     def _ids_of(self, choice: ReplyChoice) -> TokenIds | None:
         if "prompt_token_ids" not in choice._snapshots:
@@ -24,11 +47,16 @@ class Prompts:
         return self._for_all if own == self._for_all else own  # equal prompts share their memory
 
     def ids(self, choice: ReplyChoice) -> TokenIds | None:
-        return self._ids[choice.index]
+        ids = self._ids[choice.index]
+        return None if self._are_invented(ids) else ids
+
+    def own_settings(self, choice: ReplyChoice) -> dict[str, Any] | None:
+        return self._request.own_settings(choice.index)
 
     def shared_ids(self) -> TokenIds | None:
         first, *others = self._ids.values() or [self._for_all]
-        return first if all(other is first or other == first for other in others) else None
+        shared = all(other is first or other == first for other in others)
+        return first if shared and not self._are_invented(first) else None
 
     def count(self) -> int | None:
         """The server's count of prompt tokens, with each distinct prompt once."""
@@ -45,11 +73,14 @@ class Prompts:
         """What tells this choice's prompt from the others."""
         if self._request.prompts > 1:
             return choice.index // self._request.samples
-        ids = self.ids(choice)
+        ids = self._ids[choice.index]
         return count if ids is None else ids.tobytes()
 
     def check(self) -> Iterator[Fault]:
         choices = self._reply.choices
+        for index, ids in self._ids.items():
+            if self._are_invented(ids):
+                yield PROMPT_INVENTED.fault("The prompt ids only stand for embeddings", index)
         counted = [(c, n) for c in choices if (n := _own_count(c)) is not None]
         for choice, count in counted:
             if (ids := self.ids(choice)) is not None and len(ids) != count:
@@ -88,7 +119,7 @@ class Prompts:
         return count is None or len(scores.logprobs) != count.completion_tokens
 
     def _length(self, choice: ReplyChoice) -> int | None:
-        if (ids := self.ids(choice)) is not None:
+        if (ids := self._ids[choice.index]) is not None:
             return len(ids)
         if (count := _own_count(choice)) is not None:
             return count
