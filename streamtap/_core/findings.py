@@ -51,6 +51,9 @@ DIALECT_UNKNOWN = FindingKind(
 )
 CHOICE_MISSING = FindingKind("choice_missing", "Check that the server honours `n`.")
 CAPTURE_FAULT = FindingKind("capture_fault", "This is a bug in streamtap: report it.", "partial")
+STAGE_FAILED = FindingKind(
+    "stage_failed", "Mend your stage or dialect; the log has the traceback.", "partial"
+)
 RECORD_MISSING = FindingKind(
     "record_missing",
     "It is still running, or its process or disk failed. Leave its rollout out of training.",

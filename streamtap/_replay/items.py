@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from .._core.deltas import NOISE_EVENT, Event
 from .._wire.dialects import recognise
-from .._wire.dialects.base import Dialect
+from .._wire.dialects.base import BuiltinDialect
 from .._wire.dialects.choices.cues import choices_cues
 from .._wire.dialects.cues import Cues, name, number
 from .._wire.dialects.errors import error_in
@@ -42,7 +42,7 @@ class PayloadItems:
 
     def __init__(self) -> None:
         self._framed = False
-        self._dialects: dict[str, type[Dialect]] = {}
+        self._dialects: dict[str, type[BuiltinDialect]] = {}
         """By response id. Checking that one still fits is much quicker than detecting it."""
 
     def of(self, payload: Any, event: Event, line: int, array: int, *, bare: bool) -> Item:
@@ -74,7 +74,7 @@ class PayloadItems:
         named, counts = dialect.name if dialect else None, bool(payload.get("usage"))
         return Item("payload", line, event, cues, named, array, counts)
 
-    def _dialect_of(self, payload: dict[str, Any]) -> type[Dialect] | None:
+    def _dialect_of(self, payload: dict[str, Any]) -> type[BuiltinDialect] | None:
         if (id := name(payload.get("id"))) is None:
             return recognise(payload)
         if (known := self._dialects.get(id)) is not None and known.recognises(payload):

@@ -9,11 +9,12 @@ from .._core.findings import REQUEST_UNREADABLE
 from .._core.json import Unreadable, loads
 from .._core.limits import MAX_TOKEN_ID
 from .._core.packed import TokenIds
+from .dialects import REQUEST_FIELDS
 from .sampling import read_settings
 
 _ID_FIELDS = ("prompt", "token_ids", "input_ids")
 _EMBEDDING_FIELDS = ("prompt_embeds", "input_embeds")
-_PROMPT_FIELDS = (*_ID_FIELDS, *_EMBEDDING_FIELDS, "text", "messages", "input", "contents")
+_PROMPT_FIELDS = (*REQUEST_FIELDS.prompt, *REQUEST_FIELDS.conversation, *_EMBEDDING_FIELDS)
 
 
 class Request:
@@ -82,7 +83,7 @@ def _as_ids(prompt: object) -> TokenIds | None:
 
 
 def _number_of_prompts(fields: Mapping[str, Any]) -> int:
-    for name in ("prompt", "text", "input_ids"):
+    for name in REQUEST_FIELDS.prompt:
         batch = fields.get(name)
         # A list with an integer in it is one prompt, given as ids.
         if isinstance(batch, list) and batch and not any(isinstance(p, int) for p in batch):

@@ -21,8 +21,10 @@ from .._core.deltas import (
     ToolCallStep,
 )
 from .._core.lazy import lazy_exports
+from .._wire.dialects.base import Dialect
 from ._body import BodyParser
 from ._detector import DialectDetector
+from ._driver import Stage
 from ._merger import DeltaMerger
 from ._reconciler import TokenReconciler
 from ._reply import Reply
@@ -30,16 +32,15 @@ from ._sse import SSEParser
 
 if TYPE_CHECKING:
     from .._ledger.stage import LedgerSink
-    from ._pipe import Stage, pipe
+    from ._pipe import pipe
 else:
-    __getattr__ = lazy_exports(
-        __name__, {"LedgerSink": ".._ledger.stage", "Stage": "._pipe", "pipe": "._pipe"}
-    )
+    __getattr__ = lazy_exports(__name__, {"LedgerSink": ".._ledger.stage", "pipe": "._pipe"})
 
 __all__ = [
     "BodyParser",
     "Count",
     "DeltaMerger",
+    "Dialect",
     "DialectDetector",
     "End",
     "Event",

@@ -1,34 +1,46 @@
-"""Drives the first four stages over one response body, with no I/O."""
+"""Drives the stages over one response body, with no I/O."""
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from inspect import iscoroutinefunction
 from typing import Any
 
 from msgspec.structs import replace
 
-from .._core.deltas import Event, Fault
+from .._core.deltas import Delta, Event, Fault
 from .._core.errors import CaptureError, UsageError
-from .._core.findings import CAPTURE_FAULT
+from .._core.findings import REQUEST_UNREADABLE, STAGE_FAILED
 from .._core.record import Record
+from .._wire.dialects import DialectOption, dialect_named
+from .._wire.dialects.base import Dialect
+from .._wire.request import Request
 from ._body import BodyParser
 from ._detector import DialectDetector
+from ._driver import Driver, Stage, failed_with
 from ._merger import DeltaMerger
 from ._reconciler import TokenReconciler
-from ._reply import Reply
+
+StagesHook = Callable[[list[Stage]], Iterable[Stage]]
+"""The `stages=` option: takes a call's four new stages, and returns those to run."""
+
+logger = logging.getLogger("streamtap")
 
 
 class Capture:
     """Records one call: `feed` it the response body, cut anywhere, then `close` it.
 
-    Nothing in the body can make it raise. A fault in streamtap itself becomes a finding, or with
-    `strict=True` an `Error`.
+    Nothing in the body can make it raise. A fault in streamtap itself, or in a stage of yours,
+    becomes a finding, or with `strict=True` an `Error`.
 
     Args:
         request: The request body. It gives the sampling settings, and the digests that link calls.
         labels: Strings to store with the record, over those of `streamtap.labels`.
-        dialect: Read the body as this dialect instead of detecting it.
+        dialect: Read the body as this dialect instead of detecting it: a name, or a subclass of
+            `streamtap.stages.Dialect`.
         http_status: The response's status; from 300 up, the record's status is `error`.
+        stages: Called with a new `[parser, detector, merger, reconciler]`, and returns the stages
+            to run. If one after the reconciler fails, the record is its begin mark and a finding.
     """
 
     def __init__(
@@ -36,18 +48,29 @@ class Capture:
         *,
         request: Mapping[str, Any] | bytes | str | None = None,
         labels: Mapping[str, str] | None = None,
-        dialect: str | None = None,
+        dialect: DialectOption = None,
         http_status: int | None = None,
         strict: bool = False,
+        stages: StagesHook | None = None,
     ) -> None:
-        self._parser = BodyParser()
-        self._detector = DialectDetector(dialect=dialect)
-        self._merger = DeltaMerger()
-        self._reconciler = TokenReconciler(request=request, labels=labels, http_status=http_status)
+        check_options(dialect=dialect, stages=stages)
         self._strict = strict
         self._record: Record | None = None
         self._reading = True
-        self._fault: Fault | None = None
+        self._reported = 0  # how many of the driver's failures have been logged or raised
+        self._hook_fault: Fault | None = None
+        self._detector, merger = DialectDetector(dialect=dialect), DeltaMerger()
+        if isinstance(dialect, type):
+            request = self._as_chat(dialect, request, merger)
+        self._reconciler = TokenReconciler(request=request, labels=labels, http_status=http_status)
+        self._default: list[Stage] = [BodyParser(), self._detector, merger, self._reconciler]
+        line = self._default if stages is None else self._run_hook(stages)
+        self._driver = Driver(line, may_wait=False, merger=merger)
+        self._merger = self._driver.merger or merger
+        # Whether nothing but our own stages sees the stream before it is a record.
+        self._plain = all(map(_same, line, self._default)) and len(line) >= len(self._default)
+        if not self._plain and (at := self._driver.place_of(TokenReconciler)) is not None:
+            self._reconciler = line[at]  # type: ignore[assignment]
 
     @property
     def record(self) -> Record | None:
@@ -59,57 +82,85 @@ class Capture:
         if type(chunk) is not bytes:
             chunk = _as_bytes(chunk)
         if self._reading:
-            try:
-                self._read(self._parser.feed(chunk))
-            except Exception as error:
-                self._fail(error)
+            for _ in self._driver.feed((chunk,)):
+                pass
+            if self._merger._done or self._driver.failures:
+                self._stop()
 
     def close(self) -> Record:
         """The body has ended, properly or not. Closing again returns the same record."""
-        if self._reading:
-            try:
-                self._read(self._parser.close())
-                for delta in self._detector.close():
-                    self._reconcile(self._merger.feed(delta))
-            except Exception as error:
-                self._fail(error)
-        self._reading = False
         if self._record is None:
-            self._record = self._seal()
+            self._reading = False
+            for _ in self._driver.close():
+                pass
+            self._record = self._outcome()
+            self._report_failures()
         return self._record
 
-    def _read(self, events: list[Event]) -> None:
-        detector, merger = self._detector, self._merger
-        for event in events:
-            for delta in detector.feed(event):
-                if replies := merger.feed(delta):
-                    self._reconcile(replies)
-                    return
+    def _stop(self) -> None:
+        """The terminal event has come, or a stage has failed and nothing more can be read."""
+        self._reading = False
+        if self._merger._done:
+            self.close()
+        self._report_failures()
 
-    def _reconcile(self, replies: list[Reply]) -> None:
-        for reply in replies:
-            self._reading = False
-            (self._record,) = self._reconciler.feed(reply)
-
-    def _seal(self) -> Record:
-        try:
-            for reply in self._merger.close():
-                return self._reconciler.feed(reply)[0]
-        except Exception as error:
-            self._fail(error)
-        findings = (self._fault.finding,) if self._fault else ()
+    def _outcome(self) -> Record:
+        """The one record that the stages gave, or else the begin mark with the reason."""
+        failures, output = self._driver.failures, self._driver.output
+        faults = [self._hook_fault] if self._hook_fault else [f.fault for f in failures]
+        # A stage after the reconciler may be there to redact, so nothing may get past it unseen.
+        judged_at = self._driver.place_of(TokenReconciler) or 0
+        withheld = self._hook_fault or any(failure.stage >= judged_at for failure in failures)
+        if not withheld and _is_one_record(output):
+            record: Record = output[0]
+            late = tuple(failure.fault.finding for failure in failures if not failure.in_record)
+            if late or record.id != self._begin_mark.id:
+                # Under another id, it would leave its begin mark behind as a lost call.
+                record = replace(record, id=self._begin_mark.id, findings=record.findings + late)
+            return record
+        if not faults:
+            given = ", ".join(type(item).__name__ for item in output[:3]) or "nothing"
+            error = UsageError(f"they must give one Record with strings for labels, not {given}")
+            self._hook_fault = STAGE_FAILED.fault(f"The stages {failed_with(error)}")
+            self._record = self._outcome()
+            self._report(self._hook_fault, error)
+            return self._record
+        findings = tuple(fault.finding for fault in faults)
         return replace(self._begin_mark, findings=findings, ended_at=time.time())
 
-    def _fail(self, error: Exception) -> None:
-        """Stay failed: a stage that raised may have lost a token, so nothing more is read."""
-        self._reading = False
-        first = self._fault is None
-        self._fault = CAPTURE_FAULT.fault(f"streamtap failed with {error!r:.200}")
-        self._merger.feed(self._fault)
+    def _report_failures(self) -> None:
+        fresh, self._reported = self._driver.failures[self._reported :], len(self._driver.failures)
+        for failure in fresh:
+            self._report(failure.fault, failure.error)
+
+    def _report(self, fault: Fault, error: Exception) -> None:
         if self._strict:
-            raise CaptureError(self._fault.finding.message) from error
-        if first:
-            logging.getLogger("streamtap").error("Capture stopped recording", exc_info=error)
+            raise CaptureError(fault.finding.message) from error
+        logger.error("Capture failed; the stream goes on", exc_info=error)
+
+    def _run_hook(self, hook: StagesHook) -> list[Stage]:
+        try:
+            line = hook(list(self._default))
+            line = list(line) if isinstance(line, Iterable) else line
+        except Exception as error:
+            self._reading = False
+            self._hook_fault = STAGE_FAILED.fault(f"The `stages` function {failed_with(error)}")
+            self._report(self._hook_fault, error)
+            return self._default
+        return checked_stages(line)
+
+    def _as_chat(self, dialect: type[Dialect], request: Any, merger: DeltaMerger) -> Any:
+        if request is None or dialect.request_as_chat is Dialect.request_as_chat:
+            return request
+        if (body := Request(request).body) is None:
+            return request  # the reconciler will say what is wrong with it
+        try:
+            return dict(dialect.request_as_chat(dict(body)))
+        except Exception as error:
+            what = f"{dialect.__name__}.request_as_chat {failed_with(error)}"
+            merger.feed(fault := REQUEST_UNREADABLE.fault(what))
+            self._report(fault, error)
+            return None
 
     # For the rest of the package:
 
@@ -118,27 +169,85 @@ class Capture:
         """The record that stands for this call until it ends."""
         return self._reconciler._begun
 
+    def _change_begin_mark(self, **fields: Any) -> None:
+        """For what is learnt after the capture began. The record gets these fields too."""
+        self._reconciler._begun = replace(self._begin_mark, **fields)
+
+    def _set_http_status(self, http_status: int) -> None:
+        self._change_begin_mark(http_status=http_status)
+
+    def _amend_with(self, amend: Callable[[Record], Record]) -> None:
+        """Have the record pass through `amend` before any stage after the reconciler sees it."""
+        self._reconciler._amend = amend
+
     @property
     def _waits_for_done(self) -> bool:
-        """The first token has been timed, and nothing but `[DONE]` can now end the record."""
-        dialect = self._detector._dialect
-        return dialect is not None and dialect.ends_with_done and self._merger._flowing
+        """The first token has been timed, and nothing but `[DONE]` can end the record."""
+        return self._plain and self._detector._ends_with_done and self._merger._flowing
 
-    def _feed_events(self, events: list[Event]) -> None:
+    def _feed_events(self, events: Sequence[Event]) -> None:
         """`feed`, for a caller that has had to parse the events itself."""
-        if self._reading:
-            try:
-                self._read(events)
-            except Exception as error:
-                self._fail(error)
+        if not self._reading:
+            return
+        if self._driver.stages[0] is self._default[0]:
+            for _ in self._driver.feed(events, 1):
+                pass
+            if self._merger._done or self._driver.failures:
+                self._stop()
+        else:  # a user's stage wants the bytes
+            self.feed(b"".join(map(_framed, events)))
 
     def _add_fault(self, fault: Fault) -> None:
         """Report what only the carrier of the bytes can know, such as a broken connection."""
         self._merger.feed(fault)
 
-    def _set_http_status(self, http_status: int) -> None:
-        """For a capture that began before the response did."""
-        self._reconciler._begun = replace(self._begin_mark, http_status=http_status)
+    def _add_delta(self, delta: Delta) -> None:
+        """Add what is known from outside the body, such as the prompt that an engine rendered."""
+        self._merger.feed(delta)
+
+
+def check_options(*, dialect: DialectOption = None, stages: object = None) -> None:
+    """Refuse, before any call is made, what could not work for any."""
+    if dialect is not None:
+        dialect_named(dialect)
+    if stages is not None and (not callable(stages) or iscoroutinefunction(stages)):
+        raise UsageError(
+            "stages must be a plain function that takes the list of default stages and returns "
+            f"a list, as each call needs stages of its own; this is a {type(stages).__name__}"
+        )
+
+
+def checked_stages(line: object) -> list[Stage]:
+    """What a `stages` function returned, if it can be run."""
+    if not isinstance(line, list | tuple) or not line:
+        raise UsageError(f"The `stages` function must return a list of stages, not {line!r:.60}")
+    for stage in line:
+        methods = getattr(stage, "feed", None), getattr(stage, "close", None)
+        if isinstance(stage, type):
+            raise UsageError(f"A stage must be an instance, not the class {stage.__name__}")
+        if not all(map(callable, methods)):
+            raise UsageError(f"A stage needs `feed` and `close`; {type(stage).__name__} lacks one")
+        if any(map(iscoroutinefunction, methods)):
+            raise UsageError(f"{type(stage).__name__} is async, which only `pipe` allows")
+    return list(line)
+
+
+def _same(stage: Stage, default: Stage) -> bool:
+    return stage is default
+
+
+def _is_one_record(output: list[Any]) -> bool:
+    if len(output) != 1 or not isinstance(record := output[0], Record):
+        return False
+    return isinstance(record.labels, dict) and all(
+        isinstance(text, str) for pair in record.labels.items() for text in pair
+    )
+
+
+def _framed(event: Event) -> bytes:
+    """Bytes that parse as this event."""
+    heading = "" if event.event == "message" else f"event: {event.event}\n"
+    return heading.encode() + b"data: " + event.data.replace(b"\n", b"\ndata: ") + b"\n\n"
 
 
 def _as_bytes(chunk: object) -> bytes:

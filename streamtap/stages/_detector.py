@@ -5,6 +5,7 @@ depend on the opening event. What all dialects share is handled here: `[DONE]`, 
 `error`, keep-alives, and events that cannot be read.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from .._core.deltas import (
@@ -20,18 +21,24 @@ from .._core.deltas import (
 from .._core.findings import DIALECT_UNKNOWN, EVENT_UNREADABLE
 from .._core.json import Unreadable, loads
 from .._core.limits import MAX_EVENT_BYTES, MAX_HELD_EVENTS
-from .._wire.dialects import dialect_named, recognise
-from .._wire.dialects.base import Dialect
+from .._wire.dialects import DialectOption, dialect_named, recognise
+from .._wire.dialects.base import BuiltinDialect, Dialect
 from .._wire.dialects.errors import error_in, server_error
 
 _NOT_PAYLOADS = frozenset({"error", OVERSIZED_EVENT, NOISE_EVENT})
 
 
 class DialectDetector:
-    """Turns events into neutral deltas. `dialect` names the dialect instead of detecting it."""
+    """Turns events into neutral deltas.
 
-    def __init__(self, *, dialect: str | None = None) -> None:
+    `dialect` is a name or a subclass of `Dialect`, to read the events as instead of detecting it.
+    """
+
+    def __init__(self, *, dialect: DialectOption = None) -> None:
         self._chosen = None if dialect is None else dialect_named(dialect)
+        self._is_ours = self._chosen is None or issubclass(self._chosen, BuiltinDialect)
+        # From a dialect of ours, any other exception is a bug, and must show as one.
+        self._refusals = (Unreadable,) if self._is_ours else (Unreadable, ValueError)
         self._dialect: Dialect | None = None
         self._held: list[Event] = []
         self._held_bytes = 0
@@ -41,18 +48,29 @@ class DialectDetector:
         if self._dialect is None:
             return self._detect(event)
         if event.event in _NOT_PAYLOADS:
-            with suppress(Unreadable):
+            with suppress(Unreadable if self._is_ours else Exception):
                 self._dialect.read(event)  # an error takes up a sequence number too
             return _read_without_dialect(event)
         try:
             return self._dialect.read(event)
-        except Unreadable as reason:
-            held = _still_held(self._dialect) if _is_done(event) else []
+        except Exception as reason:
+            # A user's dialect need not expect `[DONE]` or a keep-alive, so it may fail in any way.
+            if not isinstance(reason, self._refusals) and (self._is_ours or _is_payload(event)):
+                raise
+            held = self._still_held(self._dialect) if _is_done(event) else []
             return held + _read_unparsed(event, reason)
+
+    def _feed_all(self, events: Sequence[Event], deltas: list[Delta]) -> None:
+        for event in events:
+            deltas += self.feed(event)
+
+    @property
+    def _ends_with_done(self) -> bool:
+        return isinstance(self._dialect, BuiltinDialect) and self._dialect.ends_with_done
 
     def close(self) -> list[Delta]:
         if self._dialect is not None:
-            return _still_held(self._dialect)
+            return self._still_held(self._dialect)
         if not self._empty:
             return self._give_up()
         named = [Snapshot("dialect", self._chosen.name)] if self._chosen else []
@@ -76,12 +94,11 @@ class DialectDetector:
         held, self._held, self._held_bytes = self._held, [], 0
         return held
 
-
-def _still_held(dialect: Dialect) -> list[Delta]:
-    try:
-        return dialect.close()
-    except Unreadable as reason:
-        return [EVENT_UNREADABLE.fault(f"An unfinished part is unreadable, because {reason}")]
+    def _still_held(self, dialect: Dialect) -> list[Delta]:
+        try:
+            return list(dialect.close())
+        except self._refusals as reason:
+            return [EVENT_UNREADABLE.fault(f"An unfinished part is unreadable, because {reason}")]
 
 
 def _dialect_of(event: Event) -> type[Dialect] | None:
@@ -113,10 +130,10 @@ def _read_without_dialect(event: Event) -> list[Delta]:
     return [DIALECT_UNKNOWN.fault(f"No known dialect has a payload like {_preview(event)}")]
 
 
-def _read_unparsed(event: Event, reason: Unreadable) -> list[Delta]:
+def _read_unparsed(event: Event, reason: Exception) -> list[Delta]:
     if _is_done(event):
         return [End()]
-    if not event.data.strip() or event.event in KEEP_ALIVES:
+    if not _is_payload(event):
         return []
     return [EVENT_UNREADABLE.fault(f"The event {_preview(event)} is unreadable, because {reason}")]
 
@@ -129,6 +146,10 @@ def _noise(event: Event) -> Fault:
     else:
         what = "holds no event and no JSON"
     return DIALECT_UNKNOWN.fault(f"The body {what}: {_preview(event)}")
+
+
+def _is_payload(event: Event) -> bool:
+    return event.event not in KEEP_ALIVES and event.data.strip() not in (b"", b"[DONE]")
 
 
 def _is_done(event: Event) -> bool:

@@ -10,6 +10,7 @@ Invariants:
 
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -66,6 +67,10 @@ class DeltaMerger:
             case _:
                 raise UsageError(f"DeltaMerger takes deltas, not {type(delta).__name__}")
         return []
+
+    def _feed_all(self, deltas: Sequence[Delta], replies: list[Reply]) -> None:
+        for delta in deltas:
+            replies += self.feed(delta)
 
     def close(self) -> list[Reply]:
         return [] if self._done else [self._reply(ended=False)]

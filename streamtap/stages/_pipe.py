@@ -1,27 +1,37 @@
 """Drives stages over an async iterable."""
 
-from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Iterable
-from inspect import isawaitable
-from typing import Any, Protocol, Self
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from .._core.findings import STAGE_FAILED
+from .._core.record import Record
+from ._driver import Driver, Stage
+from ._reconciler import TokenReconciler
 
 
-class Stage(Protocol):
-    """What `pipe` drives. Either method may be `async`."""
+class StoringStage(ABC):
+    """A stage that stores records. A pipe tells it of the call's start, and of a lost record."""
 
-    def feed(self, item: Any, /) -> Iterable[Any] | Awaitable[Iterable[Any]]:
-        """Take one item, and return the items for the next stage."""
+    @abstractmethod
+    def _begin(self, mark: Record) -> None:
+        """Store the begin mark."""
 
-    def close(self) -> Iterable[Any] | Awaitable[Iterable[Any]]:
-        """The input has ended: return whatever is still held."""
+    @abstractmethod
+    def _end(self, stand_in: Record) -> None:
+        """The pipe has ended. Store `stand_in`, unless a record with its id has been stored."""
 
 
 def pipe(source: AsyncIterable[Any], *stages: Stage) -> "Pipe":
     """Run each item of `source` through the stages in turn, and yield the last stage's output.
 
     However the source ends, each stage is closed once, so a cut stream still gives its record.
-    If the source raises, that output is yielded first and the exception follows. To leave early,
-    use `async with` or call `aclose()`.
+    If the source or a stage raises, that output is yielded first and the exception follows. With
+    a `TokenReconciler` and a `LedgerSink`, the call shows in the ledger from the start, as a hole.
+    To leave early, use `async with` or call `aclose()`.
     """
     return Pipe(source, stages)
 
@@ -29,28 +39,37 @@ def pipe(source: AsyncIterable[Any], *stages: Stage) -> "Pipe":
 class Pipe:
     """What `pipe` returns. A class, because a generator's clean-up is lost on cancellation."""
 
-    def __init__(self, source: AsyncIterable[Any], stages: Iterable[Stage]) -> None:
+    def __init__(self, source: AsyncIterable[Any], stages: Sequence[Stage]) -> None:
         self._source = source
         self._items: AsyncIterator[Any] = aiter(source)
-        self._open = deque(stages)
-        self._ready: deque[Any] = deque()
+        self._driver = Driver(stages, may_wait=True)
+        self._ready: list[Any] = []  # the next item comes last
         self._failure: Exception | None = None
         self._closed = False
+        self._stores = [stage for stage in stages if isinstance(stage, StoringStage)]
+        self._mark = next((s._begun for s in stages if isinstance(s, TokenReconciler)), None)
+        if self._mark is not None:
+            for store in self._stores:
+                store._begin(self._mark)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
-        while not self._ready and not self._closed:
+        output = self._driver.output
+        while not (self._ready or output or self._closed):
             try:
                 await self._advance()
             except BaseException:
-                await self.aclose()
+                await self._close()
                 raise
+        if not self._ready:
+            self._ready = output[::-1]
+            output.clear()
         if self._ready:
-            return self._ready.popleft()
-        failure, self._failure = self._failure, None
-        raise failure or StopAsyncIteration
+            return self._ready.pop()
+        self._raise_failure()
+        raise StopAsyncIteration
 
     async def __aenter__(self) -> Self:
         return self
@@ -59,7 +78,30 @@ class Pipe:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Close the stages and the source."""
+        """Close the stages and the source, and raise what a stage raised, if that is still due."""
+        await self._close()
+        if any(failure.error is self._failure for failure in self._driver.failures):
+            self._raise_failure()
+
+    def _raise_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    async def _advance(self) -> None:
+        try:
+            item = await anext(self._items)
+        except StopAsyncIteration:
+            await self._close()
+        except Exception as failure:
+            self._failure = failure
+            await self._close()
+        else:
+            await self._driver.feed((item,))
+            if self._driver.failures:
+                await self._close()
+
+    async def _close(self) -> None:
         import anyio  # here, so that programs that only replay never pay for the import
 
         if self._closed:
@@ -67,37 +109,27 @@ class Pipe:
         self._closed = True
         with anyio.CancelScope(shield=True):
             try:
-                while self._open:
-                    await self._push(await _settled(self._open.popleft().close()))
+                await self._driver.close()
             finally:
+                # asyncio's own `cancel` gets through the shield, and later stages are then open.
+                await self._driver.close()
+                self._end_call()
                 await self._close_source()
 
-    async def _advance(self) -> None:
-        try:
-            item = await anext(self._items)
-        except StopAsyncIteration:
-            await self.aclose()
-        except Exception as failure:
-            self._failure = failure
-            await self.aclose()
-        else:
-            await self._push([item])
-
-    async def _push(self, items: Iterable[Any]) -> None:
-        for stage in self._open:
-            produced: list[Any] = []
-            for item in items:
-                result = stage.feed(item)
-                produced += result if isinstance(result, list) else await _settled(result)
-            items = produced
-        self._ready += items
+    def _end_call(self) -> None:
+        failures = self._driver.failures
+        if failures and self._failure is None:
+            self._failure = failures[0].error
+        if self._mark is not None:
+            faults = [f.fault for f in failures] or [
+                STAGE_FAILED.fault("The stages gave no record")
+            ]
+            findings = tuple(fault.finding for fault in faults)
+            for store in self._stores:
+                store._end(replace(self._mark, findings=findings, ended_at=time.time()))
 
     async def _close_source(self) -> None:
         owners = [self._items] if self._items is self._source else [self._items, self._source]
         for owner in owners:
             if hasattr(owner, "aclose"):
                 await owner.aclose()
-
-
-async def _settled(result: Iterable[Any] | Awaitable[Iterable[Any]]) -> Iterable[Any]:
-    return await result if isawaitable(result) else result

@@ -8,7 +8,7 @@ Invariants:
 """
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -37,6 +37,7 @@ class TokenReconciler:
     ) -> None:
         self._request = Request(request)
         self._begun = begin_call(labels, self._request, http_status)
+        self._amend: Callable[[Record], Record] | None = None  # for the taps to add to a record
 
     def feed(self, reply: Reply) -> list[Record]:
         if not isinstance(reply, Reply):
@@ -62,7 +63,7 @@ class TokenReconciler:
             first_token_at=reply._first_token_at,
             ended_at=time.time(),
         )
-        return [record]
+        return [record if self._amend is None else self._amend(record)]
 
     def close(self) -> list[Record]:
         return []

@@ -1,5 +1,6 @@
 """Anthropic's Messages. No server puts token ids or logprobs in it."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from msgspec.structs import asdict
 from ..._core.deltas import Count, Delta, End, Event, ExtraStep, Snapshot, Step, ToolCallStep
 from ..._core.json import Unreadable, as_text, convert, decode, loads, shallow
 from ..._core.record import Extra
-from .base import Dialect, Size, identity
+from .base import BuiltinDialect, RequestShape, Size, identity
 from .cues import Cues, fields, name, number
 from .errors import server_error
 
@@ -78,8 +79,13 @@ _EVENT = Decoder(_WireEvent)
 _MESSAGE = Decoder(_Message)
 
 
-class AnthropicMessages(Dialect):
+class AnthropicMessages(BuiltinDialect):
     name = "anthropic.messages"
+    paths = (
+        "/v1/messages",  # with its version, as many other APIs have a /messages
+        re.compile(r"/anthropic/models/(?!count-tokens:)[^/]+:(?:streamR|r)awPredict\Z"),  # Vertex
+    )
+    request = RequestShape(conversation=("messages",), system=("system",))
 
     def __init__(self) -> None:
         self._open: dict[int, _Block] = {}  # llama.cpp keeps several open at once

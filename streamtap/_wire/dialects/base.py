@@ -1,7 +1,9 @@
 """What a dialect is, and the checked wire types that all of them use."""
 
+import re
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, ClassVar
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from msgspec import Meta
 
@@ -15,13 +17,55 @@ Size = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 
 
 class Dialect(ABC):
-    """Turns one stream's wire events into neutral deltas.
+    """One wire format. Subclass it, and pass the class wherever `dialect=` takes a name.
 
-    Within an event, a choice's steps come first, then its finish reason, then its count: the
-    merger takes a count as final only if the choice has finished.
+    An instance is made, with no arguments, for each response. `[DONE]`, keep-alives and events
+    named `error` are handled for you.
     """
 
     name: ClassVar[str]
+    """What `Record.dialect` says."""
+    paths: ClassVar[tuple[str | re.Pattern[str], ...]] = ()
+    """How the URL paths of its calls end, such as `/v2/chat`. `attach` and the middleware record
+    a POST to any of them."""
+
+    @abstractmethod
+    def read(self, event: Event) -> list[Delta]:
+        """Return the event's deltas, or raise `ValueError` if it cannot be understood.
+
+        Give a choice's steps first, then its finish reason, then its count: a count is final only
+        once the choice has finished. A body that is not streamed comes as one event.
+        """
+
+    def close(self) -> list[Delta]:
+        """Return whatever is still held when the body ends."""
+        return []
+
+    @staticmethod
+    def request_as_chat(request: dict[str, Any]) -> Mapping[str, Any]:
+        """The request under the names of OpenAI's Chat, if this format has others.
+
+        Sampling settings are read from the result, and so are the messages that link calls. The
+        request that is sent does not change. Leave the values inside `request` as they are.
+        """
+        return request
+
+
+class RequestShape(NamedTuple):
+    """The fields in which a dialect's requests keep each thing."""
+
+    conversation: tuple[str, ...] = ()
+    system: tuple[str, ...] = ()
+    prompt: tuple[str, ...] = ()
+    """Text or ids, or a batch of them."""
+    settings: tuple[str, ...] = ()
+    """Objects that hold sampling settings, beside the request's top level."""
+
+
+class BuiltinDialect(Dialect):
+    """A dialect that is found by detection. Its `read` raises `Unreadable`, and nothing else."""
+
+    request: ClassVar[RequestShape] = RequestShape()
     ends_with_done: ClassVar[bool] = False
     """Its streams have no terminal event but `[DONE]`."""
 
@@ -35,19 +79,18 @@ class Dialect(ABC):
         """What tells this payload's response from others in a log. It must take any JSON."""
         return Cues()
 
-    @abstractmethod
-    def read(self, event: Event) -> list[Delta]:
-        """Return the event's deltas, or raise `Unreadable`."""
-
-    def close(self) -> list[Delta]:
-        """Return whatever is still held when the body ends."""
-        return []
-
 
 class IndexCheck:
-    """Some servers omit the index of their only choice. Otherwise, taking it for 0 is a guess.
+    """Reports an event whose choice can only be guessed.
 
-    It is one if there are other choices, or if tokens lack the index that other events have.
+    Some servers leave out the index of their only choice, and to take that for 0 is safe. In two
+    cases it is not:
+
+    - Another event names a choice above 0. With `n=2`, an event with no index could be either's.
+    - Other events have an index, and this one has tokens and none. Such a server does write
+      indexes, so this one was lost, and the other choice may be one whose events never came.
+
+    An event with no tokens is forgiven the second, as gateways add bare ones to greet or finish.
     """
 
     def __init__(self) -> None:

@@ -1,8 +1,11 @@
 """What a payload shows of the response that it belongs to. Only a log with many needs this."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
+
+from ..._core.deltas import Delta, End, Snapshot, Step, ToolCallStep
 
 
 class Cues(Struct, frozen=True, gc=False):
@@ -32,6 +35,20 @@ class Cues(Struct, frozen=True, gc=False):
     """The dialect has no terminal event, so content after the finish is another response's."""
     listed_as_choices: bool = False
     """A JSON array of such payloads is one response."""
+
+
+def cues_in(deltas: Sequence[Delta]) -> Cues:
+    """The cues of an event, going by what it was read as."""
+    snapshots = [delta for delta in deltas if isinstance(delta, Snapshot)]
+    steps = [delta for delta in deltas if isinstance(delta, Step | ToolCallStep)]
+    finished = [s.choice for s in snapshots if s.field == "finish_reason" and s.choice is not None]
+    return Cues(
+        next((name(s.value) for s in snapshots if s.field == "response_id"), None),
+        choices=tuple({*(step.choice for step in steps), *finished}),
+        finished=tuple(finished),
+        content=any(step != Step(step.choice) for step in steps),
+        ends=any(isinstance(delta, End) for delta in deltas),
+    )
 
 
 # A log can hold anything in any field, and a value of the wrong type is no cue.

@@ -8,7 +8,7 @@ from msgspec.json import Decoder
 from ..._core.deltas import JSON_EVENT, Count, Delta, End, Event, Snapshot, Step, TokenLogprob
 from ..._core.json import decode
 from ..._core.record import TokenId
-from .base import Dialect, Index, IndexCheck, Size, identity
+from .base import BuiltinDialect, Index, IndexCheck, RequestShape, Size, identity
 from .choices.wire import Timings
 from .cues import Cues, name, number
 from .errors import server_error
@@ -33,8 +33,10 @@ class _WireEvent(Struct, gc=False):
 _EVENT = Decoder(_WireEvent)
 
 
-class LlamaCppCompletion(Dialect):
+class LlamaCppCompletion(BuiltinDialect):
     name = "llamacpp.completion"
+    paths = ("/completion", "/infill")
+    request = RequestShape(prompt=("prompt",))
 
     def __init__(self) -> None:
         self._running: set[int] = set()

@@ -12,7 +12,7 @@ from msgspec.json import Decoder
 
 from ..._core.deltas import Count, Delta, End, Event, Snapshot, Step, TokenLogprob, ToolCallStep
 from ..._core.json import as_text, decode
-from .base import Dialect, Size, identity
+from .base import BuiltinDialect, RequestShape, Size, identity
 from .choices.tool_calls import WireFunction
 from .cues import Cues, name, number
 from .errors import server_error
@@ -45,8 +45,12 @@ class _Line(Struct, gc=False):
 _LINE = Decoder(_Line)
 
 
-class Ollama(Dialect):
+class Ollama(BuiltinDialect):
     name = "ollama"
+    paths = ("/api/chat", "/api/generate")
+    request = RequestShape(
+        conversation=("messages",), system=("system",), prompt=("prompt",), settings=("options",)
+    )
 
     def __init__(self) -> None:
         self._calls = 0

@@ -9,6 +9,7 @@ from msgspec.json import Decoder
 from ..._core.deltas import Delta, ExtraStep, Step, TokenLogprob
 from ..._core.json import shallow
 from ..._core.record import Extra, TokenId
+from .base import RequestShape
 from .choices.logprobs import entries
 from .choices.reader import ChoicesDialect, choices_in
 from .choices.tool_calls import ToolCallRouter, WireFunction, WireToolCall
@@ -38,6 +39,8 @@ class _Choice(WireChoice, gc=False):
 
 class OpenAIChat(ChoicesDialect[_Choice]):
     name = "openai.chat"
+    paths = ("/chat/completions",)
+    request = RequestShape(conversation=("messages",))
     decoder = Decoder(Chunk[_Choice])
 
     def __init__(self) -> None:

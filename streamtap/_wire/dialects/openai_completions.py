@@ -5,6 +5,7 @@ from typing import Any
 from msgspec.json import Decoder
 
 from ..._core.deltas import Delta, Snapshot, Step
+from .base import RequestShape
 from .choices.logprobs import entries
 from .choices.reader import ChoicesDialect, choices_in
 from .choices.wire import Chunk, WireChoice, WireLogprobs
@@ -17,6 +18,8 @@ class _Choice(WireChoice, gc=False):
 
 class OpenAICompletions(ChoicesDialect[_Choice]):
     name = "openai.completions"
+    paths = ("/completions",)
+    request = RequestShape(prompt=("prompt",))
     decoder = Decoder(Chunk[_Choice])
 
     def __init__(self) -> None:

@@ -19,7 +19,7 @@ from ..._core.json import Unreadable, decode
 from ..._core.limits import MAX_CHOICES
 from ..._core.record import Alternative, TokenId
 from ..._core.text import TextBuffer
-from .base import Dialect, Index, IndexCheck, Size, identity
+from .base import BuiltinDialect, Index, IndexCheck, RequestShape, Size, identity
 from .cues import Cues, fields, name, number
 from .errors import server_error
 from .token_data import FlatMask, MaskRows, WireSpan, routed_experts, weight_spans
@@ -183,8 +183,10 @@ class _Sample:
             yield Snapshot("prompt_logprobs", skipped + values, self.index)
 
 
-class SGLangGenerate(Dialect):
+class SGLangGenerate(BuiltinDialect):
     name = "sglang.generate"
+    paths = ("/generate",)
+    request = RequestShape(prompt=("text", "input_ids"), settings=("sampling_params",))
     ends_with_done = True
 
     def __init__(self) -> None:

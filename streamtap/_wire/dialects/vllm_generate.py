@@ -8,6 +8,7 @@ from msgspec.json import Decoder
 from ..._core.deltas import Delta, Step, TokenLogprob
 from ..._core.json import as_text
 from ..._core.record import Alternative, TokenId
+from .base import RequestShape
 from .choices.reader import ChoicesDialect, choices_in
 from .choices.tool_calls import ToolCallRouter, WireToolCall
 from .choices.wire import Chunk, WireChoice
@@ -42,6 +43,8 @@ class _Choice(WireChoice, gc=False):
 
 class VLLMGenerate(ChoicesDialect[_Choice]):
     name = "vllm.generate"
+    paths = ("/inference/v1/generate",)
+    request = RequestShape(prompt=("token_ids",), settings=("sampling_params",))
     engine = "vllm"
     decoder = Decoder(Chunk[_Choice])
 

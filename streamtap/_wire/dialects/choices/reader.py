@@ -9,7 +9,7 @@ from msgspec.json import Decoder
 from ...._core.deltas import JSON_EVENT, Delta, End, Event, ExtraStep, Step
 from ...._core.json import decode, decode_refused, shallow
 from ...._core.record import Extra
-from ..base import Dialect, IndexCheck, identity
+from ..base import BuiltinDialect, IndexCheck, identity
 from ..cues import objects
 from .counts import UsageReader
 from .cues import choices_cues
@@ -25,7 +25,7 @@ def choices_in(payload: dict[str, Any]) -> list[dict[str, Any]]:
     return objects(payload.get("choices"))
 
 
-class ChoicesDialect(Dialect, Generic[C]):
+class ChoicesDialect(BuiltinDialect, Generic[C]):
     decoder: ClassVar[Decoder[Any]]
     engine: ClassVar[str | None] = None
     ends_with_done = True

@@ -18,7 +18,7 @@ from ...._core.deltas import (
 )
 from ...._core.json import as_text, convert, decode, shallow
 from ...._core.record import Alternative, Extra, ServerError, TokenId
-from ..base import Dialect, Index, Size, identity
+from ..base import BuiltinDialect, Index, RequestShape, Size, identity
 from ..cues import Cues, fields, name, number, objects
 from ..errors import server_error
 from .arguments import PartialArgument, PartialArguments
@@ -93,8 +93,14 @@ class _Chunk(Struct, rename="camel"):
 _CHUNK = Decoder(_Chunk)
 
 
-class Gemini(Dialect):
+class Gemini(BuiltinDialect):
     name = "gemini"
+    paths = (":generateContent", ":streamGenerateContent")
+    request = RequestShape(
+        conversation=("contents",),
+        system=("systemInstruction", "system_instruction"),
+        settings=("generationConfig", "generation_config"),
+    )
 
     def __init__(self) -> None:
         self._calls = 0

@@ -12,7 +12,7 @@ from msgspec.json import Decoder
 
 from ...._core.deltas import Count, Delta, End, Event, Snapshot
 from ...._core.json import Unreadable, decode
-from ..base import Dialect, identity
+from ..base import BuiltinDialect, RequestShape, identity
 from ..cues import Cues, fields, name, number, objects
 from ..errors import server_error
 from .output import Channel, Output
@@ -37,8 +37,10 @@ _FINAL_STATUSES = ("completed", "incomplete", "failed", "cancelled")
 _TERMINAL = {f"response.{status}": status for status in _FINAL_STATUSES}
 
 
-class OpenAIResponses(Dialect):
+class OpenAIResponses(BuiltinDialect):
     name = "openai.responses"
+    paths = ("/responses",)
+    request = RequestShape(conversation=("input",), system=("instructions",))
 
     def __init__(self) -> None:
         self._output = Output()
