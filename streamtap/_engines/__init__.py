@@ -1,5 +1,32 @@
-"""What each engine has to be asked before it sends token ids. No I/O."""
+"""How to get exact tokens out of each engine. No I/O: the hosts in `_live` do that.
+
+steering      `ask=` and `supply=`: turns a caller's request into a plan
+needs         what planning asks its host to do, and the answers
+plan          what to send, what the caller gets back, and what the record says of it
+flags         the flags that make each engine send ids
+hiding        takes what those flags added out of the reply again
+server        what is known of one server, and how to have it render
+supply        when a parent's ids may be sent
+stand_ins     the conversations that show where a template ends a turn
+splice        the arithmetic on their ids
+through_chat  Messages and Responses, generated through Chat
+"""
 
 from .flags import with_token_flags
+from .needs import Fetch, FindPrefix, SideReply, SideRequest
+from .plan import Plan
+from .relay import ReplyFilter
+from .steering import Steering
+from .through_chat import error_body
 
-__all__ = ["with_token_flags"]
+__all__ = [
+    "Fetch",
+    "FindPrefix",
+    "Plan",
+    "ReplyFilter",
+    "SideReply",
+    "SideRequest",
+    "Steering",
+    "error_body",
+    "with_token_flags",
+]

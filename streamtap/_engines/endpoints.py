@@ -1,5 +1,6 @@
 """Which endpoint a request is for. An endpoint goes by the name of the dialect that it speaks."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +27,7 @@ PATH_ENDINGS = {
     "/generate": SGLANG_GENERATE,
     "/completion": LLAMACPP_COMPLETION,
 }
+_API_PATH = re.compile(f"(/v1)?({'|'.join(PATH_ENDINGS)})/*$")
 
 
 def endpoint_at(path: str) -> str:
@@ -62,3 +64,8 @@ def _is_anthropic(body: Mapping[str, Any]) -> bool:
         isinstance(tools, list | tuple)
         and any(isinstance(tool, Mapping) and "input_schema" in tool for tool in tools)
     )
+
+
+def root_of(path: str) -> str:
+    """What comes before the API's own part of a path, as `/llm` in `/llm/v1/messages`."""
+    return _API_PATH.sub("", path, count=1)

@@ -19,6 +19,8 @@ from .endpoints import (
 
 Flags = dict[str, Any]
 
+_LOGPROB_SWITCHES = ("logprobs", "top_logprobs", "n_probs")
+
 
 def with_token_flags(
     body: Mapping[str, Any],
@@ -26,34 +28,99 @@ def with_token_flags(
     *,
     endpoint: str | None = None,
     weight_versions: bool = False,
+    flags_only: bool = False,
 ) -> dict[str, Any]:
     """A copy of a request body that asks for all the token data that its endpoint can give.
 
     A value that the body already sets is kept, and a list is extended. The flags depend on
     `stream`, so set that first. With the openai SDK:
 
-        client.chat.completions.create(**body, extra_body=with_token_flags(body, "vllm"))
+        flags = with_token_flags(body, "vllm", flags_only=True)
+        client.chat.completions.create(**body, extra_body=flags)
 
     Args:
         engine: `vllm`, `sglang`, `llamacpp`, `tensorrt-llm`, `dynamo` or `ollama`.
         endpoint: The request's path or URL. By default the body's fields tell, or else it is Chat.
         weight_versions: Ask for weight spans too, where they need a flag. This is not the default
             because vLLM's Rust front end refuses a request that has that flag.
+        flags_only: Return only the fields that hold flags, and none of the conversation.
     """
     if not isinstance(body, Mapping):
         raise UsageError(f"the request body must be a mapping, not {type(body).__name__}")
-    if not isinstance(engine, str) or engine not in _ENGINES:
+    if not isinstance(engine, str) or engine not in ENGINES:
         raise UsageError(
-            f"{engine!r} is not a known engine; use one of {', '.join(_ENGINES)}. "
+            f"{engine!r} is not a known engine; use one of {', '.join(ENGINES)}. "
             "`streamtap probe URL` names a server's engine"
         )
     name = endpoint_of(body, engine) if endpoint is None else endpoint_at(endpoint)
-    if name not in _ENGINES[engine]:
+    if name not in _RULES[engine]:
         raise UsageError(
             f"this is a request for {name}, but the flags known for {engine} are those for "
-            + ", ".join(_ENGINES[engine])
+            + ", ".join(_RULES[engine])
         )
-    return _merged(body, _ENGINES[engine][name](_Request(body, weight_versions)))
+    flags = _RULES[engine][name](_Request(body, weight_versions))
+    merged = _merged(body, flags)
+    return {key: merged[key] for key in flags} if flags_only else merged
+
+
+def impose_flags(
+    body: Mapping[str, Any], engine: str, endpoint: str, *, weight_versions: bool
+) -> tuple[dict[str, Any], frozenset[str]]:
+    """The body with the flags set over the caller's own, and the names of those that it lacked.
+
+    A name is that of the innermost field, such as `include_usage`, or an item that a list gained.
+    A flag whose effect on the reply cannot be hidden again is left out.
+    """
+    rule = _RULES[engine].get(endpoint, _nothing)
+    # To some engines a count of 0 means "none", and to others "the sampled token alone".
+    zero_is_off = engine in ("llamacpp", "tensorrt-llm")
+    own = {
+        key: value
+        for key, value in body.items()
+        if key not in _LOGPROB_SWITCHES or not _is_off(value, zero_is_off)
+    }
+    flags = rule(_Request(own, weight_versions))
+    flags.pop("detokenize", None)  # TensorRT-LLM would send no text
+    if endpoint == COMPLETIONS and engine == "vllm" and body.get("echo"):
+        del flags["return_token_ids"]  # vLLM would leave the echo out of the text
+    if "logprobs" in own:
+        flags.pop("return_tokens_as_token_ids", None)  # the caller reads those labels
+        if "top_logprobs" not in body:
+            flags.pop("top_logprobs", None)  # and expects llama.cpp's default of 20
+    if (engine, endpoint) == ("vllm", CHAT) and _hides_reasoning(body):
+        flags["include_reasoning"] = True  # vLLM hides every id along with the reasoning
+    added: set[str] = set()
+    return _imposed(own, flags, added), frozenset(added)
+
+
+def _is_off(value: object, zero_is_off: bool) -> bool:
+    return value is None or value is False or (zero_is_off and value == 0)
+
+
+def _hides_reasoning(body: Mapping[str, Any]) -> bool:
+    """With a grammar, `include_reasoning` also decides where that begins, so it has to stay."""
+    grammar = body.get("response_format") or body.get("structured_outputs")
+    free = not grammar and body.get("tool_choice") in (None, "none", "auto")
+    return free and body.get("include_reasoning") is False
+
+
+def _imposed(body: Mapping[str, Any], flags: Flags, added: set[str]) -> dict[str, Any]:
+    """A value of the wrong type stays, for the engine to refuse in its own words."""
+    result = dict(body)
+    for key, flag in flags.items():
+        own = body.get(key)
+        if isinstance(flag, dict):
+            if isinstance(own, dict | None):
+                result[key] = _imposed(own or {}, flag, added)
+        elif isinstance(flag, list):
+            if isinstance(own, list | None):
+                lacking = [item for item in flag if item not in (own or ())]
+                result[key] = [*(own or ()), *lacking]
+                added.update(lacking)
+        elif own is None or own is False:
+            result[key] = flag
+            added.add(key)
+    return result
 
 
 def _merged(body: Mapping[str, Any], flags: Flags) -> dict[str, Any]:
@@ -176,7 +243,7 @@ def _both(first: _Rule, second: _Rule) -> _Rule:
     return lambda request: first(request) | second(request)
 
 
-_ENGINES: dict[str, dict[str, _Rule]] = {
+_RULES: dict[str, dict[str, _Rule]] = {
     "vllm": {
         CHAT: _both(_vllm_ids, _plain_chat),
         COMPLETIONS: _both(_vllm_ids, _plain_completions),
@@ -208,3 +275,4 @@ _ENGINES: dict[str, dict[str, _Rule]] = {
     },
     "ollama": {CHAT: _plain_chat, COMPLETIONS: _plain_completions, OLLAMA: _ollama_native},
 }
+ENGINES = tuple(_RULES)

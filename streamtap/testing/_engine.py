@@ -11,6 +11,7 @@ import orjson
 from .._core.errors import UsageError
 from . import _tokenizer as tokenizer
 from ._endpoints import ENDPOINTS, Endpoint, endpoint_for, error_body
+from ._queries import QUERIES
 from ._sampling import Sample, Step, sample
 from ._script import StubReply, improvise
 
@@ -26,6 +27,7 @@ class StubEngine:
     """An ASGI app that answers as vLLM does, and honours vLLM's flags, with no model behind it.
 
     It serves `/v1/chat/completions`, `/v1/responses`, `/v1/messages` and `/inference/v1/generate`.
+    It also renders, tokenises and scores prompts, and takes prompt ids beside a conversation.
     The tokens of a reply depend on its request alone; only the ids of responses are numbered.
 
     Args:
@@ -67,8 +69,16 @@ class StubEngine:
         if scope["method"] == "GET" and path == "/v1/models":
             model = {"id": "stub", "object": "model", "created": 0, "owned_by": "vllm"}
             await _send_json(send, 200, {"object": "list", "data": [model]})
+        elif scope["method"] == "GET" and path == "/health":
+            await _send_json(send, 200, {})
         elif scope["method"] == "POST" and path in ENDPOINTS:
             await self._answer(ENDPOINTS[path], receive, send)
+        elif scope["method"] == "POST" and path in QUERIES:
+            try:
+                status, answer = 200, QUERIES[path](orjson.loads(await _read_body(receive)))
+            except ValueError as error:
+                status, answer = 400, error_body(400, f"bad request: {error}")
+            await _send_json(send, status, answer)
         else:
             await _send_json(send, 404, error_body(404, "the stub does not serve this path"))
 

@@ -97,6 +97,11 @@ def sample(index: int, reply: StubReply, prompt: Sequence[int], limit: int | Non
     return Sample(index, reply, steps, "stop" if ids[-1] == _END_ID else "length", fault_at)
 
 
+def score(ids: Sequence[int]) -> list[Token]:
+    """Each id with the logprob that it has, or would have, when sampled at its position."""
+    return [token for step in _steps((), ids) for token in step.tokens]
+
+
 def _steps(prompt: Iterable[int], ids: Iterable[int]) -> Iterator[Step]:
     """As with a real model, a logprob depends on the token and on all that came before it."""
     context = zlib.crc32(b"".join(map(b"%d,".__mod__, prompt)))

@@ -9,7 +9,7 @@ from .generate import Generate
 from .messages import Messages
 from .responses import Responses
 
-__all__ = ["ENDPOINTS", "Endpoint", "endpoint_for", "error_body"]
+__all__ = ["ENDPOINTS", "Chat", "Endpoint", "Messages", "Responses", "endpoint_for", "error_body"]
 
 ENDPOINTS: dict[str, type[Endpoint]] = {
     "/v1/chat/completions": Chat,

@@ -10,6 +10,7 @@ import orjson
 from ..._core.errors import UsageError
 from .._sampling import Sample, Step
 from .._template import Turn, render
+from .._tokenizer import decode
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -31,6 +32,12 @@ class TextPart(msgspec.Struct):
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+class Transfer(msgspec.Struct):
+    """`kv_transfer_params`, where vLLM takes prompt ids beside a conversation."""
+
+    prompt_token_ids: Annotated[list[int], msgspec.Meta(min_length=1)] | None = None
 
 
 class Endpoint(ABC):
@@ -69,10 +76,19 @@ class Endpoint(ABC):
     def error(status: int, message: str = FAILURE) -> Json:
         return error_body(status, message)
 
-    def _converse(self, turns: Sequence[Turn], tools: Sequence[str], tool_choice: object) -> None:
+    def _converse(
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[str],
+        tool_choice: object,
+        transfer: Transfer | None,
+    ) -> None:
         if not turns:
             raise UsageError("there are no messages")
         self.prompt = render(turns, tools)
+        if transfer is not None and transfer.prompt_token_ids is not None:
+            decode(transfer.prompt_token_ids)  # refuses an id that is not in the vocabulary
+            self.prompt = transfer.prompt_token_ids
         if tools and turns[-1].role != "tool" and tool_choice not in ("none", {"type": "none"}):
             self.tool_to_call = tools[0]
 

@@ -58,6 +58,7 @@ class _Request(Struct):
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     return_weight_versions: bool | None = None
+    kv_transfer_params: base.Transfer | None = None
 
 
 class Chat(base.Endpoint):
@@ -79,7 +80,7 @@ class Chat(base.Endpoint):
         )
         turns = [message.turn() for message in request.messages]
         tools = [tool.function.name for tool in request.tools or ()]
-        self._converse(turns, tools, request.tool_choice)
+        self._converse(turns, tools, request.tool_choice, request.kv_transfer_params)
 
     def opening(self, samples: list[Sample]) -> Iterator[bytes]:
         for sample in samples:

@@ -18,6 +18,7 @@ _DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 _SIGNATURE = "c3R1Yg=="
+_BILLING_HEADER = "x-anthropic-billing-header"
 
 
 class _Block(base.TextPart):
@@ -55,6 +56,13 @@ class _Request(Struct):
     tool_choice: Any = None
     thinking: Json | None = None
     stream: bool | None = None
+    kv_transfer_params: base.Transfer | None = None
+
+    def system_text(self) -> str:
+        """As vLLM does, this leaves out the block that Claude Code changes on each request."""
+        if not isinstance(self.system, list):
+            return self.system or ""
+        return base.text_of([b for b in self.system if not b.text.startswith(_BILLING_HEADER)])
 
 
 class Messages(base.Endpoint):
@@ -65,9 +73,10 @@ class Messages(base.Endpoint):
         self.streamed = bool(request.stream)
         self.limit = request.max_tokens
         self.thinks = (request.thinking or {}).get("type", "disabled") != "disabled"
-        turns = [Turn("system", base.text_of(request.system))] if request.system else []
+        turns = [Turn("system", system)] if (system := request.system_text()) else []
         turns += [turn for message in request.messages for turn in message.turns()]
-        self._converse(turns, [tool.name for tool in request.tools or ()], request.tool_choice)
+        tools = [tool.name for tool in request.tools or ()]
+        self._converse(turns, tools, request.tool_choice, request.kv_transfer_params)
 
     @staticmethod
     def recognises(request: Mapping[str, Any]) -> bool:

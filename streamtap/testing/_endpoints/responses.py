@@ -45,6 +45,7 @@ class _Request(Struct):
     include: list[str] | None = None
     top_logprobs: base.TopCount | None = None
     enable_response_messages: bool = False
+    kv_transfer_params: base.Transfer | None = None
 
 
 class Responses(base.Endpoint):
@@ -60,7 +61,7 @@ class Responses(base.Endpoint):
         self.seed = request.seed
         self.thinks = (request.reasoning or {}).get("effort") not in (None, "none")
         tools = [str(tool["name"]) for tool in request.tools or () if "name" in tool]
-        self._converse(_turns(request), tools, request.tool_choice)
+        self._converse(_turns(request), tools, request.tool_choice, request.kv_transfer_params)
 
     def opening(self, samples: list[Sample]) -> Iterator[bytes]:
         for name in ("response.created", "response.in_progress"):

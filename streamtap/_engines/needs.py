@@ -1,0 +1,60 @@
+"""What planning asks of its host. A plan is made by a generator that yields these.
+
+So one implementation serves sync and async clients, the middleware and the gateway alike.
+"""
+
+from collections.abc import Generator
+from typing import Any, NamedTuple, TypeVar
+
+from .._core.json import Unreadable, loads
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+SIDE_TIMEOUT = 5.0
+"""Seconds. Rendering takes milliseconds, so a server that needs longer is better left alone."""
+
+
+class SideRequest(NamedTuple):
+    """A request to the caller's own server, with the caller's credentials. It is not recorded."""
+
+    method: str
+    path: str
+    body: bytes | None = None
+
+
+class SideReply(NamedTuple):
+    status: int
+    body: bytes
+
+
+class Fetch(NamedTuple):
+    """Send these, at once if you can. Answer with a `SideReply` for each, or `None` if it failed."""
+
+    requests: tuple[SideRequest, ...]
+    timeout: float = SIDE_TIMEOUT
+
+
+class FindPrefix(NamedTuple):
+    """Answer with `ledger.prefix(request)` for the call's rollout, or `None` if that failed."""
+
+    request: Json
+
+
+Steps = Generator[Fetch | FindPrefix, Any, T]
+
+
+def fields_of(reply: SideReply | None) -> Json:
+    """The JSON object in a successful reply. Empty for any other."""
+    if reply is None or reply.status != 200:
+        return {}
+    try:
+        value = loads(reply.body)
+    except Unreadable:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def lacks_route(reply: SideReply | None) -> bool:
+    """Whether asking again is pointless. vLLM says 403 for a route that is switched off."""
+    return reply is not None and reply.status in (403, 404, 405, 501)

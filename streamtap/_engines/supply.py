@@ -1,0 +1,199 @@
+"""Decides whether a request may be sent with its parent's very ids, and puts those together.
+
+The result is always the parent's prompt, all that it sampled, and then ids that the engine itself
+rendered. No sampled id is removed or changed. Any doubt raises `Refusal`, and the rollout then forks
+just as it would without `supply`.
+"""
+
+from .._core.record import Choice, Record
+from .._rollouts.prefix import Prefix
+from .._wire.conversation.fingerprint import fingerprint
+from .endpoints import CHAT, MESSAGES, RESPONSES
+from .items import call_ids, is_models, is_text_only
+from .needs import FindPrefix, Json, Steps
+from .server import Renderer
+from .splice import Refusal, find_seam
+from .stand_ins import StandIns
+
+SUPPLIED, IGNORED = "supplied", "ignored"
+TAKES_IDS = {("vllm", CHAT), ("vllm", MESSAGES), ("vllm", RESPONSES), ("sglang", CHAT)}
+
+_ENDED = ("stop", "tool_calls", "function_call", "completed", "end_turn", "tool_use")
+_CUT = ("length", "max_tokens", "max_output_tokens")
+_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+# Where no parser has taken these blocks out of the text, an open one shows a cut inside it.
+_BLOCKS = (
+    ("<think>", "</think>", "cut_in_reasoning"),
+    ("[THINK]", "[/THINK]", "cut_in_reasoning"),
+    ("<tool_call>", "</tool_call>", "cut_in_tool_call"),
+)
+_GENERATION_PROMPT_IDS = 8  # enough to hold a `<think>` that the template opened
+
+
+def with_prompt_ids(body: Json, engine: str, ids: list[int]) -> Json:
+    if engine == "sglang":
+        return {**body, "input_ids": ids}
+    transfer = body.get("kv_transfer_params") or {}
+    return {**body, "kv_transfer_params": {**transfer, "prompt_token_ids": ids}}
+
+
+def brings_prompt_ids(request: Json) -> bool:
+    transfer = request.get("kv_transfer_params") or {}
+    if not isinstance(transfer, dict):
+        return True  # whatever it is, ids cannot be put in it
+    return request.get("input_ids") is not None or transfer.get("prompt_token_ids") is not None
+
+
+def spliced_prompt(request: Json, renderer: Renderer, *, same_text: bool) -> Steps[list[int]]:
+    """The prompt ids for a request that continues a recorded call."""
+    _check_request(request)
+    prefix: Prefix | None = yield FindPrefix(request)
+    if prefix is None:
+        raise Refusal("lookup_failed")
+    if prefix.token_ids is None or prefix._record is None:
+        raise Refusal(prefix.reason)
+    parent = prefix._record
+    choice = next(c for c in parent.choices if c.index == prefix.parent_choice)
+    if not prefix.new_items:
+        raise Refusal("no_new_items")
+    if any(map(is_models, prefix.new_items)):
+        raise Refusal("new_assistant_turn")
+    stand_ins = StandIns(request, len(prefix.new_items))
+    _check_ending(choice)
+    _check_call_ids(request, stand_ins.echo, parent, choice)
+
+    known = list(prefix.token_ids)
+    prompt, sampled = known[: prefix.prompt_length], known[prefix.prompt_length :]
+    ids = known + (yield from _rest(request, renderer, stand_ins, parent, choice, prompt, sampled))
+    yield from _check_length(request, renderer, ids)
+    if same_text:
+        yield from _check_text(request, renderer, ids)
+    return ids
+
+
+def _check_request(request: Json) -> None:
+    if brings_prompt_ids(request):
+        raise Refusal("own_prompt_ids")
+    if request.get("previous_response_id") or request.get("previous_input_messages"):
+        raise Refusal("history_on_server")
+    if not is_text_only(request):
+        raise Refusal("media")
+    if request.get("echo"):
+        raise Refusal("echo")
+    if request.get("truncate_prompt_tokens") or request.get("truncation") == "auto":
+        raise Refusal("truncation")
+    if request.get("chat_template"):
+        raise Refusal("own_template")
+    if request.get("continue_final_message") or request.get("add_generation_prompt") is False:
+        raise Refusal("continues_message")
+
+
+def _check_ending(choice: Choice) -> None:
+    if choice.stop_string is not None:
+        raise Refusal("stop_string")  # the ids hold text that the client never saw
+    if choice.finish_reason not in (*_ENDED, *_CUT) or not choice.token_ids:
+        raise Refusal("parent_aborted")
+    if choice.finish_reason in _CUT:
+        if choice.tool_calls:
+            raise Refusal("cut_in_tool_call")
+        if choice.reasoning and not choice.text:
+            raise Refusal("cut_in_reasoning")
+        _check_blocks(choice.text)
+
+
+def _check_blocks(text: str) -> None:
+    for opening, closing, reason in _BLOCKS:
+        if text.rfind(opening) > text.rfind(closing):
+            raise Refusal(reason)
+
+
+def _check_call_ids(request: Json, echo: list[Json], parent: Record, choice: Choice) -> None:
+    """Some templates print the ids, and the new results would then answer calls never made."""
+    if [id for item in echo for id in call_ids(item)] != [call.id for call in choice.tool_calls]:
+        raise Refusal("call_ids_changed")
+    if parent.conversation and (earlier := parent.conversation.history.call_ids):
+        asked = fingerprint(request, ())
+        if not (asked and asked.before_echo and asked.before_echo.call_ids == earlier):
+            raise Refusal("call_ids_changed")
+
+
+def _rest(
+    request: Json,
+    renderer: Renderer,
+    stand_ins: StandIns,
+    parent: Record,
+    choice: Choice,
+    prompt: list[int],
+    sampled: list[int],
+) -> Steps[list[int]]:
+    """The ids that come after the sampled ones."""
+    cut = choice.finish_reason in _CUT
+    # A stop token of the caller's choosing need not be one that ends a turn.
+    own_stop = sampled[-1] in (request.get("stop_token_ids") or ()) and not choice.tool_calls
+    variants = {"plain": stand_ins.plain(), "marked": stand_ins.marked()}
+    if cut or own_stop:
+        variants["other_ending"] = stand_ins.other_ending()
+    if parent.supply != SUPPLIED:
+        variants["parent"] = stand_ins.parent()
+    renderings = yield from renderer.render(request, list(variants.values()))
+    if renderings is None:
+        raise Refusal("render_failed" if renderer.available else "render_unavailable")
+    real, rendered = renderings[0], dict(zip(variants, renderings[1:], strict=True))
+
+    # The engine made the parent's prompt itself. If rendering gives other ids for the same request,
+    # it is not the template that generation uses. A supplied parent descends from one that passed.
+    if rendered.get("parent", prompt) != prompt:
+        raise Refusal("calibration_failed")
+    seam = find_seam(real, rendered["plain"], rendered["marked"])
+    if not (cut or own_stop):
+        return seam.after(sampled[-1])
+    rest = seam.after_text(rendered["plain"], rendered["other_ending"])
+    # SGLang says `length` even if the last token that fitted was the end token.
+    if sampled[-1] == rest[0] and not choice.text[-1:].isspace():
+        return rest[1:]
+    if not cut:
+        raise Refusal("closer_missing")
+    yield from _check_cut(request, renderer, prompt, sampled, choice.text)
+    return rest
+
+
+def _check_cut(
+    request: Json, renderer: Renderer, prompt: list[int], sampled: list[int], shown: str
+) -> Steps[None]:
+    """A parser holds back the start of a tool call, so only the ids show a cut made there."""
+    opening = prompt[-_GENERATION_PROMPT_IDS:]
+    texts = yield from renderer.detokenize(request.get("model"), opening, sampled)
+    if texts is None:
+        # With no tools there is nothing to hold back, and what the parsers gave has been checked.
+        if renderer.can_detokenize or request.get("tools"):
+            raise Refusal("render_failed")
+        return
+    _check_blocks("".join(texts))
+    said, seen = _legible(texts[1]), _legible(shown)
+    # The ends alone are compared: reasoning comes first, and special tokens are never shown.
+    if not said.endswith(seen[-4:]) or (said and not seen):
+        raise Refusal("cut_in_tool_call" if seen else "cut_in_reasoning")
+
+
+def _legible(text: str) -> str:
+    """Without white space, and without the remains of a character that was cut in two."""
+    return "".join(text.replace("\ufffd", "").split())
+
+
+def _check_length(request: Json, renderer: Renderer, ids: list[int]) -> Steps[None]:
+    """Reasoning that is kept can make a prompt too long where the engine's own would fit."""
+    yield from renderer.known.list_models(renderer.root)
+    limit = renderer.known.context_length(request.get("model"))
+    wanted = next((request[name] for name in _LIMITS if type(request.get(name)) is int), 1)
+    if limit is not None and len(ids) + wanted > limit:
+        raise Refusal("too_long")
+
+
+def _check_text(request: Json, renderer: Renderer, ids: list[int]) -> Steps[None]:
+    assert renderer.own is not None
+    if ids != renderer.own.ids:
+        texts = yield from renderer.detokenize(request.get("model"), ids, renderer.own.ids)
+        if texts is None:
+            raise Refusal("render_failed")
+        if texts[0] != texts[1]:
+            raise Refusal("text_differs")
