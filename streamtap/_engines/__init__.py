@@ -6,6 +6,7 @@ plan          what to send, what the caller gets back, and what the record says 
 flags         the flags that make each engine send ids
 hiding        takes what those flags added out of the reply again
 server        what is known of one server, and how to have it render
+prompt_ids    the fields in which engines take ids
 supply        when a parent's ids may be sent
 stand_ins     the conversations that show where a template ends a turn
 splice        the arithmetic on their ids
@@ -15,6 +16,7 @@ through_chat  Messages and Responses, generated through Chat
 from .flags import with_token_flags
 from .needs import Fetch, FindPrefix, SideReply, SideRequest
 from .plan import Plan
+from .prompt_ids import prompt_ids_field
 from .relay import ReplyFilter
 from .steering import Steering
 from .through_chat import error_body
@@ -28,5 +30,6 @@ __all__ = [
     "SideRequest",
     "Steering",
     "error_body",
+    "prompt_ids_field",
     "with_token_flags",
 ]

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._core.errors import UsageError
+from .._wire.dialects import DIALECTS
+from .._wire.paths import dialect_at
 
 CHAT = "openai.chat"
 COMPLETIONS = "openai.completions"
@@ -15,28 +17,18 @@ SGLANG_GENERATE = "sglang.generate"
 LLAMACPP_COMPLETION = "llamacpp.completion"
 OLLAMA = "ollama"
 
-# How each path ends. Where one ending holds another, the longer comes first.
-PATH_ENDINGS = {
-    "/chat/completions": CHAT,
-    "/completions": COMPLETIONS,
-    "/responses": RESPONSES,
-    "/messages": MESSAGES,
-    "/inference/v1/generate": VLLM_GENERATE,
-    "/api/generate": OLLAMA,
-    "/api/chat": OLLAMA,
-    "/generate": SGLANG_GENERATE,
-    "/completion": LLAMACPP_COMPLETION,
-}
-_API_PATH = re.compile(f"(/v1)?({'|'.join(PATH_ENDINGS)})/*$")
+_ENDINGS = [ending for dialect in DIALECTS for ending in dialect.paths if isinstance(ending, str)]
+_API_PATH = re.compile(f"(/v1)?({'|'.join(map(re.escape, _ENDINGS))})/*$")
 
 
 def endpoint_at(path: str) -> str:
-    """The endpoint that a path or a URL leads to."""
+    """The endpoint that a path or a URL leads to. The `/v1` before it may be left out."""
     path = str(path).partition("?")[0]  # a query may hold a credential, which errors must not show
-    for ending, endpoint in PATH_ENDINGS.items():
-        if f"/{path.strip('/')}".endswith(ending):
-            return endpoint
-    raise UsageError(f"{path!r} is not a known endpoint; it must end in {', '.join(PATH_ENDINGS)}")
+    last = path.strip("/").rpartition("/")[2]
+    dialect = dialect_at(f"/{path.strip('/')}") or dialect_at(f"/v1/{last}")
+    if dialect is None:
+        raise UsageError(f"{path!r} is not a known endpoint; it must end in {', '.join(_ENDINGS)}")
+    return dialect.name
 
 
 def endpoint_of(body: Mapping[str, Any], engine: str) -> str:

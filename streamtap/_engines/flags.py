@@ -153,16 +153,24 @@ class _Request(NamedTuple):
         """A whole reply always has the count, and vLLM refuses to be asked for it."""
         return {"stream_options": {"include_usage": True}} if self.streamed else {}
 
+    @property
+    def searches_beams(self) -> bool:
+        """In SGLang's words. It then refuses to be asked for logprobs."""
+        sections = (self.body, self.body.get("sampling_params"))
+        return any(isinstance(s, Mapping) and s.get("beam_width") for s in sections)
+
 
 def _nothing(request: _Request) -> Flags:
     return {}
 
 
 def _plain_chat(request: _Request) -> Flags:
-    return {"logprobs": True, **request.usage}
+    return request.usage if request.searches_beams else {"logprobs": True, **request.usage}
 
 
 def _plain_completions(request: _Request) -> Flags:
+    if request.searches_beams:
+        return request.usage
     return {"logprobs": 1, **request.usage}  # to llama.cpp and TensorRT-LLM, 0 means none
 
 
@@ -189,8 +197,8 @@ def _vllm_generate(request: _Request) -> Flags:
 def _sglang_chat(request: _Request) -> Flags:
     if request.streamed:  # where `return_token_ids` and `return_meta_info` are refused
         return {"return_input_ids_in_sglext": True, "return_output_ids_in_sglext": True}
-    spans = {"return_meta_info": True} if request.wants_spans else {}
-    return {"return_token_ids": True, **spans}
+    # Up to 0.5.15 it ignores the first flag, and gives the ids for the other two.
+    return {"return_token_ids": True, "return_prompt_token_ids": True, "return_meta_info": True}
 
 
 def _sglang_completions(request: _Request) -> Flags:
@@ -198,7 +206,9 @@ def _sglang_completions(request: _Request) -> Flags:
 
 
 def _sglang_generate(request: _Request) -> Flags:
-    return {"return_logprob": True, "return_prompt_token_ids": True}
+    logprobs = {} if request.searches_beams else {"return_logprob": True}
+    embedded = request.body.get("input_embeds") is not None  # it fails to give ids for those
+    return logprobs if embedded else {**logprobs, "return_prompt_token_ids": True}
 
 
 def _llamacpp_chat(request: _Request) -> Flags:
@@ -226,10 +236,11 @@ def _tensorrt_completions(request: _Request) -> Flags:
 def _dynamo_ids(request: _Request) -> Flags:
     prompt = request.body.get("prompt")
     batched = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
+    fields = ["prompt_token_ids", "detailed_finish_reason"]  # or an abort reads as `stop`
     if batched or request.body.get("n") not in (None, 1):
-        # `nvext` lies outside the choices, so its ids are refused when there are several.
-        return {"return_tokens_as_token_ids": True}
-    return {"nvext": {"extra_fields": ["completion_token_ids", "prompt_token_ids", "engine_data"]}}
+        # `nvext` lies outside the choices, so its output ids are refused when there are several.
+        return {"return_tokens_as_token_ids": True, "nvext": {"extra_fields": fields}}
+    return {"nvext": {"extra_fields": ["completion_token_ids", *fields, "engine_data"]}}
 
 
 def _ollama_native(request: _Request) -> Flags:

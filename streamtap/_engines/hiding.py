@@ -33,11 +33,16 @@ _BRINGS = {
     "return_input_ids_in_sglext": _Brings(section="sglext", inside=("input_ids",)),
     "return_output_ids_in_sglext": _Brings(section="sglext", inside=("output_ids",)),
     "return_logprob": _Brings(section="meta_info", inside=_SGLANG_LOGPROBS),
-    "return_prompt_token_ids": _Brings(("prompt_token_ids",)),
+    "return_prompt_token_ids": _Brings(("prompt_token_ids",), ("prompt_token_ids",)),
     "n_probs": _Brings(("completion_probabilities",)),
     **{
         name: _Brings(section="nvext", inside=(name,))
-        for name in ("completion_token_ids", "prompt_token_ids", "engine_data")
+        for name in (
+            "completion_token_ids",
+            "prompt_token_ids",
+            "engine_data",
+            "detailed_finish_reason",
+        )
     },
 }
 _RESPONSES_LOGPROBS = "message.output_text.logprobs"

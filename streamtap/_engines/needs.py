@@ -7,6 +7,9 @@ from collections.abc import Generator
 from typing import Any, NamedTuple, TypeVar
 
 from .._core.json import Unreadable, loads
+from .._core.record import Record
+from .._ledger import Ledger
+from .._rollouts.prefix import Prefix
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -29,16 +32,22 @@ class SideReply(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """Send these, at once if you can. Answer with a `SideReply` for each, or `None` if it failed."""
+    """Send these, together if you can. Answer each with a `SideReply`, or `None` if it failed."""
 
     requests: tuple[SideRequest, ...]
     timeout: float = SIDE_TIMEOUT
 
 
 class FindPrefix(NamedTuple):
-    """Answer with `ledger.prefix(request)` for the call's rollout, or `None` if that failed."""
+    """Answer with what `look_up` returns, or `None` if that failed."""
 
     request: Json
+
+    def look_up(self, ledger: Ledger, rollout: str | None) -> tuple[Prefix, Record | None]:
+        """It reads the ledger, so on an event loop run it in a thread."""
+        prefix = ledger.prefix(self.request, rollout=rollout)
+        records = ledger._look_up("rollout", rollout) if prefix else ()
+        return prefix, next((record for record in records if record.id == prefix.parent), None)
 
 
 Steps = Generator[Fetch | FindPrefix, Any, T]

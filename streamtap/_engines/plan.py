@@ -29,6 +29,7 @@ class Plan:
     fallback: "Plan | None" = None
     """What to send instead, leaving this attempt unrecorded, if the engine answers 400 or 422."""
 
+    strict: bool = False
     make_filter: Callable[[int, str], ReplyFilter | None] | None = None
     supplied_ids: list[int] | None = None
     refusal: str | None = None
@@ -46,7 +47,10 @@ class Plan:
 
     def reply_filter(self, status: int, content_type: str) -> ReplyFilter | None:
         """`None` if the caller can have the engine's bytes as they are."""
-        return self.make_filter(status, content_type.lower()) if self.make_filter else None
+        made = self.make_filter and self.make_filter(status, content_type.lower())
+        if made is not None:
+            made.strict = self.strict
+        return made
 
     def finish(self, record: Record) -> Record:
         """The record with what steering knows of its call."""
@@ -63,7 +67,7 @@ class Plan:
             return None
         if record.prompt_token_ids is None:
             return IGNORED if record.status == "complete" else None
-        return SUPPLIED if list(record.prompt_token_ids) == self.supplied_ids else IGNORED
+        return SUPPLIED if record.prompt_token_ids.tolist() == self.supplied_ids else IGNORED
 
 
 def _with_prompt(record: Record, ids: list[int]) -> Record:

@@ -1,55 +1,75 @@
 """Rewrites a reply's body on its way to the caller, however the bytes are cut."""
 
 import json
+import logging
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import orjson
 
+from .._core.errors import CaptureError
 from .needs import Json
+
+logger = logging.getLogger("streamtap")
 
 _BLANK_LINE = re.compile(rb"\r?\n\r?\n")
 _LINE_END = re.compile(rb"\n")
 _DATA_LINE = re.compile(rb"(?m)^data: ?(.*?)\r?$")
 
 
-class ReplyFilter(Protocol):
-    """Takes the engine's decoded body, and gives the caller's."""
+class ReplyFilter(ABC):
+    """Takes the engine's decoded body, and gives the caller's.
 
+    A piece that cannot be rewritten passes as it is, unless the filter is strict.
+    """
+
+    strict = False
+
+    def __init__(self, rewrite: Callable[[bytes], bytes]) -> None:
+        self._unguarded = rewrite
+        self._held = bytearray()
+        self._logged = False
+
+    @abstractmethod
     def feed(self, chunk: bytes) -> bytes:
         """What can be released now, which may be nothing."""
 
     def close(self) -> bytes:
         """The rest, once the engine's body has ended."""
+        rest, self._held = bytes(self._held), bytearray()
+        return self._rewrite(rest) if rest else b""
+
+    def _rewrite(self, piece: bytes) -> bytes:
+        try:
+            return self._unguarded(piece)
+        except Exception as error:
+            if self.strict:
+                raise CaptureError(f"Steering failed with {type(error).__name__}") from error
+            if not self._logged:
+                self._logged = True
+                logger.error("A reply could not be rewritten; it goes on", exc_info=error)
+            return piece
 
 
-class WholeFilter:
+class WholeFilter(ReplyFilter):
     """For a body that is one JSON value."""
-
-    def __init__(self, rewrite: Callable[[bytes], bytes]) -> None:
-        self._rewrite = rewrite
-        self._held = bytearray()
 
     def feed(self, chunk: bytes) -> bytes:
         self._held += chunk
         return b""
 
-    def close(self) -> bytes:
-        body, self._held = bytes(self._held), bytearray()
-        return self._rewrite(body) if body else b""
 
-
-class StreamFilter:
+class StreamFilter(ReplyFilter):
     """Gives `rewrite` each server-sent event, or each line, with the bytes that end it.
 
     Unlike a parser it keeps comments and framing, so what is not rewritten passes byte for byte.
     """
 
     def __init__(self, rewrite: Callable[[bytes], bytes], *, lines: bool = False) -> None:
-        self._rewrite = rewrite
+        super().__init__(rewrite)
         self._ending = _LINE_END if lines else _BLANK_LINE
-        self._held = bytearray()
 
     def feed(self, chunk: bytes) -> bytes:
         held = self._held
@@ -64,10 +84,6 @@ class StreamFilter:
             start = end
         del held[:start]
         return b"".join(pieces)
-
-    def close(self) -> bytes:
-        rest, self._held = bytes(self._held), bytearray()
-        return self._rewrite(rest) if rest else b""
 
 
 def data_span(event: bytes) -> tuple[int, int]:

@@ -114,7 +114,7 @@ class Renderer:
         return self.endpoint == CHAT or self._route not in self.known.missing_routes
 
     def render(self, request: Json, others: Sequence[Json] = ()) -> Steps[list[list[int]] | None]:
-        """The prompt ids for the caller's request and then for each other, or `None` if any fails."""
+        """The prompt ids for the caller's request and then for the others; `None` if any fails."""
         self.tried = True
         bodies = [request, *others]
         replies: list[SideReply | None] = []

@@ -21,9 +21,10 @@ from .hiding import Hider
 from .items import is_text_only
 from .needs import Json, Steps
 from .plan import Plan
+from .prompt_ids import with_prompt_ids
 from .server import Knowledge, Renderer, llamacpp_prompt
 from .splice import Refusal
-from .supply import TAKES_IDS, spliced_prompt, with_prompt_ids
+from .supply import TAKES_IDS, spliced_prompt
 
 logger = logging.getLogger("streamtap")
 
@@ -49,7 +50,7 @@ class Steering:
 
     def plan(self, server: str, path: str, body: bytes) -> Steps[Plan]:
         """Yields what it needs from its host (see `needs`), and returns what to send."""
-        untouched = Plan(path=path, original=body, request=body)
+        untouched = Plan(path=path, original=body, request=body, strict=self._strict)
         if not self:
             return untouched
         try:
@@ -168,10 +169,10 @@ def _through_chat(native: Plan, request: Json, renderer: Renderer) -> Plan:
         return replace(native, faults=(fault,))
     chat = through_chat.chat_request(renderer.endpoint, request, renderer.own.template_options)
     fields, _ = impose_flags(chat, "vllm", CHAT, weight_versions=True)
-    return Plan(
+    return replace(
+        native,
         path=f"{renderer.root}/v1/chat/completions",
-        original=native.original,
-        request=request,
+        on_success=None,
         fields=with_prompt_ids(fields, "vllm", renderer.own.ids),
         make_filter=partial(through_chat.reply_filter, renderer.endpoint, request),
         fallback=native,

@@ -1,8 +1,8 @@
 """Decides whether a request may be sent with its parent's very ids, and puts those together.
 
 The result is always the parent's prompt, all that it sampled, and then ids that the engine itself
-rendered. No sampled id is removed or changed. Any doubt raises `Refusal`, and the rollout then forks
-just as it would without `supply`.
+rendered. No sampled id is removed or changed. Any doubt raises `Refusal`, and the rollout then
+forks just as it would without `supply`.
 """
 
 from .._core.record import Choice, Record
@@ -11,6 +11,7 @@ from .._wire.conversation.fingerprint import fingerprint
 from .endpoints import CHAT, MESSAGES, RESPONSES
 from .items import call_ids, is_models, is_text_only
 from .needs import FindPrefix, Json, Steps
+from .prompt_ids import prompt_ids_field
 from .server import Renderer
 from .splice import Refusal, find_seam
 from .stand_ins import StandIns
@@ -30,29 +31,15 @@ _BLOCKS = (
 _GENERATION_PROMPT_IDS = 8  # enough to hold a `<think>` that the template opened
 
 
-def with_prompt_ids(body: Json, engine: str, ids: list[int]) -> Json:
-    if engine == "sglang":
-        return {**body, "input_ids": ids}
-    transfer = body.get("kv_transfer_params") or {}
-    return {**body, "kv_transfer_params": {**transfer, "prompt_token_ids": ids}}
-
-
-def brings_prompt_ids(request: Json) -> bool:
-    transfer = request.get("kv_transfer_params") or {}
-    if not isinstance(transfer, dict):
-        return True  # whatever it is, ids cannot be put in it
-    return request.get("input_ids") is not None or transfer.get("prompt_token_ids") is not None
-
-
 def spliced_prompt(request: Json, renderer: Renderer, *, same_text: bool) -> Steps[list[int]]:
     """The prompt ids for a request that continues a recorded call."""
     _check_request(request)
-    prefix: Prefix | None = yield FindPrefix(request)
-    if prefix is None:
+    found: tuple[Prefix, Record | None] | None = yield FindPrefix(request)
+    if found is None:
         raise Refusal("lookup_failed")
-    if prefix.token_ids is None or prefix._record is None:
+    prefix, parent = found
+    if prefix.token_ids is None or parent is None:
         raise Refusal(prefix.reason)
-    parent = prefix._record
     choice = next(c for c in parent.choices if c.index == prefix.parent_choice)
     if not prefix.new_items:
         raise Refusal("no_new_items")
@@ -72,9 +59,9 @@ def spliced_prompt(request: Json, renderer: Renderer, *, same_text: bool) -> Ste
 
 
 def _check_request(request: Json) -> None:
-    if brings_prompt_ids(request):
+    if prompt_ids_field(request):
         raise Refusal("own_prompt_ids")
-    if request.get("previous_response_id") or request.get("previous_input_messages"):
+    if request.get("previous_response_id"):
         raise Refusal("history_on_server")
     if not is_text_only(request):
         raise Refusal("media")

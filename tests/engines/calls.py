@@ -39,7 +39,8 @@ class Exchange:
     async def run(self, app):
         self._unread = [self.request[:5], self.request[5:]]
         self._left = anyio.Event()
-        await app({"type": "http", "method": "POST", "path": self.path}, self._receive, self._send)
+        method = "POST" if self.request else "GET"
+        await app({"type": "http", "method": method, "path": self.path}, self._receive, self._send)
         return self
 
     async def _receive(self):

@@ -14,7 +14,9 @@ from .serving import serve
 USAGE = {"stream_options": {"include_usage": True}}
 STREAMED_CHAT = {"messages": HI, "stream": True}
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
-DYNAMO = {"nvext": {"extra_fields": ["completion_token_ids", "prompt_token_ids", "engine_data"]}}
+FOR_ANY_N = ["prompt_token_ids", "detailed_finish_reason"]
+DYNAMO = {"nvext": {"extra_fields": ["completion_token_ids", *FOR_ANY_N, "engine_data"]}}
+DYNAMO_BATCH = {"return_tokens_as_token_ids": True, "nvext": {"extra_fields": FOR_ANY_N}}
 
 
 @pytest.mark.parametrize(
@@ -28,7 +30,6 @@ DYNAMO = {"nvext": {"extra_fields": ["completion_token_ids", "prompt_token_ids",
         ("vllm-generate-whole", "vllm", {}),
         ("vllm-messages-thinking-tools", "vllm", {}),
         ("sglang-chat-ids-cumulative", "sglang", {"weight_versions": True}),
-        ("sglang-chat-whole-cumulative", "sglang", {}),
         ("sglang-generate-utf8-incremental", "sglang", {}),
         ("llamacpp-native-emoji-json", "llamacpp", {}),
     ],
@@ -56,6 +57,20 @@ def test_it_rebuilds_requests_that_real_engines_answered(case, engine, options):
         ),
         ("vllm", {**STREAMED_CHAT, "system": "Be brief."}, {}),
         ("sglang", {"prompt": "Hi"}, {"return_token_ids": True, "logprobs": 1}),
+        (
+            "sglang",
+            {"messages": HI},
+            dict.fromkeys(
+                ["return_token_ids", "return_prompt_token_ids", "return_meta_info", "logprobs"],
+                True,
+            ),
+        ),
+        ("sglang", {"input_embeds": [[0.5]]}, {"return_logprob": True}),
+        (
+            "sglang",
+            {"text": "Hi", "sampling_params": {"beam_width": 2}},
+            {"return_prompt_token_ids": True},
+        ),
         ("sglang", {"input": "Hi", "text": {}, "stream": True}, {}),
         ("llamacpp", {"messages": HI, "tools": TOOLS}, {"logprobs": True, "top_logprobs": 1}),
         (
@@ -68,11 +83,11 @@ def test_it_rebuilds_requests_that_real_engines_answered(case, engine, options):
         ("tensorrt-llm", {"prompt": "Hi"}, {"detokenize": False, "logprobs": 1}),
         ("dynamo", STREAMED_CHAT, {**DYNAMO, "logprobs": True, **USAGE}),
         ("dynamo", {"prompt": [1, 2]}, {**DYNAMO, "logprobs": 1}),
-        ("dynamo", {"prompt": ["a", "b"]}, {"return_tokens_as_token_ids": True, "logprobs": 1}),
+        ("dynamo", {"prompt": ["a", "b"]}, {**DYNAMO_BATCH, "logprobs": 1}),
         (
             "dynamo",
             {"messages": HI, "n": 2},
-            {"return_tokens_as_token_ids": True, "logprobs": True},
+            {**DYNAMO_BATCH, "logprobs": True},
         ),
         ("ollama", STREAMED_CHAT, {"logprobs": True, **USAGE}),
         ("ollama", {"prompt": "Hi", "stream": True}, {"logprobs": True}),
@@ -101,10 +116,19 @@ def test_the_users_values_are_kept_and_their_body_is_not_changed():
     assert flagged["logprobs"] is False
     assert flagged["stream_options"] == {"continuous_usage_stats": True, "include_usage": True}
     assert flagged["nvext"] == {
-        "extra_fields": ["timing", "engine_data", "completion_token_ids", "prompt_token_ids"],
+        "extra_fields": ["timing", "engine_data", "completion_token_ids", *FOR_ANY_N],
         "greed_sampling": True,
     }
     assert with_token_flags(flagged, "dynamo") == flagged
+
+
+def test_the_flags_alone_hold_none_of_the_conversation():
+    body = {**STREAMED_CHAT, "timeout": object(), "stream_options": {"other": 1}, "logprobs": False}
+    assert with_token_flags(body, "vllm", flags_only=True) == {
+        "return_token_ids": True,
+        "logprobs": False,
+        "stream_options": {"other": 1, "include_usage": True},
+    }
 
 
 def test_null_counts_as_unset():

@@ -12,7 +12,7 @@ from typing import Any
 from ..endpoints import MESSAGES, RESPONSES
 from ..items import TEXT_PARTS, is_models, is_text_only, items_of, parts_of
 from ..needs import Json
-from ..supply import brings_prompt_ids
+from ..prompt_ids import prompt_ids_field
 
 # Fields that vLLM reads alike in Chat.
 _SHARED = (
@@ -27,7 +27,7 @@ _SHARED_BY_RESPONSES = (
 )
 # What only the Responses route can do: keep state, and send its own form of the ids.
 _NEEDS_RESPONSES = (
-    *("store", "background", "previous_response_id", "previous_input_messages", "conversation"),
+    *("store", "background", "previous_response_id", "conversation"),
     *("prompt", "enable_response_messages"),
 )
 _BILLING_HEADER = "x-anthropic-billing-header"  # Claude Code's, which vLLM strips too
@@ -36,7 +36,7 @@ LOGPROBS = "message.output_text.logprobs"
 
 
 def can_serve(endpoint: str, request: Json) -> bool:
-    if endpoint not in (MESSAGES, RESPONSES) or brings_prompt_ids(request):
+    if endpoint not in (MESSAGES, RESPONSES) or prompt_ids_field(request):
         return False
     if not is_text_only(request):  # vLLM ignores the ids when there is media
         return False

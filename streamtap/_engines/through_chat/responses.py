@@ -71,7 +71,7 @@ class ResponsesWriter(Writer):
         self.emit(f"response.{response['status']}", response=response)
 
     def fail(self, status: int, message: str) -> None:
-        """The SDK raises only for an event with an `error` field; other clients await the second."""
+        """The SDK raises only for an event with an `error` field; others wait for the second."""
         error = {"code": "server_error", "message": message}
         self.emit("error", **error, param=None, **self.error(status, message))
         self.emit("response.failed", response=self._response("failed") | {"error": error})
