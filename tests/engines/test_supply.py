@@ -232,7 +232,7 @@ def test_a_fault_of_our_own_is_a_finding_unless_strict(host, monkeypatch):
     one, two = two_turns(agent)
     assert_refused(two, "steering_failed")
     assert "steering_failed" in [finding.code for finding in two.record.findings]
-    with pytest.raises(streamtap.CaptureError):
+    with pytest.raises(streamtap.Error):
         host().chat(HI, one.message, MORE)
 
 
@@ -240,5 +240,5 @@ def test_a_fault_of_our_own_is_a_finding_unless_strict(host, monkeypatch):
     "options", [{"ask": "vlm"}, {"ask": True}, {"supply": "yes"}, {"supply": 1}]
 )
 def test_an_unknown_option_is_refused(options):
-    with pytest.raises(streamtap.UsageError, match=next(iter(options))):
+    with pytest.raises(streamtap.Error, match=next(iter(options))):
         Steering(**options)
