@@ -9,8 +9,28 @@ bases, prompts                  Prompts as deltas: the writer's side and the rea
 
 from .codec import RawCall
 from .commit import Commit
+from .episode import Episode
+from .errors import LedgerWarning
 from .ledger import Ledger
-from .reading import Group, index, is_ledger, read, read_raw
+from .prometheus import LedgerCollector
+from .reading import Shelf, index, is_ledger, open_reader, read, read_raw, read_shelves
 from .sink import Sink
+from .stats import Stats
 
-__all__ = ["Commit", "Group", "Ledger", "RawCall", "Sink", "index", "is_ledger", "read", "read_raw"]
+__all__ = [
+    "Commit",
+    "Episode",
+    "Ledger",
+    "LedgerCollector",
+    "LedgerWarning",
+    "RawCall",
+    "Shelf",
+    "Sink",
+    "Stats",
+    "index",
+    "is_ledger",
+    "open_reader",
+    "read",
+    "read_raw",
+    "read_shelves",
+]

@@ -4,17 +4,28 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
-from .errors import StorageError
+from .errors import StorageError, describe
+
+_GLANCE_SECONDS = 0.25
+
+
+class Progress(Protocol):
+    """What a waiter needs to know of the writer."""
+
+    def is_current_thread(self) -> bool: ...
+    def stall(self) -> StorageError | None: ...
 
 
 class Commit:
-    """Settled once, by the writer. Waiting ends when it is, or after the timeout.
+    """Settled once, by the writer.
 
-    With `strict`, waiting raises if the record was lost. A timeout is not a loss.
+    `wait` is for the end of a stream: it ends after the timeout, which is not a loss, and raises
+    for a loss only with `strict`. `wait_stored` is for what must not be lost without a word.
     """
 
-    def __init__(self, timeout: float, strict: bool, writer: threading.Thread | None) -> None:
+    def __init__(self, timeout: float, strict: bool, writer: Progress) -> None:
         self._timeout = min(timeout, threading.TIMEOUT_MAX)
         self._strict = strict
         self._writer = writer
@@ -29,42 +40,65 @@ class Commit:
                 wake()
 
     def wait(self) -> None:
-        # The collector can seal a tap on the writer's own thread, which must not wait for itself.
-        if threading.current_thread() is not self._writer:
-            settled = threading.Lock()
-            settled.acquire()
-            if self._must_wait(settled.release):
-                settled.acquire(timeout=self._timeout)
+        self._wait(self._timeout)
         self._raise_if_lost()
 
     async def wait_async(self) -> None:
-        if not self._settled:
-            await (self._wait_on_asyncio() if _on_asyncio() else self._wait_on_trio())
+        await self._wait_async(self._timeout)
         self._raise_if_lost()
 
-    # Each loop is woken in its own way, as anyio's way makes the writer wait for the loop.
+    def wait_stored(self) -> None:
+        """Wait for as long as storage moves. Raises `StorageError` on a loss or a stall."""
+        while not self._is_stored() and not self._writer.is_current_thread():
+            self._wait(_GLANCE_SECONDS)
 
-    async def _wait_on_asyncio(self) -> None:
+    async def wait_stored_async(self) -> None:
+        while not self._is_stored():
+            await self._wait_async(_GLANCE_SECONDS)
+
+    def _is_stored(self) -> bool:
+        if not self._settled:
+            if (stall := self._writer.stall()) is not None:
+                raise stall
+            return False
+        if self._failure is not None:
+            raise StorageError(f"it was not stored: {describe(self._failure)}") from self._failure
+        return True
+
+    def _wait(self, timeout: float) -> None:
+        # The collector can seal a tap on the writer's own thread, which must not wait for itself.
+        if timeout > 0 and not self._writer.is_current_thread():
+            settled = threading.Lock()
+            settled.acquire()
+            if self._must_wait(settled.release):
+                settled.acquire(timeout=timeout)
+
+    async def _wait_async(self, timeout: float) -> None:
+        # Each loop is woken in its own way, as anyio's way makes the writer wait for the loop.
+        if timeout > 0 and not self._settled:
+            await (self._wait_on_asyncio if _on_asyncio() else self._wait_on_trio)(timeout)
+
+    async def _wait_on_asyncio(self, timeout: float) -> None:
         loop, settled = asyncio.get_running_loop(), asyncio.Event()
         if self._must_wait(lambda: loop.call_soon_threadsafe(settled.set)):
-            timer = loop.call_later(self._timeout, settled.set)
+            timer = loop.call_later(timeout, settled.set)
             try:
                 await settled.wait()
             finally:
                 timer.cancel()
 
-    async def _wait_on_trio(self) -> None:
+    async def _wait_on_trio(self, timeout: float) -> None:
         import trio
 
         token, settled = trio.lowlevel.current_trio_token(), trio.Event()
         if self._must_wait(lambda: token.run_sync_soon(settled.set)):
-            with trio.move_on_after(self._timeout):
+            with trio.move_on_after(timeout):
                 await settled.wait()
 
     def _must_wait(self, wake: Callable[[], object]) -> bool:
         # `settle` takes these two steps in the other order, so no lock is needed.
         self._wakers.append(wake)
-        return not self._settled and self._timeout > 0
+        return not self._settled
 
     def _raise_if_lost(self) -> None:
         if self._strict and self._failure is not None:

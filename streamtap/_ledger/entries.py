@@ -24,51 +24,75 @@ Match = tuple[Field, str | None]
 """Selects the entries whose field has this value."""
 
 
-class Head(msgspec.Struct, frozen=True):
+class Head(msgspec.Struct, frozen=True, gc=False):
     kind: str
-    """`begin`, `record` or `raw`. Readers skip any other."""
+    """`begin`, `record`, `raw` or `episode`. Readers skip any other."""
     id: str
     rollout: str | None = None
     response_id: str | None = None
     key: str | None = None
     """What later prompts call this record. Unlike its id, it is new each time it is written."""
+    clues: str | None = None
+    """The tags under which a later request looks for this record (see `tags`)."""
+    stream: str | None = None
+    """With `number`, the position of an `episode` entry (see `notes`)."""
+    number: int | None = None
+    file: str | None = None
+    """Random, and only in a file's first entry, so that no two files begin alike."""
 
     def matches(self, match: Match | None) -> bool:
         return match is None or getattr(self, match[0]) == match[1]
+
+
+_HEAD = msgspec.json.Decoder(Head)
 
 
 class Entry(NamedTuple):
     head: Head
     line: bytes
     """Without a line end."""
+    file: int = 0
+    """Tells apart the files that one source's entries come from."""
 
     def body(self) -> Any:
-        return msgspec.json.decode(memoryview(self.line)[self.line.index(_BODY) + len(_BODY) : -1])
+        return msgspec.json.decode(self.body_text())
+
+    def body_text(self) -> memoryview:
+        return memoryview(self.line)[self.line.index(_BODY) + len(_BODY) : -1]
+
+    def with_head(self, **changes: Any) -> "Entry":
+        return _assemble(msgspec.structs.replace(self.head, **changes), self.body_text())
 
 
 def make_entry(head: Head, body: Any) -> Entry:
-    fields = msgspec.json.encode(to_json(head))[1:-1]
-    checked = b"%b%b%b}" % (fields, _BODY, msgspec.json.encode(body))
+    return _assemble(head, msgspec.json.encode(body))
+
+
+def _assemble(head: Head, body: bytes | memoryview) -> Entry:
+    checked = b"%b%b%b}" % (msgspec.json.encode(to_json(head))[1:-1], _BODY, body)
     return Entry(head, b'{"crc32":"%08x",%b' % (crc32(checked), checked))
 
 
-def parse_entry(line: bytes) -> Entry:
+def parse_entry(line: bytes, file: int = 0) -> Entry:
     if not START.match(line):
         raise Damaged("it is not a ledger entry")
     if line[10:18] != b"%08x" % crc32(memoryview(line)[_CHECKED_FROM:]):
         raise Damaged("its checksum does not match")
     try:
-        fields = msgspec.json.decode(line[: line.index(_BODY)] + b"}")
-        return Entry(from_json(fields, Head), line)
+        fields = line[: line.index(_BODY)] + b"}"
+        try:
+            return Entry(_HEAD.decode(fields), line, file)
+        except msgspec.ValidationError:  # a label that JSON cannot carry is a tagged object
+            return Entry(from_json(msgspec.json.decode(fields), Head), line, file)
     except (ValueError, TypeError) as error:
         raise Damaged(str(error)) from error
 
 
-def salvage(line: bytes) -> Iterator[tuple[int, Entry]]:
+def salvage(line: bytes, file: int = 0) -> Iterator[tuple[int, Entry]]:
     """The sound entries in a damaged line, with their offsets: a lost line end joins two."""
     starts = [found.start() for found in START.finditer(line)]
     for start, end in zip(starts, [*starts[1:], len(line)], strict=False):
         try:
-            yield start, parse_entry(line[start : line.rfind(b"}", start, end) + 1])
+            yield start, parse_entry(line[start : line.rfind(b"}", start, end) + 1], file)
         except Damaged:
             continue

@@ -1,14 +1,19 @@
 """How a ledger reports trouble: errors when it cannot go on, warnings when it can."""
 
+import logging
+import sqlite3
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 
 from .._core.errors import Error
 from .._core.findings import FindingKind
 
 FORMAT_VERSION = 1
+
+log = logging.getLogger("streamtap")
 
 PROMPT_LOST = FindingKind(
     "prompt_lost", "Restore the ledger's damaged lines, or leave this call out of training."
@@ -32,7 +37,10 @@ class Damaged(Exception):
 
 
 class LedgerWarning(UserWarning):
-    """Part of a ledger was skipped."""
+    """Part of a ledger was skipped, such as a damaged line or a file that cannot be read.
+
+    To make that an error: `warnings.simplefilter("error", streamtap.LedgerWarning)`.
+    """
 
 
 _damage: ContextVar[list[str] | None] = ContextVar("streamtap.damage", default=None)
@@ -54,6 +62,20 @@ def noting_damage() -> Iterator[list[str]]:
         yield noted
     finally:
         _damage.reset(token)
+
+
+def describe(error: BaseException | None) -> str:
+    return str(error) if isinstance(error, StorageError) else repr(error)
+
+
+@contextmanager
+def storage_errors(action: str, path: Path) -> Iterator[None]:
+    """The one place where the file system's and SQLite's exceptions become ours."""
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        reason = error.strerror if isinstance(error, OSError) and error.strerror else error
+        raise StorageError(f"cannot {action} the ledger {path}: {reason}") from error
 
 
 def check_version(version: int, where: object) -> None:

@@ -1,24 +1,67 @@
 """What waits in the writer's queue."""
 
 import sys
+import threading
+from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from .._core.record import Choice, Record
 from .codec import RawCall
 from .commit import Commit
+from .entries import Entry
 
 _RECORD_BYTES = 1024
 _OBJECT_BYTES = 64
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class CallJob:
+    """A finished record, or a begin mark."""
+
     record: Record
     size: int
     commit: Commit | None = None
     """`None` for a begin mark, which nobody waits for."""
     raw: RawCall | None = None
+
+
+@dataclass(slots=True, eq=False)
+class NoteJob:
+    """An entry about an episode, or with none, just a place in the queue to wait for."""
+
+    draft: Entry | None
+    commit: Commit
+    size: int = _RECORD_BYTES
+
+
+Job = CallJob | NoteJob
+
+
+class JobQueue:
+    """For many threads to put into, and one to take from.
+
+    `put` takes no lock, as the collector may call it in the middle of any other call. This is not
+    a `queue.SimpleQueue`, because gevent cannot switch away from one that was imported before it
+    patched: the writer's greenlet would block the whole program.
+    """
+
+    def __init__(self) -> None:
+        self.jobs: deque[Job | None] = deque()
+        self._signal = threading.Lock()  # free when there may be something new
+
+    def put(self, job: Job | None) -> None:
+        self.jobs.append(job)
+        with suppress(RuntimeError):  # it is free already
+            self._signal.release()
+
+    def wait(self, timeout: float = -1) -> bool:
+        """Whether a job came in time."""
+        while not self.jobs:
+            if not self._signal.acquire(timeout=timeout):
+                return False
+        return True
 
 
 def size_of(record: Record, raw: RawCall | None = None) -> int:

@@ -58,6 +58,8 @@ class _File:
 class JsonlSource(Source):
     """Notes where each entry lies as it goes, so a later scan reads only what has been added."""
 
+    in_order = False
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._files: list[_File] = []
@@ -147,7 +149,7 @@ class JsonlSource(Source):
 
     def _note(self, file: int, start: int, entry: Entry) -> None:
         head = entry.head
-        if head.kind in ("begin", "record"):
+        if head.kind in ("begin", "record", "episode"):
             names = map(_column, (head.id, head.rollout, head.response_id))
             row = (file, start, len(entry.line), *names, head.key)
             self._catalog.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", row)
@@ -167,7 +169,7 @@ class JsonlSource(Source):
         try:
             with self._files[file].path.open("rb") as stream:
                 stream.seek(start)
-                return parse_entry(stream.read(size))
+                return parse_entry(stream.read(size), file)
         except (Damaged, FileNotFoundError):
             return None
 
@@ -183,7 +185,7 @@ def _next_line(stream: BinaryIO) -> bytes:
 def _entries_in(line: bytes, file: _File) -> list[tuple[int, Entry]]:
     """The sound entries of a line, each with its offset there. Warns of anything else in it."""
     try:
-        return [(0, parse_entry(line.rstrip()))]
+        return [(0, parse_entry(line.rstrip(), file.number))]
     except Damaged as error:
         reason = str(error)
     entries = list(salvage(line))

@@ -6,15 +6,17 @@ No two writers share a file, so nothing is locked, and a network file system wil
 import errno
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from datetime import UTC, datetime
 from io import FileIO
 from itertools import accumulate
 from pathlib import Path
 
 from .entries import Entry
-from .errors import PartlyStored, StorageError, check_version
+from .errors import PartlyStored, StorageError, check_version, storage_errors
 from .jsonl_source import HEADER, JsonlSource, candidates, version_of
-from .store import Store, storage_errors
+from .notes import new_stream, positioned
+from .store import Store
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FILES_CHECKED = 8  # a newer streamtap's files are the latest, and there may be thousands
@@ -24,6 +26,8 @@ class JsonlStore(Store):
     _file: FileIO | None = None
     _size = 0
     _torn = False
+    _stream: str | None = None
+    _notes = 0
 
     def create(self) -> None:
         with storage_errors("create", self.path):
@@ -45,6 +49,13 @@ class JsonlStore(Store):
     def for_child(self) -> Store:
         self._release()
         return super().for_child()
+
+    def _numbered(self, drafts: Sequence[Entry]) -> Sequence[Entry]:
+        if self._stream is None:
+            with closing(self._source()) as source:
+                self._stream = new_stream(source.streams() if self.path.exists() else ())
+        entries, self._notes = positioned(drafts, self._stream, self._notes)
+        return entries
 
     def _source(self) -> JsonlSource:
         return JsonlSource(self.path)

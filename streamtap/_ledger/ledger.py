@@ -13,13 +13,17 @@ from . import lifetime
 from .codec import RawCall
 from .commit import Commit
 from .entries import Field
+from .episode import Episode
+from .errors import log
 from .jsonl_store import JsonlStore
 from .marks import is_mark
-from .reading import StrPath, as_path, check_label
-from .sink import Sink
+from .notes import draft_note
+from .reading import Reader, StrPath, as_path, check_label, open_reader
+from .sink import EpisodeSink, Sink
 from .sqlite_store import SqliteStore
+from .stats import Stats
 from .store import Store
-from .writer import Writer, log
+from .writer import Writer
 
 if TYPE_CHECKING:
     from .._rollouts import Prefix
@@ -73,6 +77,10 @@ class Ledger:
         """How many records this process could not store."""
         return self._running.lost if self._running else 0
 
+    def stats(self) -> Stats:
+        """What this process has given the ledger so far. It does no I/O, and waits for nothing."""
+        return self._running.stats() if self._running else Stats()
+
     def write(self, record: Record) -> None:
         """Store a finished record, and wait for that as the end of a stream does.
 
@@ -82,6 +90,25 @@ class Ledger:
         if self._closed:
             raise UsageError("this ledger is closed")
         self._commit(record).wait()
+
+    def episode(
+        self,
+        *,
+        group: str | None = None,
+        rollout: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> Episode:
+        """Open an episode, or take up the one whose id is `rollout`. Use it as a `with` block.
+
+        Args:
+            group: The episodes that a trainer compares with each other, such as those of one task.
+            rollout: Its id, which is the `rollout` label of its calls. By default, a new one.
+            labels: More labels for its calls.
+
+        Raises:
+            Error: The ledger is closed, or is a `Sink` that cannot hold episodes.
+        """
+        return Episode(self, group=group, rollout=rollout, labels=labels)
 
     def prefix(
         self, request: Mapping[str, Any] | bytes | str, *, rollout: str | None = None
@@ -155,6 +182,30 @@ class Ledger:
     def _commit(self, record: Record, *, raw: RawCall | None = None) -> Commit:
         return self._writer().commit(record, raw if self._keep_raw else None)
 
+    def _note(self, rollout: str | None, body: Any, *, numbered: bool = True) -> Commit:
+        """Queue an entry about an episode, behind all that is queued already."""
+        self._check_notes()
+        return self._writer().note(draft_note(rollout, body, numbered=numbered))
+
+    def _check_notes(self) -> None:
+        if self._closed:
+            raise UsageError("this ledger is closed")
+        if not isinstance(self._sink, Store | EpisodeSink):
+            raise UsageError(
+                f"the sink {type(self._sink).__name__} cannot hold episodes: "
+                "it needs the methods write_episodes and read_episodes"
+            )
+
+    def _flush(self) -> Commit:
+        """Settles when all that is queued now has been stored, or counted as lost."""
+        return self._writer().note(None)
+
+    def _queued(self) -> list[Record]:
+        return self._running.queued() if self._running else []
+
+    def _reader(self) -> Reader:
+        return open_reader(self._sink)
+
     def _track(self, tap: Sealable) -> None:
         """Have `close` seal `tap`, which is held weakly."""
         key, tracked = id(tap), self._tracked
@@ -166,7 +217,7 @@ class Ledger:
     def _look_up(self, field: Field, value: str | None) -> list[Record]:
         """The finished records that match, stored or still queued."""
         # The queue is read first: a record that leaves it meanwhile is then found in the sink.
-        queued = self._running.queued() if self._running else []
+        queued = self._queued()
         if isinstance(self._sink, Store):
             stored = self._sink.look_up((field, value))
         else:
@@ -180,9 +231,9 @@ class Ledger:
 
     def _seal_tracked(self) -> None:
         for key, reference in self._tracked.copy().items():
-            self._tracked.pop(key, None)
             if (tap := reference()) is not None:
-                tap._seal()
+                tap._seal()  # if another thread is ending it, this waits until it is queued
+            self._tracked.pop(key, None)
 
     def _writer(self) -> Writer:
         """This process's writer. A forked child starts its own only if it has work for it."""

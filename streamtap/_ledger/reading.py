@@ -2,19 +2,22 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
+from .._core.episodes import EpisodeState, with_episode
 from .._core.errors import UsageError
 from .._core.record import Record
-from .errors import StorageError
+from .episode_state import episode_from
+from .errors import StorageError, noting_damage, storage_errors
 from .jsonl_source import JsonlSource, candidates, version_of
+from .reader import Reader, SinkReader, SourceReader
 from .sink import Sink
 from .source import Selection, Source
 from .sqlite_source import APPLICATION_ID, SqliteSource, application_of
-from .store import by_label, storage_errors
+from .store import Store, by_label
 
 StrPath = str | os.PathLike[str]
 
@@ -31,14 +34,14 @@ def read(path: StrPath | Sink, rollout: str | None = None) -> Iterator[Record]:
     """
     check_label(rollout)
     if isinstance(path, Sink):
-        return iter(path.read(rollout))
+        return Calls(path, rollout, iter(path.read(rollout)))
     kind, found = _identify(path)
 
     def records() -> Iterator[Record]:
         with storage_errors("read", found), closing(kind(found)) as source:
             yield from source.records(source.scan(by_label(rollout)))
 
-    return records()
+    return Calls(found, rollout, records())
 
 
 def read_raw(
@@ -56,7 +59,7 @@ def read_raw(
     return calls()
 
 
-class Group(NamedTuple):
+class Shelf(NamedTuple):
     """The calls that had one `rollout` label when the index was made. Small and picklable."""
 
     rollout: str | None
@@ -64,6 +67,7 @@ class Group(NamedTuple):
     kind: type[Source]
     path: Path
     selection: Selection
+    shared: tuple[str, ...] = ()
 
     def records(self) -> Iterator[Record]:
         """What `read` gives for these calls, lazily, without reading any others."""
@@ -71,12 +75,57 @@ class Group(NamedTuple):
             yield from source.records(source.visit(self.selection))
 
 
-def index(path: StrPath) -> Iterator[Group]:
-    """A group for any unlabelled calls, then one for each `rollout` label in order of first use."""
+def index(path: StrPath) -> Iterator[Shelf]:
+    """A shelf for any unlabelled calls, then one for each `rollout` label in order of first use."""
     kind, found = _identify(path)
     with storage_errors("read", found), closing(kind(found)) as source:
         for label, calls, at in source.by_rollout():
-            yield Group(label, calls, kind, found, at)
+            yield Shelf(label, calls, kind, found, at)
+
+
+def read_shelves(
+    shelves: Iterable[Shelf], *, display: bool = True
+) -> Iterator[tuple[list[Record], EpisodeState | None]]:
+    for shelf in shelves:
+        with open_reader(shelf.path) as reader:
+            episode = shelf.rollout and _episode(reader, shelf.rollout)
+            yield [with_episode(r, episode or None) for r in shelf.records()], episode or None
+
+
+def _episode(reader: Reader, rollout: str) -> EpisodeState | None:
+    notes = reader.notes(rollout)
+    finished = {id for id, call in reader.calls(rollout).items() if call.finished} if notes else ()
+    return episode_from(notes, finished)
+
+
+class Calls(Iterator[Record]):
+    """What `read` returns."""
+
+    def __init__(self, path: StrPath | Sink, rollout: str | None, records: Iterator[Record]):
+        self._path, self._rollout, self._records = path, rollout, records
+        self._episodes: dict[str | None, EpisodeState] | None = None
+
+    def __next__(self) -> Record:
+        self.episodes()
+        record = next(self._records)
+        return with_episode(record, (self._episodes or {}).get(record.labels.get("rollout")))
+
+    def episodes(self) -> Iterable[EpisodeState]:
+        if self._episodes is None:
+            with noting_damage(), open_reader(self._path) as reader:
+                ids = {n.rollout for s in reader.streams() for n in reader.notes_of(s, 0)}
+                states = [_episode(reader, id) for id in ids if id and self._rollout in (None, id)]
+            self._episodes = {state.id: state for state in states if state}
+        return self._episodes.values()
+
+
+def open_reader(path: StrPath | Sink) -> Reader:
+    if isinstance(path, Store):
+        return SourceReader(path._source())
+    if isinstance(path, Sink):
+        return SinkReader(path)
+    kind, found = _identify(path)
+    return SourceReader(kind(found))
 
 
 def is_ledger(path: StrPath) -> bool:

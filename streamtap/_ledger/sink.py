@@ -12,6 +12,9 @@ class Sink(Protocol):
 
     A `Ledger` calls `write` and `close` from its writer thread, one at a time, so they may block.
     `read` can be called from another thread meanwhile.
+
+    To hold episodes too, a sink needs two more methods. `write_episodes(entries)` stores a sequence
+    of strings as `write` stores records, and `read_episodes()` gives all of them back, in order.
     """
 
     def write(self, marks: Sequence[Record], records: Sequence[Record], /) -> None:
@@ -29,3 +32,12 @@ class Sink(Protocol):
 
     def close(self) -> None:
         """Release what the sink holds. Nothing is written after this."""
+
+
+@runtime_checkable
+class EpisodeSink(Sink, Protocol):
+    """A sink that can hold episodes."""
+
+    def write_episodes(self, entries: Sequence[str], /) -> None: ...
+
+    def read_episodes(self) -> Iterable[str]: ...

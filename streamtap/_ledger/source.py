@@ -13,6 +13,7 @@ from .._core.values import text_to_bytes
 from .codec import RawCall, decode_mark, decode_pieces, decode_raw, decode_record
 from .entries import Entry, Match
 from .errors import Damaged, warn
+from .notes import Note, notes_in
 from .prompts import Piece, PromptReader
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ class Selection(NamedTuple):
 
 class Source(ABC):
     """Reads one ledger, and never changes it. Not for two threads at once."""
+
+    in_order = True
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -53,6 +56,14 @@ class Source(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def streams(self) -> dict[str, int]:
+        notes = sorted(notes_in(self.scan(None)), key=lambda note: note.number)
+        return {note.stream: note.number for note in notes if note.number}
+
+    def notes_of(self, stream: str, after: int, before: int) -> Iterator[Note]:
+        notes = sorted(notes_in(self.scan(None)), key=lambda note: note.number)
+        return (note for note in notes if note.stream == stream and after < note.number < before)
 
     def records(self, entries: Iterable[Entry]) -> Iterator[Record]:
         """Each call once: its first sound record or, after all of those, its begin mark."""

@@ -15,11 +15,12 @@ from io import FileIO
 from pathlib import Path
 
 from .entries import Entry
-from .errors import FORMAT_VERSION, StorageError
+from .errors import FORMAT_VERSION, StorageError, storage_errors
 from .jsonl_store import DISK_FULL
+from .notes import NOTE, new_stream, positioned
 from .sqlite_link import Link, connect, failed_with
 from .sqlite_source import APPLICATION_ID, SqliteSource, column, connect_read_only, is_set_up
-from .store import Store, storage_errors
+from .store import Store
 
 _BUSY_SECONDS = 0.2
 _PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_PROTOCOL)
@@ -99,16 +100,12 @@ class SqliteStore(Store):
         )
 
     def _append(self, entries: Sequence[Entry]) -> None:
-        rows = [
-            (*map(column, (h.kind, h.id, h.rollout, h.response_id, h.key)), line)
-            for h, line in entries
-        ]
         if self._inode is None:
             self.path.parent.mkdir(parents=True, exist_ok=True)
         while True:  # a lock that another program holds is a stall, and not yet a loss
             try:
                 with self._turn.take(), self._link.use() as connection, _transaction(connection):
-                    connection.executemany(_INSERT, rows)
+                    connection.executemany(_INSERT, _rows(connection, entries))
                 return
             except sqlite3.Error as error:
                 if not failed_with(error, sqlite3.SQLITE_BUSY):
@@ -142,6 +139,21 @@ class SqliteStore(Store):
             if not is_set_up(connection, self.path):
                 for statement in _SCHEMA:
                     connection.execute(statement)
+
+
+def _rows(connection: sqlite3.Connection, entries: Sequence[Entry]) -> list[tuple[object, ...]]:
+    if entries and entries[0].head.kind == NOTE:
+        query = "SELECT max(key) FROM entries WHERE key > 'note:' AND key < 'note;'"
+        (last,) = connection.execute(query).fetchone()
+        _, stream, number = last.decode().split(":") if last else ("", new_stream(()), 0)
+        entries = [
+            e.with_head(key=f"note:{stream}:{e.head.number:016d}")
+            for e in positioned(entries, stream, int(number))[0]
+        ]
+    return [
+        (*map(column, (h.kind, h.id, h.rollout, h.response_id, h.key)), line)
+        for h, line, _ in entries
+    ]
 
 
 @contextmanager

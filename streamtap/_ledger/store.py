@@ -1,17 +1,16 @@
 """What the two built-in sinks have in common: encoding, and look-ups for a live `Ledger`."""
 
-import sqlite3
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 
 from .._core.record import Record
 from .bases import Bases
 from .codec import RawCall, encode_mark, encode_raw, encode_record
 from .entries import Entry, Match
-from .errors import StorageError
+from .errors import storage_errors
 from .source import Source
 
 
@@ -21,6 +20,7 @@ class Store(ABC):
     def __init__(self, path: Path, *, fsync: bool = False) -> None:
         self.path = path
         self._fsync = fsync
+        self.on_progress: Callable[[], None] = lambda: None
         self._bases = Bases()
         self._lookups: Source | None = None
         self._lookup_lock = threading.Lock()
@@ -59,6 +59,19 @@ class Store(ABC):
             self._bases = Bases()  # no later prompt may borrow from a write that was lost
             raise
 
+    def write_notes(self, drafts: Sequence[Entry]) -> None:
+        with storage_errors("write to", self.path):
+            if not self._is_in_place():
+                self._release()
+                self._bases = Bases()
+            self._append(self._numbered(drafts))
+
+    def _numbered(self, drafts: Sequence[Entry]) -> Sequence[Entry]:
+        return drafts
+
+    def rest(self) -> None:  # noqa: B027
+        """Tidy up, as nothing has come for a moment."""
+
     def read(self, rollout: str | None = None) -> Iterator[Record]:
         with storage_errors("read", self.path), closing(self._source()) as source:
             yield from source.records(source.scan(by_label(rollout)))
@@ -93,13 +106,3 @@ class Store(ABC):
 
 def by_label(rollout: str | None) -> Match | None:
     return None if rollout is None else ("rollout", rollout)
-
-
-@contextmanager
-def storage_errors(action: str, path: Path) -> Iterator[None]:
-    """The one place where the file system's and SQLite's exceptions become ours."""
-    try:
-        yield
-    except (OSError, sqlite3.Error) as error:
-        reason = error.strerror if isinstance(error, OSError) and error.strerror else error
-        raise StorageError(f"cannot {action} the ledger {path}: {reason}") from error

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._core.record import Record
 from .._core.workers import batched
-from .._ledger import Group, index
+from .._ledger import Shelf, index
 from .._rollouts import Rollout, rollouts
 from .unlabelled import Unlabelled
 
@@ -17,7 +17,7 @@ _CALLS = 128
 class Part(NamedTuple):
     """Calls that link to no others."""
 
-    group: Group | None
+    group: Shelf | None
     """Those with a label, which the worker reads."""
     records: list[Record]
 

@@ -123,9 +123,11 @@ class StalledSink:
 
 def test_the_queue_before_a_stalled_disk_is_bounded_and_what_it_drops_shows(monkeypatch):
     monkeypatch.setattr("streamtap._ledger.writer.QUEUE_BYTES", 5000)
+    monkeypatch.setattr("streamtap._ledger.writer.STALL_SECONDS", 0)
     ledger = streamtap.Ledger(sink := StalledSink(), commit_timeout=0)
     for record in chain(20):
         ledger.write(record)
+    monkeypatch.undo()
     sink.gate.set()
     with pytest.raises(streamtap.Error, match="behind"):
         ledger.close()
