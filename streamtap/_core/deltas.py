@@ -26,6 +26,7 @@ KEEP_ALIVES = frozenset({"ping", "keepalive", "keep-alive", "heartbeat"})
 JSON_EVENT = "streamtap.json"  # a value from a body that is not an event stream
 OVERSIZED_EVENT = "streamtap.oversized"  # stands in for an event that was too large to keep
 NOISE_EVENT = "streamtap.noise"  # the start of a body that held no event at all
+NOT_PAYLOADS = frozenset({"error", OVERSIZED_EVENT, NOISE_EVENT})
 
 
 class TokenLogprob(Struct, frozen=True, gc=False):

@@ -43,6 +43,10 @@ STREAM_TRUNCATED = FindingKind(
 )
 EVENT_UNREADABLE = FindingKind("event_unreadable", _CHECK_PATH, "partial")
 EVENT_LOST = FindingKind("event_lost", _CHECK_PATH, "partial")
+EVENTS_REORDERED = FindingKind("events_reordered", f"{_RESAMPLE} {_CHECK_PATH}", "conflict")
+RESPONSES_MIXED = FindingKind(
+    "responses_mixed", f"{_RESAMPLE} Look for a proxy that retries in mid-stream.", "conflict"
+)
 EVENT_REPEATED = FindingKind("event_repeated", "The repeat was dropped, so nothing is lost.")
 DIALECT_UNKNOWN = FindingKind(
     "dialect_unknown",
@@ -92,6 +96,7 @@ PROMPT_INVENTED = FindingKind(
     "prompt_invented", "They were not kept, and this call makes no sample. Send text or ids."
 )
 MASK_INVALID = FindingKind("mask_invalid", "The mask was not kept. " + _CHECK_PATH)
+PROMPT_FOREIGN = FindingKind("prompt_foreign", "They were not kept. " + _CHECK_PATH)
 SPANS_INVALID = FindingKind("spans_invalid", "Treat the weight versions as unknown.")
 VALUES_DISAGREE = FindingKind("values_disagree", "Neither was kept. " + _CHECK_PATH)
 CONTENT_DISAGREES = FindingKind(

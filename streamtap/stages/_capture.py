@@ -82,10 +82,7 @@ class Capture:
         if type(chunk) is not bytes:
             chunk = _as_bytes(chunk)
         if self._reading:
-            for _ in self._driver.feed((chunk,)):
-                pass
-            if self._merger._done or self._driver.failures:
-                self._stop()
+            self._drive((chunk,), 0)
 
     def close(self) -> Record:
         """The body has ended, properly or not. Closing again returns the same record."""
@@ -190,12 +187,28 @@ class Capture:
         if not self._reading:
             return
         if self._driver.stages[0] is self._default[0]:
-            for _ in self._driver.feed(events, 1):
-                pass
-            if self._merger._done or self._driver.failures:
-                self._stop()
+            self._drive(events, 1)
         else:  # a user's stage wants the bytes
             self.feed(b"".join(map(_framed, events)))
+
+    def _feed_run(self, events: Sequence[Event], start: int) -> int:
+        """Read the ordinary token events from place `start` on, and return where they stop.
+
+        Each is of this response, by every sign that it has, and of a choice that is under way.
+        """
+        if not (self._reading and self._plain):
+            return start
+        deltas: list[Delta] = []
+        stop = self._detector._take_run(events, start, deltas)
+        if deltas:
+            self._drive(deltas, self._default.index(self._merger))
+        return stop
+
+    def _drive(self, items: Sequence[Any], at: int) -> None:
+        for _ in self._driver.feed(items, at):
+            pass
+        if self._merger._done or self._driver.failures:
+            self._stop()
 
     def _add_fault(self, fault: Fault) -> None:
         """Report what only the carrier of the bytes can know, such as a broken connection."""

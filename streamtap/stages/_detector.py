@@ -11,6 +11,7 @@ from contextlib import suppress
 from .._core.deltas import (
     KEEP_ALIVES,
     NOISE_EVENT,
+    NOT_PAYLOADS,
     OVERSIZED_EVENT,
     Delta,
     End,
@@ -25,7 +26,7 @@ from .._wire.dialects import DialectOption, dialect_named, recognise
 from .._wire.dialects.base import BuiltinDialect, Dialect
 from .._wire.dialects.errors import error_in, server_error
 
-_NOT_PAYLOADS = frozenset({"error", OVERSIZED_EVENT, NOISE_EVENT})
+_LONGEST_RUN = 256  # events; a longer one is no quicker, and holds more memory
 
 
 class DialectDetector:
@@ -43,11 +44,44 @@ class DialectDetector:
         self._held: list[Event] = []
         self._held_bytes = 0
         self._empty = True
+        self._builtin: BuiltinDialect | None = None  # the dialect, if it is one of ours
+        self._in_run = 0  # how many events it is holding
 
     def feed(self, event: Event) -> list[Delta]:
+        deltas: list[Delta] = []
+        self._feed_all((event,), deltas)
+        return deltas + self._end_run()
+
+    def _feed_all(self, events: Sequence[Event], deltas: list[Delta]) -> None:
+        """`feed` for many events. A run at their end is held, for the next ones to continue."""
+        at = self._take_run(events, 0, deltas)
+        while at < len(events):
+            deltas += self._end_run()
+            deltas += self._read(events[at])
+            at = self._take_run(events, at + 1, deltas)
+
+    def _take_run(self, events: Sequence[Event], at: int, deltas: list[Delta]) -> int:
+        """Take the ordinary events from place `at` on, and return the place of the next one."""
+        while self._builtin is not None and at < len(events):
+            taken = self._builtin.take_run(events[at : at + _LONGEST_RUN])
+            at += taken
+            self._in_run += taken
+            if self._in_run >= _LONGEST_RUN:
+                deltas += self._end_run()
+            if taken < _LONGEST_RUN:
+                break
+        return at
+
+    def _end_run(self) -> list[Delta]:
+        if self._builtin is None or not self._in_run:
+            return []
+        self._in_run = 0
+        return self._builtin.end_run()
+
+    def _read(self, event: Event) -> list[Delta]:
         if self._dialect is None:
             return self._detect(event)
-        if event.event in _NOT_PAYLOADS:
+        if event.event in NOT_PAYLOADS:
             with suppress(Unreadable if self._is_ours else Exception):
                 self._dialect.read(event)  # an error takes up a sequence number too
             return _read_without_dialect(event)
@@ -60,17 +94,13 @@ class DialectDetector:
             held = self._still_held(self._dialect) if _is_done(event) else []
             return held + _read_unparsed(event, reason)
 
-    def _feed_all(self, events: Sequence[Event], deltas: list[Delta]) -> None:
-        for event in events:
-            deltas += self.feed(event)
-
     @property
     def _ends_with_done(self) -> bool:
-        return isinstance(self._dialect, BuiltinDialect) and self._dialect.ends_with_done
+        return self._builtin is not None and self._builtin.ends_with_done
 
     def close(self) -> list[Delta]:
         if self._dialect is not None:
-            return self._still_held(self._dialect)
+            return self._end_run() + self._still_held(self._dialect)
         if not self._empty:
             return self._give_up()
         named = [Snapshot("dialect", self._chosen.name)] if self._chosen else []
@@ -82,7 +112,8 @@ class DialectDetector:
         self._held_bytes += len(event.data)
         if found := self._chosen or _dialect_of(event):
             self._dialect = found()
-            deltas = [delta for held in self._release() for delta in self.feed(held)]
+            self._builtin = self._dialect if isinstance(self._dialect, BuiltinDialect) else None
+            deltas = [delta for held in self._release() for delta in self._read(held)]
             return [Snapshot("dialect", found.name), *deltas]
         full = len(self._held) > MAX_HELD_EVENTS or self._held_bytes > MAX_EVENT_BYTES
         return self._give_up() if full or _is_done(event) else []

@@ -12,6 +12,7 @@ from .._core.record import Extra, SamplingMask, ToolCall, WeightSpan
 from .._core.text import TextBuffer, whole_characters
 from ._merge_rules import DISPUTED, are_cumulative, merge_counts
 from ._reply import NO_ID, ReplyChoice, Tally, TokenEvidence
+from ._witnesses import Witnesses
 
 
 class _DraftCall:
@@ -33,13 +34,20 @@ class DraftChoice:
         self._mask_ids = array("i")
         self._mask_counts = array("i")
         self._received = 0  # ids that had come by the last count
+        self.witnesses = Witnesses()
         self.snapshots: dict[str, Any] = {}
 
     @property
     def finished(self) -> bool:
         return "finish_reason" in self.snapshots
 
-    def add_step(self, step: Step) -> None:
+    @property
+    def has_ids(self) -> bool:
+        spelled = any(label.startswith("token_id:") for label in self._tokens.tokens[:1])
+        return spelled or self._size() > 0
+
+    def add_step(self, step: Step, response_id: str | None) -> None:
+        self.witnesses.note_step(step, response_id)
         if step.text:
             self._text.write(step.text)
         if step.reasoning:
@@ -54,12 +62,14 @@ class DraftChoice:
         if (entries := step.logprobs) is not None:
             if (logprobs := tokens.logprobs) is None:
                 logprobs = tokens.logprobs = array("d")
+            unpaired -= len(entries)
+            values, labels = [], tokens.tokens
             for entry in entries:
                 if entry.id is not None or entry.top_logprobs:
-                    self._add_details(entry, len(logprobs))
-                logprobs.append(nan if entry.logprob is None else entry.logprob)
-                tokens.tokens.append(entry.token or "")
-                unpaired -= 1
+                    self._add_details(entry, len(labels))
+                values.append(nan if entry.logprob is None else entry.logprob)
+                labels.append(entry.token or "")
+            logprobs.fromlist(values)
         if unpaired:
             tokens.out_of_step = True
         if step.sampling_mask:
@@ -103,6 +113,7 @@ class DraftChoice:
 
     def add_count(self, count: Count) -> None:
         tokens = self._tokens
+        self.witnesses.count.note(count.completion_tokens)
         if count.completion_tokens:
             counted_before = (tokens.count and tokens.count.completion_tokens) or 0
             received = max(len(tokens.ids or ()), len(tokens.logprob_ids))

@@ -38,7 +38,7 @@ LENGTH = {"type": "length"}
         ({"content": "", "stop": True, "stop_type": "word", "stopping_word": "END"}, "END"),
         ({"content": "", "stop": True, "stop_type": "eos", "stopping_word": ""}, None),
         ({"type": "message_delta", "delta": {"stop_sequence": "END"}}, "END"),
-        ({"type": "message", "stop_reason": "stop_sequence", "stop_sequence": "END"}, "END"),
+        ({"type": "message", "content": [], "stop_sequence": "END"}, "END"),
     ],
 )
 def test_the_stop_string_is_kept_and_a_stop_token_is_none(ending, stop_string):

@@ -1,19 +1,31 @@
 """Anthropic's Messages. No server puts token ids or logprobs in it."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.json import Decoder
 from msgspec.structs import asdict
 
-from ..._core.deltas import Count, Delta, End, Event, ExtraStep, Snapshot, Step, ToolCallStep
+from ..._core.deltas import (
+    NOT_PAYLOADS,
+    Count,
+    Delta,
+    End,
+    Event,
+    ExtraStep,
+    Snapshot,
+    Step,
+    ToolCallStep,
+)
+from ..._core.findings import RESPONSES_MIXED
 from ..._core.json import Unreadable, as_text, convert, decode, loads, shallow
 from ..._core.record import Extra
 from .base import BuiltinDialect, RequestShape, Size, identity
 from .cues import Cues, fields, name, number
 from .errors import server_error
+from .ordinary import narrowed
 
 _TYPES = (
     *("message", "message_start", "message_delta", "message_stop"),
@@ -77,6 +89,14 @@ class _Block(Struct):
 
 _EVENT = Decoder(_WireEvent)
 _MESSAGE = Decoder(_Message)
+_ORDINARY = Decoder(
+    narrowed(
+        _WireEvent,
+        keep=["index"],
+        type=Literal["content_block_delta"],
+        delta=narrowed(_Change, keep=["text", "thinking"]),
+    )
+)
 
 
 class AnthropicMessages(BuiltinDialect):
@@ -91,10 +111,15 @@ class AnthropicMessages(BuiltinDialect):
         self._open: dict[int, _Block] = {}  # llama.cpp keeps several open at once
         self._opened = 0
         self._counts: dict[str, int] = {}
+        self._message_id: Any = None
+        self._under_way = False  # the first text has come, and has been timed
+        self._text: list[str] = []
+        self._thinking: list[str] = []
 
     @staticmethod
     def recognises(payload: dict[str, Any]) -> bool:
-        return payload.get("type") in _TYPES
+        kind = payload.get("type")
+        return kind in _TYPES and (kind != "message" or "content" in payload)
 
     @staticmethod
     def cues(payload: dict[str, Any]) -> Cues:
@@ -113,11 +138,32 @@ class AnthropicMessages(BuiltinDialect):
             return self._read_change(wire.index, wire.delta, event)
         return list(self._read_structure(wire, event))
 
+    def take_run(self, events: Sequence[Event]) -> int:
+        decode, taken = _ORDINARY.decode, 0
+        for event in events if self._under_way else ():
+            try:
+                change = decode(event.data).delta
+            except (ValueError, RecursionError):
+                break
+            if event.event in NOT_PAYLOADS or (change.text is None) == (change.thinking is None):
+                break
+            if change.text is not None:
+                self._text.append(change.text)
+            else:
+                self._thinking.append(change.thinking)
+            taken += 1
+        return taken
+
+    def end_run(self) -> list[Delta]:
+        text, thinking, self._text, self._thinking = self._text, self._thinking, [], []
+        return [Step(0, "".join(text) or None, "".join(thinking) or None)]
+
     def close(self) -> list[Delta]:
         return [delta for index in list(self._open) for delta in self._close_block(index)]
 
     def _read_change(self, index: int, change: _Change, event: Event) -> list[Delta]:
         if change.text is not None or change.thinking is not None:
+            self._under_way = bool(change.text or change.thinking) or self._under_way
             return [Step(0, change.text, change.thinking)]
         if change.citation is not None:
             return [ExtraStep(0, Extra("citation", shallow(change.citation)))]
@@ -152,6 +198,10 @@ class AnthropicMessages(BuiltinDialect):
             yield Snapshot("error", server_error(wire.error or loads(event.data)))
 
     def _read_message(self, message: _Message) -> Iterator[Delta]:
+        # Some gateways send the opening event twice, which is harmless before any content.
+        if self._opened or self._under_way or self._message_id not in (None, message.id):
+            yield RESPONSES_MIXED.fault("A second message begins in the same body")
+        self._message_id = message.id
         yield from identity(response_id=message.id, model=message.model)
         for index, block in enumerate(message.content or ()):
             yield from self._open_block(index, block)
@@ -166,10 +216,12 @@ class AnthropicMessages(BuiltinDialect):
             yield Snapshot("stop_string", stop, 0)
         if usage is None:
             return
-        # Each count is a running total. A later event may omit one, or leave it at zero.
+        # Each count is a running total. A later event may omit one, or leave it at zero for "not
+        # said". But where it gives the input again, a zero for the cache beside that is meant.
         for kind, count in asdict(usage).items():
             if count is not None:
-                self._counts[kind] = count or self._counts.get(kind, 0)
+                meant = count or (usage.input_tokens and kind != "output_tokens")
+                self._counts[kind] = count if meant else self._counts.get(kind, 0)
         # `input_tokens` leaves out what the cache served or stored.
         prompt = [count for kind, count in self._counts.items() if kind != "output_tokens"]
         yield Count(None, self._counts.get("output_tokens"), sum(prompt) if prompt else None)

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from msgspec import Meta
@@ -78,6 +78,17 @@ class BuiltinDialect(Dialect):
     def cues(payload: dict[str, Any]) -> Cues:
         """What tells this payload's response from others in a log. It must take any JSON."""
         return Cues()
+
+    def take_run(self, events: Sequence[Event]) -> int:
+        """Hold the leading events that are ordinary (see `ordinary.py`), and return how many.
+
+        They come out of `end_run`, which is called before the next `read` and before `close`.
+        """
+        return 0
+
+    def end_run(self) -> list[Delta]:
+        """Deltas that merge to just what `read` would have made of the held events."""
+        return []
 
 
 class IndexCheck:

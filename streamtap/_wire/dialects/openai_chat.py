@@ -12,11 +12,14 @@ from ..._core.record import Extra, TokenId
 from .base import RequestShape
 from .choices.logprobs import entries
 from .choices.reader import ChoicesDialect, choices_in
+from .choices.runs import ordinary_decoder
 from .choices.tool_calls import ToolCallRouter, WireFunction, WireToolCall
 from .choices.wire import Chunk, WireChoice, WireLogprobs
+from .ordinary import narrowed
 
 
 class _Message(Struct, gc=False):
+    role: Any = None
     content: str | list[Any] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -37,11 +40,30 @@ class _Choice(WireChoice, gc=False):
     logprobs: WireLogprobs | float | None = None  # Together streams the bare number
 
 
+_ORDINARY_CALL = narrowed(
+    WireToolCall,
+    keep=["index", "id"],
+    function=narrowed(WireFunction, keep=["name"], arguments=str),
+)
+_ORDINARY_CHOICE = narrowed(
+    _Choice,
+    keep=["index", "token_ids"],
+    delta=narrowed(
+        _Message,
+        keep=["reasoning", "reasoning_content"],
+        content=str | None,
+        tool_calls=list[_ORDINARY_CALL] | None,  # type: ignore[valid-type]
+    ),
+    logprobs=narrowed(WireLogprobs, keep=["content"]) | None,
+)
+
+
 class OpenAIChat(ChoicesDialect[_Choice]):
     name = "openai.chat"
     paths = ("/chat/completions",)
     request = RequestShape(conversation=("messages",))
     decoder = Decoder(Chunk[_Choice])
+    decode_ordinary = ordinary_decoder(_ORDINARY_CHOICE)
 
     def __init__(self) -> None:
         super().__init__()
@@ -56,6 +78,39 @@ class OpenAIChat(ChoicesDialect[_Choice]):
 
     def is_whole(self, chunk: Chunk[_Choice]) -> bool:
         return all(choice.delta is None for choice in chunk.choices or ())
+
+    def only_opens(self, choice: _Choice) -> bool:
+        return choice.delta is not None and bool(choice.delta.role)
+
+    def join(self, choices: list[Any]) -> list[_Choice]:
+        text, reasoning = [], []
+        calls: list[WireToolCall] = []
+        ids: list[int] = []
+        scores: list[TokenLogprob] = []
+        has_ids = has_scores = uneven = False
+        for choice in choices:
+            delta = choice.delta
+            if delta.content:
+                text.append(delta.content)
+            if delta.reasoning or delta.reasoning_content:
+                reasoning.append(delta.reasoning or delta.reasoning_content)
+            if delta.tool_calls:
+                calls += delta.tool_calls
+            if choice.token_ids is not None:
+                has_ids = True
+                ids += choice.token_ids
+            if choice.logprobs is not None and choice.logprobs.content is not None:
+                has_scores = True
+                scores += choice.logprobs.content
+            if len(ids) != len(scores):
+                uneven = True
+        said = _Message(content="".join(text), reasoning="".join(reasoning), tool_calls=calls)
+        logprobs = WireLogprobs(scores) if has_scores else None
+        joined = _Choice(delta=said, token_ids=ids if has_ids else None)
+        if uneven:  # some event had more of one than of the other, and the merger must see that
+            return [joined, _Choice(delta=_Message(), logprobs=logprobs)]
+        joined.logprobs = logprobs
+        return [joined]
 
     def read_content(self, choice: _Choice, index: int) -> list[Delta]:
         # Perplexity sends the message so far beside each delta.
@@ -73,7 +128,7 @@ class OpenAIChat(ChoicesDialect[_Choice]):
         if ids is None and message.token_id is not None:
             ids = [message.token_id]
         wire = choice.logprobs
-        if type(wire) is WireLogprobs:
+        if isinstance(wire, WireLogprobs):
             logprobs = entries(wire)
         else:
             logprobs = [TokenLogprob(text, wire)] if isinstance(wire, float) else None

@@ -8,7 +8,9 @@ from ..._core.deltas import Delta, Snapshot, Step
 from .base import RequestShape
 from .choices.logprobs import entries
 from .choices.reader import ChoicesDialect, choices_in
+from .choices.runs import ordinary_decoder
 from .choices.wire import Chunk, WireChoice, WireLogprobs
+from .ordinary import narrowed
 
 
 class _Choice(WireChoice, gc=False):
@@ -16,11 +18,24 @@ class _Choice(WireChoice, gc=False):
     logprobs: WireLogprobs | None = None
 
 
+_ORDINARY_CHOICE = narrowed(
+    _Choice,
+    keep=["index", "token_ids", "text"],
+    logprobs=narrowed(
+        WireLogprobs,
+        keep=["content", "token_logprobs", "tokens"],
+        top_logprobs=list[dict[str, float | None] | None] | None,
+    )
+    | None,
+)
+
+
 class OpenAICompletions(ChoicesDialect[_Choice]):
     name = "openai.completions"
     paths = ("/completions",)
     request = RequestShape(prompt=("prompt",))
     decoder = Decoder(Chunk[_Choice])
+    decode_ordinary = ordinary_decoder(_ORDINARY_CHOICE)
 
     def __init__(self) -> None:
         super().__init__()

@@ -220,7 +220,8 @@ class SGLangGenerate(BuiltinDialect):
         deltas += self._indexes.check(wire.index, tokens=True)
         if index not in self._samples:
             self._samples[index] = _Sample(index)
-            deltas += identity(response_id=meta.id, engine="sglang")
+            deltas += identity(engine="sglang")
+        deltas += identity(response_id=meta.id)
         deltas += self._samples[index].read(wire, meta)
         deltas += self._samples[index].read_prompt(wire, meta)
         deltas += _ending(meta, index)

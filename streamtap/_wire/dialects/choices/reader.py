@@ -1,13 +1,13 @@
 """The reading of a chunk that is the same whatever its choices hold."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Generic
 
 from msgspec.json import Decoder
 
-from ...._core.deltas import JSON_EVENT, Delta, End, Event, ExtraStep, Step
-from ...._core.json import decode, decode_refused, shallow
+from ...._core.deltas import JSON_EVENT, Delta, End, Event, ExtraStep, Step, ToolCallStep
+from ...._core.json import decode, shallow
 from ...._core.record import Extra
 from ..base import BuiltinDialect, IndexCheck, identity
 from ..cues import objects
@@ -15,24 +15,34 @@ from .counts import UsageReader
 from .cues import choices_cues
 from .endings import ending
 from .extensions import choice_extensions, chunk_extensions, engine_of
+from .runs import Run, Runs
 from .wire import C, Chunk, Envelope
 
 _ENVELOPE = Decoder(Envelope)
-_OPENING_EVENTS = 3  # the first may have a blank id and model (Azure), and so may the second
 
 
 def choices_in(payload: dict[str, Any]) -> list[dict[str, Any]]:
     return objects(payload.get("choices"))
 
 
+def _says_something(delta: Delta) -> bool:
+    if isinstance(delta, Step):
+        return bool(delta.text or delta.reasoning or delta.token_ids or delta.logprobs)
+    return isinstance(delta, ToolCallStep)
+
+
 class ChoicesDialect(BuiltinDialect, Generic[C]):
     decoder: ClassVar[Decoder[Any]]
+    decode_ordinary: ClassVar[Callable[[bytes], Any]]
     engine: ClassVar[str | None] = None
     ends_with_done = True
     cues = staticmethod(choices_cues)
 
     def __init__(self) -> None:
-        self._opening = _OPENING_EVENTS  # events left in which to look for the id and model
+        self._first = True
+        self._id: Any = None  # the response id of the event last read
+        self._runs = Runs(type(self).decode_ordinary)
+        self._from_runs: list[Delta] = []
         self._seen: set[int] = set()
         self._usage = UsageReader()
         self._whole = False  # the only event so far is a whole reply
@@ -47,53 +57,49 @@ class ChoicesDialect(BuiltinDialect, Generic[C]):
         """Whether a body of this one payload is an unstreamed reply, and not a first chunk."""
         return chunk.usage is not None
 
-    def read(self, event: Event) -> list[Delta]:
-        try:
-            chunk: Chunk[C] = self.decoder.decode(event.data)
-        except (ValueError, RecursionError):
-            chunk = decode_refused(self.decoder, event.data)
-        choices = chunk.choices
-        # All but a few events of a stream hold one choice's next tokens, and nothing else.
-        if (
-            choices
-            and len(choices) == 1
-            and not self._opening
-            and self._usage.just_finished is None
-            and chunk.error is None
-            and chunk.prompt_token_ids is None
-            and chunk.timings is None
-            and chunk.sglext is None
-            and chunk.nvext is None
-        ):
-            choice = choices[0]
-            if (
-                (index := choice.index) in self._seen
-                and choice.finish_reason is None
-                and choice.error is None
-                and choice.meta_info is None
-                and choice.sampling_mask is None
-                and choice.prompt_token_ids is None
-                and choice.prompt_logprobs is None
-                and choice.weight_versions is None
-                and choice.routed_experts is None
-                and choice.response_token_ids is None
-            ):
-                if chunk.usage is None:
-                    return self.read_content(choice, index)
-                counts = self._usage.read(chunk, chunk.usage, self._seen)
-                return [*self.read_content(choice, index), *counts]
-        return self._read_in_full(chunk, event)
+    def join(self, choices: list[C]) -> list[C]:
+        """A run of one choice's ordinary events, made into fewer that read the same."""
+        return choices
+
+    def only_opens(self, choice: C) -> bool:
+        """Whether the choice has what a stream's first event has. Its content is not looked at."""
+        return choice.prompt_token_ids is not None
+
+    def take_run(self, events: Sequence[Event]) -> int:
+        return self._runs.take(events, self._read_counted)
+
+    def end_run(self) -> list[Delta]:
+        for run in self._runs.under_way.values():
+            if run.choices:
+                self._read_run(run)
+        deltas, self._from_runs = self._from_runs, []
+        return deltas
+
+    def _read_run(self, run: Run) -> None:
+        choices, run.choices = run.choices, []
+        index = choices[0].index
+        self._usage.just_finished = None
+        if run.id != self._id:
+            self._id = run.id
+            self._from_runs += identity(response_id=run.id)
+        for choice in self.join(choices) if len(choices) > 1 else choices:
+            self._from_runs += self.read_content(choice, index)
+
+    def _read_counted(self, chunk: Chunk[C], run: Run) -> None:
+        self._read_run(run)
+        self._from_runs += self._usage.read(chunk, chunk.usage, self._seen)
 
     def close(self) -> list[Delta]:
         return [End()] if self._whole else []
 
-    def _read_in_full(self, chunk: Chunk[C], event: Event) -> list[Delta]:
+    def read(self, event: Event) -> list[Delta]:
+        chunk: Chunk[C] = decode(self.decoder, event.data)
         envelope = decode(_ENVELOPE, event.data)
-        first = self._opening == _OPENING_EVENTS
-        self._opening = max(0, self._opening - 1)
+        self._id = envelope.id or envelope.request_id
+        first, self._first = self._first, False
         self._whole = first and event.event == JSON_EVENT and self.is_whole(chunk)
         deltas = identity(
-            response_id=envelope.id or envelope.request_id,
+            response_id=self._id,
             model=envelope.model,
             engine=self.engine or engine_of(chunk, envelope),
         )
@@ -116,6 +122,12 @@ class ChoicesDialect(BuiltinDialect, Generic[C]):
         content = self.read_content(choice, index)
         tokens = any(type(step) is Step and (step.token_ids or step.logprobs) for step in content)
         yield from self._indexes.check(choice.index, tokens=tokens)
+        spoke = any(map(_says_something, content))
+        if not spoke and not choice.finish_reason and self.only_opens(choice):
+            has_prompt = bool(chunk.prompt_token_ids or choice.prompt_token_ids)
+            yield from self._runs.begins_again(index, self._id, has_prompt=has_prompt)
+        if choice.index is not None:
+            self._runs.note(index, self._id, spoke=spoke, finished=bool(choice.finish_reason))
         yield from content
         if choice.finish_reason:
             self._usage.note_finish(index)

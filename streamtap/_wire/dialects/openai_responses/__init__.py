@@ -5,16 +5,19 @@ response. Servers leave out any of them, and OpenAI rounds the logprobs in the l
 first to say something counts, and later ones only add what is still missing.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 from msgspec.json import Decoder
+from msgspec.structs import replace
 
-from ...._core.deltas import Count, Delta, End, Event, Snapshot
+from ...._core.deltas import NOT_PAYLOADS, Count, Delta, End, Event, Snapshot, TokenLogprob
+from ...._core.findings import RESPONSES_MIXED
 from ...._core.json import Unreadable, decode
 from ..base import BuiltinDialect, RequestShape, identity
 from ..cues import Cues, fields, name, number, objects
 from ..errors import server_error
+from ..ordinary import narrowed
 from .output import Channel, Output
 from .sequence import SequenceCheck
 from .wire import RawMessage, Response, WireEvent
@@ -35,6 +38,16 @@ _DELTAS = {f"{prefix}.delta": channel for prefix, channel in _CHANNELS.items()}
 _DONES = {f"{prefix}.done": channel for prefix, channel in _CHANNELS.items()}
 _FINAL_STATUSES = ("completed", "incomplete", "failed", "cancelled")
 _TERMINAL = {f"response.{status}": status for status in _FINAL_STATUSES}
+# Only these run on. Of a call's arguments, the merger needs to see where each fragment ends.
+_SPOKEN = ("text", "reasoning", "summary")
+_ORDINARY = Decoder(
+    narrowed(
+        WireEvent,
+        keep=["sequence_number", "item_id", "output_index", "logprobs"],
+        type=Literal[tuple(kind for kind, channel in _DELTAS.items() if channel in _SPOKEN)],
+        delta=str,
+    )
+)
 
 
 class OpenAIResponses(BuiltinDialect):
@@ -45,11 +58,21 @@ class OpenAIResponses(BuiltinDialect):
     def __init__(self) -> None:
         self._output = Output()
         self._sequence = SequenceCheck()
+        self._created: list[Any] = []  # the id that `response.created` gave, once it has come
+        self._spoke = False
+        self._lead: WireEvent | None = None  # the delta last read, which a run may continue
+        self._texts: list[str] = []
+        self._logprobs: list[TokenLogprob] = []
 
     @staticmethod
     def recognises(payload: dict[str, Any]) -> bool:
-        whole = isinstance(payload.get("output"), list) and payload.keys() & {"status", "usage"}
-        return bool(whole) or str(payload.get("type")).startswith("response.")
+        output = payload.get("output")
+        if isinstance(output, list) and payload.keys() & {"status", "usage"}:
+            # Other APIs have an `output` list too, such as Replicate's of plain strings.
+            typed = all("type" in fields(item) for item in output)
+            if typed or payload.get("object") == "response":
+                return True
+        return str(payload.get("type")).startswith("response.")
 
     @staticmethod
     def cues(payload: dict[str, Any]) -> Cues:
@@ -70,10 +93,56 @@ class OpenAIResponses(BuiltinDialect):
 
     def read(self, event: Event) -> list[Delta]:
         wire = decode(_EVENT, event.data)
+        self._lead = None
+        mixed = self._check_creation(wire) if wire.type == "response.created" else []
         if (number := wire.sequence_number) is None or self._sequence.advance(number):
-            return self._read(wire, event)
+            return mixed + self._read(wire, event)
         repeated, faults = self._sequence.explain(number)
-        return [*faults] if repeated else [*faults, *self._read(wire, event)]
+        return [*mixed, *faults, *(() if repeated else self._read(wire, event))]
+
+    def take_run(self, events: Sequence[Event]) -> int:
+        if (lead := self._lead) is None:
+            return 0
+        decode, texts, taken = _ORDINARY.decode, self._texts, 0
+        due = None if lead.sequence_number is None else self._sequence.due
+        for event in events:
+            try:
+                wire = decode(event.data)
+            except (ValueError, RecursionError):
+                break
+            if (
+                wire.sequence_number != due
+                or wire.type != lead.type
+                or wire.item_id != lead.item_id
+                or wire.output_index != lead.output_index
+                or event.event in NOT_PAYLOADS
+            ):
+                break
+            texts.append(wire.delta)
+            if wire.logprobs:
+                self._logprobs += wire.logprobs
+            if due is not None:
+                due += 1
+            taken += 1
+        if due is not None:
+            self._sequence.due = due
+        return taken
+
+    def end_run(self) -> list[Delta]:
+        texts, logprobs, self._texts, self._logprobs = self._texts, self._logprobs, [], []
+        if self._lead is None:
+            return []
+        joined = replace(self._lead, logprobs=logprobs)
+        return self._output.append(joined, _DELTAS[joined.type], "".join(texts))
+
+    def _check_creation(self, wire: WireEvent) -> list[Delta]:
+        """A second response numbers its events from 0, so they would pass for harmless repeats."""
+        id = wire.response and wire.response.id
+        again = self._spoke and (wire.sequence_number is None or not self._created)
+        another = self._created not in ([], [id])
+        self._created = [id]
+        what = "A second response begins in the same body"
+        return [RESPONSES_MIXED.fault(what)] if again or another else []
 
     def close(self) -> list[Delta]:
         return list(self._output.close())
@@ -82,6 +151,9 @@ class OpenAIResponses(BuiltinDialect):
         if channel := _DELTAS.get(wire.type):
             if not isinstance(wire.delta, str):
                 raise Unreadable("its delta is not a string")
+            self._spoke = True
+            # A run is not timed, so it must follow text that was.
+            self._lead = wire if wire.delta and channel in _SPOKEN else None
             return self._output.append(wire, channel, wire.delta)
         return list(self._read_structure(wire, event))
 

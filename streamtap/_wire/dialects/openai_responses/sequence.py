@@ -8,7 +8,7 @@ _MAX_GAPS = 64
 
 class SequenceCheck:
     def __init__(self) -> None:
-        self._next: int | None = None  # a resumed stream starts anywhere
+        self.due: int | None = None  # a resumed stream starts anywhere
         self._gaps: list[range] = []
         self._late: set[int] = set()
 
@@ -16,20 +16,20 @@ class SequenceCheck:
         """Whether `number` is in order. A negative one is a server's placeholder."""
         if number < 0:
             return True
-        if self._next is None:
+        if self.due is None:
             self._gaps.append(range(number))
-        elif number != self._next:
+        elif number != self.due:
             return False
-        self._next = number + 1
+        self.due = number + 1
         return True
 
     def explain(self, number: int) -> tuple[bool, list[Fault]]:
         """For a number out of order: whether it is a repeat, and what to report."""
-        expected = self._next or 0
+        expected = self.due or 0
         if number > expected:
             if len(self._gaps) < _MAX_GAPS:
                 self._gaps.append(range(expected, number))
-            self._next = number + 1
+            self.due = number + 1
             return False, [EVENT_LOST.fault(f"Event {number} came where {expected} was due")]
         if number not in self._late and any(number in gap for gap in self._gaps):
             self._late.add(number)
