@@ -44,7 +44,9 @@ def check_logprobs(
 
 def _has_logits_among_alternatives(scores: Scores) -> bool:
     """A sampled token's logit can be negative. The best comes first, or after the sampled one."""
-    return any(_HIGHEST < other.logprob < inf for top in scores.top if top for other in top[:2])
+    return any(
+        _HIGHEST < (other.logprob or 0) < inf for top in scores.top if top for other in top[:2]
+    )
 
 
 def is_real(logprob: float) -> bool:
