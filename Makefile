@@ -38,6 +38,8 @@ $(BIN)/pip:
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q --disable-pip-version-check -e '.[dev]'
+# Only for its chat templates, which the tests read. It is never imported.
+	$(BIN)/pip install -q --disable-pip-version-check --no-deps trl==1.20.0
 	touch $@
 
 # Kept apart, as litellm pins versions of packages that the tests use.

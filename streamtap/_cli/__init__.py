@@ -15,6 +15,9 @@ COMMANDS = {
     "show": "look at calls, rollouts and tokens, in the terminal or as a web page",
     "audit": "sum up a ledger: verdicts, findings, drift and weight versions",
     "export": "write a ledger's training samples",
+    "prune": "free the space of the episodes that a cursor has passed",
+    "verify": "have the engine score a ledger's samples, and compare the logprobs",
+    "serve": "relay an agent's calls to an engine, and record them",
     "probe": "ask a server whether exact capture is possible, and with which flags",
 }
 

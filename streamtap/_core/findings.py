@@ -103,5 +103,6 @@ CONTENT_DISAGREES = FindingKind(
     "content_disagrees", "The streamed form was kept; a client may have used the other."
 )
 ARGUMENTS_CUMULATIVE = FindingKind(
-    "arguments_cumulative", "The last fragment was kept; a client that joins them gets broken JSON."
+    "arguments_cumulative",
+    "The whole JSON was kept; a client that joins the fragments gets broken JSON.",
 )

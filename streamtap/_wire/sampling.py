@@ -8,14 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._core.record import Choice, Record
+from .dialects import REQUEST_FIELDS
 
 Settings = Mapping[str, Any]
 
-# Where the dialects nest their settings.
-_SECTIONS = (
-    *("sampling_params", "options", "generationConfig", "generation_config"),
-    *("nvext", "extra_body"),
-)
+# Where the dialects nest their settings, and where Dynamo and the SDKs put further ones.
+_SECTIONS = (*REQUEST_FIELDS.settings, "nvext", "extra_body")
 # Each setting that reshapes the distribution, with the values at which it does nothing.
 _FILTERS: dict[str, tuple[float, ...]] = {
     **dict.fromkeys(["top_k", "topK", "top_n_sigma"], (0, -1)),
@@ -37,6 +35,7 @@ _NUMBERS = frozenset(
         *("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"),
         *("n_predict", "num_predict", "maxOutputTokens", "ignore_eos", "greed_sampling"),
         *("routed_experts_start_len", "routed_experts_prompt_start"),
+        *("return_routed_experts", "return_sampling_mask"),
     }
 )
 # Each of these rules tokens out, or weighs them, whenever it is not empty.
