@@ -8,7 +8,7 @@ clients     `attach`, which taps each generation call of a client.
 middleware  `TapMiddleware`, which taps each one that an ASGI app serves.
 """
 
-from .clients import attach
+from .httpx_clients import attach
 from .middleware import TapMiddleware
 from .tapping import tap
 

@@ -9,10 +9,10 @@ from .._core.labels import _ambient, current_labels
 from .._ledger import Ledger
 from .._wire.paths import is_generation
 from ..stages._call import new_record_id
+from .call import LiveCall, check_ledger, logger
 from .findings import LABELS_FAILED, STREAM_INTERRUPTED
-from .recording import Recording, check_ledger, logger
-from .responses import wait_shielded
-from .upload import Upload
+from .httpx_responses import wait_shielded
+from .pending import PendingCall
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -59,7 +59,7 @@ class TapMiddleware:
         labels = {"exchange": new_record_id(), **own}
         encoding = _header(scope.get("headers", ()), b"content-encoding")
         served = current_labels({**labels, "side": "served"})
-        call = _ServedCall(Upload(self._ledger, served, encoding, self._strict), receive, send)
+        call = _ServedCall(PendingCall(self._ledger, served, encoding, self._strict), receive, send)
         call.fault = fault
         scope[_TAPPED_FOR] = self._ledger
         token = _ambient.set({**served, "side": "upstream"})
@@ -100,19 +100,19 @@ class TapMiddleware:
 class _ServedCall:
     """The `receive` and `send` that the app is given for one request."""
 
-    def __init__(self, upload: Upload, receive: Receive, send: Send) -> None:
+    def __init__(self, upload: PendingCall, receive: Receive, send: Send) -> None:
         self.fault: Fault | None = None
-        self._upload = upload
+        self._pending = upload
         self._receive = receive
         self._send = send
         self._outside = _ambient.get()
-        self._recording: Recording | None = None
+        self._call: LiveCall | None = None
         self._unsent: int | None = None  # of the `Content-Length`
 
     async def receive(self) -> Message:
         message: Message = await self._unlabelled(self._receive)
         if message["type"] == "http.request":
-            self._upload.add(message.get("body"))
+            self._pending.add(message.get("body"))
             if not message.get("more_body"):
                 self._begin()
         elif message["type"] == "http.disconnect":
@@ -120,7 +120,7 @@ class _ServedCall:
         return message
 
     async def send(self, message: Message) -> None:
-        recording = self._recording or self._begin()
+        recording = self._call or self._begin()
         if message["type"] == "http.response.body":
             body = message.get("body", b"")
             held = recording.feed(body)
@@ -144,14 +144,14 @@ class _ServedCall:
         if not isinstance(error, GeneratorExit):  # a coroutine that is being collected
             await wait_shielded(recording)
 
-    def _begin(self) -> Recording:
-        if self._recording is None:
-            self._recording = self._upload.begin()
+    def _begin(self) -> LiveCall:
+        if self._call is None:
+            self._call = self._pending.begin()
             if self.fault is not None:
-                self._recording.add_fault(self.fault)
-        return self._recording
+                self._call.add_fault(self.fault)
+        return self._call
 
-    def _start(self, recording: Recording, message: Message) -> Message:
+    def _start(self, recording: LiveCall, message: Message) -> Message:
         headers = message.get("headers", ())
         if not isinstance(headers, list | tuple):  # any iterable is allowed, even a one-shot one
             message = {**message, "headers": (headers := list(headers))}

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, Unpack, ove
 
 from .._core.errors import UsageError
 from .._ledger import Ledger
-from .recording import Recording, RequestBody, check_ledger
-from .responses import library_of, recording_of, tap_response
+from .call import LiveCall, RequestBody, check_ledger
+from .httpx_responses import call_of, library_of, tap_response
 from .taps import AsyncTap, DualTap, SyncTap
 
 T = TypeVar("T")
@@ -68,16 +68,16 @@ def tap(
     response: Any = getattr(chunks, "response", None)
     if not (library_of(response, "Response") and _gives_events(chunks)):
         kind = _tap_for(chunks)
-        return kind(chunks, Recording(ledger, request=request, http_status=http_status, **options))
+        return kind(chunks, LiveCall(ledger, request=request, http_status=http_status, **options))
 
-    recording = recording_of(response)
-    if recording is None or recording.ledger is not ledger:  # else `attach` is storing it already
+    call = call_of(response)
+    if call is None or call.ledger is not ledger:  # else `attach` is storing it already
         if response.is_stream_consumed and not hasattr(response, "_content"):
             raise UsageError("Tap an event source before you read from it")
         request = _request_of(response) if request is None else request
-        recording = Recording(ledger, request=request, **options)
-        tap_response(response, recording)
-    return DualTap(_Events(chunks, response), recording, fed_below=True)
+        call = LiveCall(ledger, request=request, **options)
+        tap_response(response, call)
+    return DualTap(_Events(chunks, response), call, fed_below=True)
 
 
 def _tap_for(chunks: object) -> type[SyncTap[Any]] | type[AsyncTap[Any]]:

@@ -12,24 +12,24 @@ from typing import Any, Generic, Self, TypeVar
 import anyio
 
 from .._core.record import Record
-from .recording import Recording
+from .call import LiveCall
 
 T = TypeVar("T")
 
 
 class _Tap:
-    def __init__(self, source: Any, recording: Recording, *, fed_below: bool = False) -> None:
+    def __init__(self, source: Any, call: LiveCall, *, fed_below: bool = False) -> None:
         """With `fed_below`, the items are not the body's bytes: those are tapped further down."""
         self._source = source
         self._iterator: Any = None  # made at the first read
-        self._recording = recording
-        self._feed: Callable[[object], bool] = _ignore if fed_below else recording.feed
+        self._call = call
+        self._feed: Callable[[object], bool] = _ignore if fed_below else call.feed
         self._closed = False
 
     @property
     def record(self) -> Record | None:
         """The call's record, once the terminal event has come or the stream has ended."""
-        return self._recording.record
+        return self._call.record
 
     def _take_closables(self) -> list[Any]:
         """The iterator and its owner, the first time; nothing after that."""
@@ -55,7 +55,7 @@ class SyncTap(_Tap, Generic[T]):
                 self._iterator = iter(self._source)
             chunk: T = next(self._iterator)
             if self._feed(chunk):
-                self._recording.wait()
+                self._call.wait()
         except BaseException as ending:
             self._finish(ending)
             raise
@@ -73,12 +73,12 @@ class SyncTap(_Tap, Generic[T]):
 
     def _finish(self, cause: BaseException | None) -> None:
         try:
-            self._recording.end(cause)
+            self._call.end(cause)
         finally:
             try:
                 _close_each(self._take_closables(), cause)
             finally:
-                self._recording.wait()
+                self._call.wait()
 
 
 class AsyncTap(_Tap, Generic[T]):
@@ -98,7 +98,7 @@ class AsyncTap(_Tap, Generic[T]):
             if self._feed(chunk):
                 await self._hold(chunk)
         except GeneratorExit:  # the reading coroutine is being collected, and cannot await
-            self._recording.end()
+            self._call.end()
             raise
         except BaseException as ending:
             # A read that timed out may be tried again. Inside `async with`, the exit will tell.
@@ -129,7 +129,7 @@ class AsyncTap(_Tap, Generic[T]):
         read = self._read
 
         async def release() -> T:
-            await self._recording.wait_async()
+            await self._call.wait_async()
             self._read = read
             return chunk
 
@@ -138,14 +138,14 @@ class AsyncTap(_Tap, Generic[T]):
 
     async def _afinish(self, cause: BaseException | None) -> None:
         try:
-            self._recording.end(cause)
+            self._call.end(cause)
         finally:
             if closables := self._take_closables():
                 with anyio.CancelScope(shield=True):
                     try:
                         await _aclose_each(closables, cause)
                     finally:
-                        await self._recording.wait_async()
+                        await self._call.wait_async()
 
 
 class DualTap(SyncTap[T], AsyncTap[T]):

@@ -12,9 +12,9 @@ from .._core.errors import UsageError
 from .._core.labels import current_labels
 from .._ledger import Ledger
 from .._wire.paths import is_generation
-from .recording import check_ledger
-from .responses import library_of, tap_response, wait_shielded, wrap_stream
-from .upload import Upload
+from .call import check_ledger
+from .httpx_responses import library_of, tap_response, wait_shielded, wrap_stream
+from .pending import PendingCall
 
 Client = TypeVar("Client")
 
@@ -59,31 +59,31 @@ class _Sender:
         self._ledger = ledger
         self._strict = strict
 
-    def _begin(self, request: Any) -> Upload:
+    def _begin(self, request: Any) -> PendingCall:
         encoding = request.headers.get("content-encoding", "")
-        upload = Upload(self._ledger, current_labels(), encoding, self._strict)
+        pending = PendingCall(self._ledger, current_labels(), encoding, self._strict)
         if hasattr(request, "_content"):
-            upload.add(request.content)
-            upload.begin()
+            pending.add(request.content)
+            pending.begin()
         else:
-            request.stream = wrap_stream(request, _SyncUpload, _AsyncUpload, upload)
-        return upload
+            request.stream = wrap_stream(request, _SyncUpload, _AsyncUpload, pending)
+        return pending
 
 
 class _SyncSender(_Sender):
     def __call__(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_generation(request.method, request.url.path):
             return self.untapped(request, *args, **kwargs)
-        upload = self._begin(request)
+        pending = self._begin(request)
         try:
             response = self.untapped(request, *args, **kwargs)
         except BaseException as error:
-            _end_unanswered(upload, error)
-            upload.begin().wait()
+            _end_unanswered(pending, error)
+            pending.begin().wait()
             raise
         try:
-            tap_response(response, upload.begin())
-            upload.begin().wait()
+            tap_response(response, pending.begin())
+            pending.begin().wait()
         except BaseException:
             response.close()
             raise
@@ -94,50 +94,50 @@ class _AsyncSender(_Sender):
     async def __call__(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_generation(request.method, request.url.path):
             return await self.untapped(request, *args, **kwargs)
-        upload = self._begin(request)
+        pending = self._begin(request)
         try:
             response = await self.untapped(request, *args, **kwargs)
         except BaseException as error:
-            _end_unanswered(upload, error)
+            _end_unanswered(pending, error)
             if isinstance(error, Exception):
-                await wait_shielded(upload.begin())
+                await wait_shielded(pending.begin())
             raise
         try:
-            tap_response(response, upload.begin())
-            await upload.begin().wait_async()
+            tap_response(response, pending.begin())
+            await pending.begin().wait_async()
         except BaseException:
             await response.aclose()
             raise
         return response
 
 
-def _end_unanswered(upload: Upload, error: BaseException) -> None:
-    recording = upload.begin()
+def _end_unanswered(pending: PendingCall, error: BaseException) -> None:
+    call = pending.begin()
     response = getattr(error, "response", None)  # an event hook called `raise_for_status`
     if library_of(response, "Response"):
-        tap_response(response, recording)
-    recording.end(error)
+        tap_response(response, call)
+    call.end(error)
 
 
 class _StreamedUpload:
     """A request body that is an iterator, copied as it is sent."""
 
-    def __init__(self, stream: Any, upload: Upload) -> None:
+    def __init__(self, stream: Any, pending: PendingCall) -> None:
         self._stream = stream
-        self._upload = upload
+        self._pending = pending
 
 
 class _SyncUpload(_StreamedUpload):
     def __iter__(self) -> Iterator[bytes]:
         for part in self._stream:
-            self._upload.add(part)
+            self._pending.add(part)
             yield part
-        self._upload.begin()
+        self._pending.begin()
 
 
 class _AsyncUpload(_StreamedUpload):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for part in self._stream:
-            self._upload.add(part)
+            self._pending.add(part)
             yield part
-        self._upload.begin()
+        self._pending.begin()

@@ -33,7 +33,7 @@ RequestBody = Mapping[str, Any] | bytes | str | None
 logger = logging.getLogger("streamtap")
 
 
-class Recording:
+class LiveCall:
     """A `Capture` with its begin mark and its commit. The carrier feeds it, ends it and waits."""
 
     _open = False  # also for `__del__`, if `__init__` raises

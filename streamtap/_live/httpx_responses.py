@@ -1,7 +1,7 @@
 """Taps beneath an httpx or httpx2 response.
 
 The response's `stream` is the one place that `read`, `iter_bytes`, `iter_raw` and the SDKs all go
-through. Its bytes are still compressed, so the recording decodes a copy and the headers stay true.
+through. Its bytes are still compressed, so the call decodes a copy and the headers stay true.
 Neither library is imported: each response brings its own.
 """
 
@@ -13,7 +13,7 @@ from typing import Any
 
 import anyio
 
-from .recording import Recording
+from .call import LiveCall
 
 
 def library_of(value: object, class_name: str) -> ModuleType | None:
@@ -25,22 +25,22 @@ def library_of(value: object, class_name: str) -> ModuleType | None:
     return None
 
 
-def tap_response(response: Any, recording: Recording) -> None:
+def tap_response(response: Any, call: LiveCall) -> None:
     """Record the body as it is read, or at once if it has been read."""
     if hasattr(response, "_content"):  # by an event hook or a mock transport; it is decoded
-        recording.start_response(response.status_code)
-        recording.feed(response.content)
-        recording.end()
+        call.start_response(response.status_code)
+        call.feed(response.content)
+        call.end()
         return
-    recording.start_response(response.status_code, response.headers.get("content-encoding", ""))
+    call.start_response(response.status_code, response.headers.get("content-encoding", ""))
     if response.is_closed or response.is_stream_consumed:
-        recording.end()
+        call.end()
     else:
-        response.stream = wrap_stream(response, _SyncBody, _AsyncBody, recording)
+        response.stream = wrap_stream(response, _SyncBody, _AsyncBody, call)
 
 
-def recording_of(response: Any) -> Recording | None:
-    return response.stream._recording if isinstance(response.stream, _Body) else None
+def call_of(response: Any) -> LiveCall | None:
+    return response.stream._call if isinstance(response.stream, _Body) else None
 
 
 def wrap_stream(message: Any, sync: type, asynchronous: type, *arguments: object) -> Any:
@@ -60,9 +60,9 @@ def _joined(bases: tuple[type, ...]) -> type:
 
 
 class _Body:
-    def __init__(self, stream: Any, recording: Recording) -> None:
+    def __init__(self, stream: Any, call: LiveCall) -> None:
         self._stream = stream
-        self._recording = recording
+        self._call = call
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)  # httpx2 keeps `elapsed` on the stream
@@ -75,54 +75,54 @@ class _Body:
 
 class _SyncBody(_Body):
     def __iter__(self) -> Iterator[bytes]:
-        recording = self._recording
+        call = self._call
         try:
             for chunk in self._stream:
-                if recording.feed(chunk):
-                    recording.wait()
+                if call.feed(chunk):
+                    call.wait()
                 yield chunk
         except BaseException as error:
-            recording.end(error)
+            call.end(error)
             raise
-        recording.end()
-        recording.wait()
+        call.end()
+        call.wait()
 
     def close(self) -> None:
         try:
-            self._recording.end()
+            self._call.end()
         finally:
             self._stream.close()
-        self._recording.wait()
+        self._call.wait()
 
 
 class _AsyncBody(_Body):
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        recording = self._recording
+        call = self._call
         chunks = aiter(self._stream)
         try:
             async for chunk in chunks:
-                if recording.feed(chunk):
-                    await recording.wait_async()
+                if call.feed(chunk):
+                    await call.wait_async()
                 yield chunk
         except BaseException as error:
-            recording.end(error)
+            call.end(error)
             raise
         finally:
             if isinstance(chunks, AsyncGenerator):
                 await chunks.aclose()
-        recording.end()
-        await recording.wait_async()
+        call.end()
+        await call.wait_async()
 
     async def aclose(self) -> None:
         try:
-            self._recording.end()
+            self._call.end()
         finally:
             await self._stream.aclose()
-        await wait_shielded(self._recording)
+        await wait_shielded(self._call)
 
 
-async def wait_shielded(recording: Recording) -> None:
+async def wait_shielded(call: LiveCall) -> None:
     """Wait during clean-up, where a cancellation must not replace the exception on its way out."""
-    if recording.must_wait:
+    if call.must_wait:
         with anyio.CancelScope(shield=True):
-            await recording.wait_async()
+            await call.wait_async()
