@@ -1,15 +1,31 @@
-"""Taps on live streams. The user's stream comes first: it is never changed, and never read ahead.
+"""Taps on live streams. The user's stream comes first: it is never read ahead, and it is changed
+only by `ask=` and `supply=`.
 
-recording   One call on its way to the ledger. Every tap below is a thin carrier around it.
-batch       Lets its capture read several events at once.
-taps        Iterators around any source of chunks; `tapping.tap` picks one.
-responses   The same, beneath an httpx or httpx2 response.
-clients     `attach`, which taps each generation call of a client.
-middleware  `TapMiddleware`, which taps each one that an ASGI app serves.
+call                  One call on its way to the ledger. Every tap is a thin carrier around it.
+batch                 Lets its capture read several events at once.
+pending, steering     The call before its response: its request, and the I/O of steering it.
+recording             `Recording`, for a host that pushes chunks.
+tapping, taps         `tap`, and its iterators around any source of chunks.
+attaching, attachment `attach`, and which of a client's calls it records.
+httpx_*, aiohttp_*    How it reaches each library's requests and responses.
+middleware, served    `TapMiddleware`, and one call that its app serves.
+lifespan              Its hook at the server's shutdown.
 """
 
-from .httpx_clients import attach
+from .attaching import attach
+from .attachment import NotRecordedWarning
 from .middleware import TapMiddleware
+from .recording import Recording
 from .tapping import tap
+from .taps import AsyncTap, DualTap, SyncTap
 
-__all__ = ["TapMiddleware", "attach", "tap"]
+__all__ = [
+    "AsyncTap",
+    "DualTap",
+    "NotRecordedWarning",
+    "Recording",
+    "SyncTap",
+    "TapMiddleware",
+    "attach",
+    "tap",
+]

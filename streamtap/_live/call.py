@@ -13,24 +13,34 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
+from weakref import WeakValueDictionary
 
+import anyio
 from msgspec.structs import replace
 
 from .._core.deltas import Fault
 from .._core.errors import CaptureError, Error, UsageError
 from .._core.findings import CAPTURE_FAULT
 from .._core.record import Record
+from .._engines import Plan
 from .._ledger import Commit, Ledger, RawCall
 from .._ledger.errors import StorageError
 from .._wire.codings import Decode, Undecodable, decoder_for
-from ..stages._capture import Capture
+from .._wire.dialects import DialectOption
+from ..stages._capture import Capture, StagesHook
 from .batch import Batch
 from .findings import BODY_UNDECODABLE, CHUNK_NOT_BYTES, STREAM_INTERRUPTED
 
 RequestBody = Mapping[str, Any] | bytes | str | None
 
 logger = logging.getLogger("streamtap")
+
+calls_of_app: ContextVar["WeakValueDictionary[str, LiveCall] | None"] = ContextVar(
+    "streamtap.calls", default=None
+)
+"""Inside a `TapMiddleware`: the calls that it is to store when its server shuts down."""
 
 
 class LiveCall:
@@ -44,16 +54,17 @@ class LiveCall:
         *,
         request: RequestBody = None,
         labels: Mapping[str, str] | None = None,
-        dialect: str | None = None,
+        dialect: DialectOption = None,
         http_status: int | None = None,
         strict: bool = False,
+        stages: StagesHook | None = None,
     ) -> None:
         self.ledger = ledger
         self.record: Record | None = None
         self._strict = strict or (ledger is not None and ledger._strict)
-        self._capture = self._new_capture(
-            request, labels=labels, dialect=dialect, http_status=http_status
-        )
+        self._request, self._dialect, self._stages = request, dialect, stages
+        self._capture = self._new_capture(labels, http_status)
+        self._plan: Plan | None = None
         self._batch = Batch(self._capture)
         keep_raw = ledger is not None and ledger._keep_raw
         self._raw_request = _serialised(request) if keep_raw else None
@@ -67,14 +78,49 @@ class LiveCall:
         if ledger is not None:
             ledger._track(self)
             ledger._begin(self._capture._begin_mark)
+        if (running := calls_of_app.get()) is not None:
+            running[self._capture._begin_mark.id] = self
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return self._capture._begin_mark.labels
+
+    def follow(self, plan: Plan) -> None:
+        """Have the record say what came of the way in which the request was steered."""
+        self._plan = plan
+        self._capture._amend_with(plan.finish)
+        for fault in plan.faults:
+            self.add_fault(fault)
+
+    def reopen(
+        self,
+        labels: Mapping[str, str],
+        dialect: DialectOption,
+        stages: StagesHook | None,
+        strict: bool,
+    ) -> None:
+        """Add a `tap`'s options to those of `attach`. No byte of the body has been fed yet."""
+        with self._lock:
+            mark = self._capture._begin_mark
+            self._strict |= strict
+            self._dialect = dialect or self._dialect
+            self._stages = _in_turn(self._stages, stages)
+            self._capture = self._new_capture(labels, mark.http_status)
+            self._capture._change_begin_mark(id=mark.id, started_at=mark.started_at)
+            self._batch = Batch(self._capture)
+            if self._plan is not None:
+                self.follow(self._plan)
+            if self.ledger is not None and self.labels != mark.labels:
+                self.ledger._begin(self._capture._begin_mark)
 
     def start_response(self, http_status: int, content_encoding: str = "") -> None:
-        self._capture._set_http_status(int(http_status))
+        self._capture._change_begin_mark(http_status=int(http_status))
         self._decode = decoder_for(content_encoding)
         self._plain = self._decode is None and self._raw_body is None
 
     def add_fault(self, fault: Fault) -> None:
-        self._capture._add_fault(fault)
+        if self.record is None:
+            self._capture._add_fault(fault)
 
     def feed(self, chunk: object) -> bool:
         """Take the next chunk. If this returns true, wait before you release it."""
@@ -108,8 +154,8 @@ class LiveCall:
                 self.record = self._capture.close()
             except Exception as error:
                 findings = (_own_fault(error).finding,)
-                mark = self._capture._begin_mark
-                self.record = replace(mark, findings=findings, ended_at=time.time())
+                mark = replace(self._capture._begin_mark, findings=findings, ended_at=time.time())
+                self.record = self._capture._record or mark
                 self._report(error)
             finally:
                 self._store()
@@ -127,9 +173,11 @@ class LiveCall:
                 await commit.wait_async()
             self._waited_for(commit)
 
-    @property
-    def must_wait(self) -> bool:
-        return self._commit is not None
+    async def wait_shielded(self) -> None:
+        """Wait during clean-up, where a cancellation must not replace the exception in flight."""
+        if self._commit is not None:
+            with anyio.CancelScope(shield=True):
+                await self.wait_async()
 
     def _waited_for(self, commit: Commit) -> None:
         """A loss is raised here, once, as a tap can be strict where its ledger is not."""
@@ -137,10 +185,12 @@ class LiveCall:
         if self._strict and (failure := commit._failure) is not None:
             raise StorageError(f"a record was lost: {failure}") from failure
 
-    def _new_capture(self, request: RequestBody, **options: Any) -> Capture:
+    def _new_capture(self, labels: Mapping[str, str] | None, http_status: int | None) -> Capture:
+        options: dict[str, Any] = {"dialect": self._dialect, "stages": self._stages}
+        options |= {"labels": labels, "http_status": http_status}
         try:
-            return Capture(request=request, strict=self._strict, **options)
-        except UsageError:
+            return Capture(request=self._request, strict=self._strict, **options)
+        except Error:
             raise
         except Exception as error:  # the request is the one input that the caller did not choose
             self._report(error)
@@ -170,7 +220,7 @@ class LiveCall:
             raise CaptureError(_own_fault(error).finding.message) from error
 
     def _store(self) -> None:
-        body, self._raw_body = self._raw_body, None
+        body, self._raw_body, self._request = self._raw_body, None, None
         if self.ledger is not None and self.record is not None:
             raw = None if body is None else RawCall(self._raw_request, bytes(body))
             try:
@@ -199,6 +249,12 @@ class _NotBytes(UsageError):
 def check_ledger(ledger: object) -> None:
     if not isinstance(ledger, Ledger):
         raise UsageError(f"ledger must be a streamtap.Ledger, not {type(ledger).__name__}")
+
+
+def _in_turn(first: StagesHook | None, second: StagesHook | None) -> StagesHook | None:
+    if first is None or second is None:
+        return first or second
+    return lambda default: second(list(first(default)))
 
 
 def _as_fault(cause: BaseException | Fault | None) -> Fault | None:

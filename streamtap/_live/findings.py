@@ -6,6 +6,9 @@ from .._core.findings import FindingKind
 STREAM_INTERRUPTED = FindingKind(
     "stream_interrupted", "Check the connection and the timeouts, and retry the call."
 )
+CLIENT_LEFT = FindingKind(
+    "client_left", "Raise the client's timeout, or stop generating when it leaves."
+)
 CHUNK_NOT_BYTES = FindingKind(
     "chunk_not_bytes", "Tap the body's bytes, before they are decoded or parsed.", "partial"
 )

@@ -1,7 +1,7 @@
 """Taps beneath an httpx or httpx2 response.
 
 The response's `stream` is the one place that `read`, `iter_bytes`, `iter_raw` and the SDKs all go
-through. Its bytes are still compressed, so the call decodes a copy and the headers stay true.
+through. Its bytes are still compressed, so a copy is decoded and the headers stay true.
 Neither library is imported: each response brings its own.
 """
 
@@ -11,9 +11,9 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-import anyio
-
+from .._engines import Plan
 from .call import LiveCall
+from .steering import OUTDATED_HEADERS, Rewriter, rewriter_for
 
 
 def library_of(value: object, class_name: str) -> ModuleType | None:
@@ -25,18 +25,31 @@ def library_of(value: object, class_name: str) -> ModuleType | None:
     return None
 
 
-def tap_response(response: Any, call: LiveCall) -> None:
+def tap_response(response: Any, call: LiveCall, plan: Plan | None = None) -> None:
     """Record the body as it is read, or at once if it has been read."""
-    if hasattr(response, "_content"):  # by an event hook or a mock transport; it is decoded
-        call.start_response(response.status_code)
+    is_read = hasattr(response, "_content")  # by an event hook or a mock transport; it is decoded
+    status, headers = response.status_code, response.headers
+    encoding = "" if is_read else headers.get("content-encoding", "")
+    call.start_response(status, encoding)
+    rewriter = rewriter_for(plan, status, headers.get("content-type", ""), encoding)
+    if rewriter is not None:
+        for name in OUTDATED_HEADERS:
+            headers.pop(name, None)
+    if is_read:
         call.feed(response.content)
         call.end()
-        return
-    call.start_response(response.status_code, response.headers.get("content-encoding", ""))
-    if response.is_closed or response.is_stream_consumed:
+        if rewriter is not None:
+            _replace_content(response, rewriter.feed(response.content) + rewriter.close())
+    elif response.is_closed or response.is_stream_consumed:
         call.end()
     else:
-        response.stream = wrap_stream(response, _SyncBody, _AsyncBody, call)
+        response.stream = wrap_stream(response, _SyncBody, _AsyncBody, call, rewriter)
+
+
+def _replace_content(response: Any, content: bytes) -> None:
+    library: Any = library_of(response, "Response")
+    response._content, response.stream = content, library.ByteStream(content)
+    vars(response).pop("_text", None)
 
 
 def call_of(response: Any) -> LiveCall | None:
@@ -60,9 +73,10 @@ def _joined(bases: tuple[type, ...]) -> type:
 
 
 class _Body:
-    def __init__(self, stream: Any, call: LiveCall) -> None:
+    def __init__(self, stream: Any, call: LiveCall, rewriter: Rewriter | None) -> None:
         self._stream = stream
         self._call = call
+        self._rewriter = rewriter
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)  # httpx2 keeps `elapsed` on the stream
@@ -75,17 +89,22 @@ class _Body:
 
 class _SyncBody(_Body):
     def __iter__(self) -> Iterator[bytes]:
-        call = self._call
+        call, rewriter = self._call, self._rewriter
         try:
             for chunk in self._stream:
                 if call.feed(chunk):
                     call.wait()
-                yield chunk
+                if rewriter is None:
+                    yield chunk
+                elif rewritten := rewriter.feed(chunk):
+                    yield rewritten
         except BaseException as error:
             call.end(error)
             raise
         call.end()
         call.wait()
+        if rewriter is not None and (rest := rewriter.close()):
+            yield rest
 
     def close(self) -> None:
         try:
@@ -97,13 +116,16 @@ class _SyncBody(_Body):
 
 class _AsyncBody(_Body):
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        call = self._call
+        call, rewriter = self._call, self._rewriter
         chunks = aiter(self._stream)
         try:
             async for chunk in chunks:
                 if call.feed(chunk):
                     await call.wait_async()
-                yield chunk
+                if rewriter is None:
+                    yield chunk
+                elif rewritten := rewriter.feed(chunk):
+                    yield rewritten
         except BaseException as error:
             call.end(error)
             raise
@@ -112,17 +134,12 @@ class _AsyncBody(_Body):
                 await chunks.aclose()
         call.end()
         await call.wait_async()
+        if rewriter is not None and (rest := rewriter.close()):
+            yield rest
 
     async def aclose(self) -> None:
         try:
             self._call.end()
         finally:
             await self._stream.aclose()
-        await wait_shielded(self._call)
-
-
-async def wait_shielded(call: LiveCall) -> None:
-    """Wait during clean-up, where a cancellation must not replace the exception on its way out."""
-    if call.must_wait:
-        with anyio.CancelScope(shield=True):
-            await call.wait_async()
+        await self._call.wait_shielded()

@@ -1,70 +1,94 @@
 """`TapMiddleware`: a tap on every generation call that an ASGI app serves."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping
-from typing import Any
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 from .._core.deltas import Fault
-from .._core.errors import UsageError
+from .._core.errors import Error, UsageError
 from .._core.labels import _ambient, current_labels
 from .._ledger import Ledger
+from .._wire.dialects import DialectOption
 from .._wire.paths import is_generation
 from ..stages._call import new_record_id
-from .call import LiveCall, check_ledger, logger
+from ..stages._capture import StagesHook
+from .call import LiveCall, calls_of_app, logger
 from .findings import LABELS_FAILED, STREAM_INTERRUPTED
-from .httpx_responses import wait_shielded
-from .pending import PendingCall
-
-Scope = MutableMapping[str, Any]
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Any, Any, Any], Awaitable[None]]
+from .lifespan import run_lifespan
+from .pending import PendingCall, settings_for
+from .served import App, Receive, Scope, Send, ServedCall, header
 
 _TAPPED_FOR = "streamtap.ledger"  # in the scope, so that wrapping an app twice records once
-_DISCONNECTED = STREAM_INTERRUPTED.fault("The client disconnected")
+_SUPPLY_WORDS = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
 class TapMiddleware:
-    """Records each generation call that `app` serves. Every message passes through as it is.
+    """Records each generation call that `app` serves. Only `ask` and `supply` change a message.
 
     The record has the labels `side="served"` and a new `exchange`. A call that the app makes
-    through `attach` or `tap` meanwhile has the same labels, but `side="upstream"`.
+    through `attach` or `tap` meanwhile has the same labels, but `side="upstream"`. At the
+    lifespan's shutdown, every call that is queued or still running is stored.
 
     Args:
+        ledger: Where to store the records. With none, it opens `$STREAMTAP_LEDGER`; and `ask`,
+            `supply` and the label `rollout` default to `$STREAMTAP_ASK`, `$STREAMTAP_SUPPLY` and
+            the `X-Rollout` header.
         labels: Takes the request's ASGI scope and returns its labels. A `None` value is left out.
         strict: Raise for streamtap's own faults, which otherwise become findings.
+
+    The other arguments are those of `attach`. The engine that they steer is `app` itself.
     """
 
     def __init__(
         self,
         app: App,
-        ledger: Ledger,
+        ledger: Ledger | None = None,
         *,
         labels: Callable[[Scope], Mapping[str, str | None] | None] | None = None,
+        ask: str | None = None,
+        supply: bool | Literal["same_text"] | None = None,
+        dialect: DialectOption = None,
+        stages: StagesHook | None = None,
         strict: bool = False,
     ) -> None:
-        check_ledger(ledger)
         if labels is not None and not callable(labels):
             raise UsageError(f"labels must be a function of the scope, not {type(labels).__name__}")
+        if ledger is None:
+            ledger, labels = _ledger_of_environment(), labels or _rollout_header
+            ask = ask or os.environ.get("STREAMTAP_ASK") or None
+            supply = _supply_of_environment() if supply is None else supply
         self.app = app
-        self._ledger = ledger
+        self._settings = settings_for(ledger, ask, supply or False, dialect, stages, strict)
         self._labels = labels
-        self._strict = strict or ledger._strict
+        self._calls: WeakValueDictionary[str, LiveCall] = WeakValueDictionary()
         self._logged = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not self._should_record(scope):
-            return await self.app(scope, receive, send)
-        own, fault = self._labels_for(scope)
-        labels = {"exchange": new_record_id(), **own}
-        encoding = _header(scope.get("headers", ()), b"content-encoding")
-        served = current_labels({**labels, "side": "served"})
-        call = _ServedCall(PendingCall(self._ledger, served, encoding, self._strict), receive, send)
-        call.fault = fault
-        scope[_TAPPED_FOR] = self._ledger
-        token = _ambient.set({**served, "side": "upstream"})
+        token = calls_of_app.set(self._calls)
         try:
-            await self.app(scope, call.receive, call.send)
+            if scope["type"] == "lifespan":
+                await run_lifespan(self.app, scope, receive, send, self._store_everything)
+            elif self._should_record(scope):
+                await self._record(scope, receive, send)
+            else:
+                await self.app(scope, receive, send)
+        finally:
+            calls_of_app.reset(token)
+
+    async def _record(self, scope: Scope, receive: Receive, send: Send) -> None:
+        own, fault = self._labels_for(scope)
+        labels = current_labels({"exchange": new_record_id(), **own, "side": "served"})
+        encoding = header(scope.get("headers", ()), b"content-encoding")
+        pending = PendingCall(self._settings, scope["path"], labels, encoding)
+        call = ServedCall(pending, receive, send, fault)
+        scope[_TAPPED_FOR] = self._settings.ledger
+        token = _ambient.set({**labels, "side": "upstream"})
+        try:
+            if self._settings.steering:
+                await call.run_steered(self.app, scope)
+            else:
+                await self.app(scope, call.receive, call.send)
         except BaseException as error:
             await call.finish(error)
             raise
@@ -77,8 +101,10 @@ class TapMiddleware:
     def _should_record(self, scope: Scope) -> bool:
         return (
             scope["type"] == "http"
-            and is_generation(scope.get("method", ""), scope.get("path", ""))
-            and scope.get(_TAPPED_FOR) is not self._ledger
+            and is_generation(
+                scope.get("method", ""), scope.get("path", ""), self._settings.dialect
+            )
+            and scope.get(_TAPPED_FOR) is not self._settings.ledger
         )
 
     def _labels_for(self, scope: Scope) -> tuple[dict[str, str], Fault | None]:
@@ -88,7 +114,7 @@ class TapMiddleware:
             current_labels(labels)  # checks them
         except Exception as error:
             fault = LABELS_FAILED.fault(f"The labels function failed with {type(error).__name__}")
-            if self._strict:
+            if self._settings.strict:
                 raise UsageError(fault.finding.message) from error
             if not self._logged:
                 self._logged = True
@@ -96,82 +122,31 @@ class TapMiddleware:
             return {}, fault
         return labels, None
 
+    async def _store_everything(self) -> None:
+        """uvicorn raises SIGTERM again after this, so neither `with` nor `atexit` will run.
 
-class _ServedCall:
-    """The `receive` and `send` that the app is given for one request."""
-
-    def __init__(self, upload: PendingCall, receive: Receive, send: Send) -> None:
-        self.fault: Fault | None = None
-        self._pending = upload
-        self._receive = receive
-        self._send = send
-        self._outside = _ambient.get()
-        self._call: LiveCall | None = None
-        self._unsent: int | None = None  # of the `Content-Length`
-
-    async def receive(self) -> Message:
-        message: Message = await self._unlabelled(self._receive)
-        if message["type"] == "http.request":
-            self._pending.add(message.get("body"))
-            if not message.get("more_body"):
-                self._begin()
-        elif message["type"] == "http.disconnect":
-            self._begin().end(_DISCONNECTED)
-        return message
-
-    async def send(self, message: Message) -> None:
-        recording = self._call or self._begin()
-        if message["type"] == "http.response.body":
-            body = message.get("body", b"")
-            held = recording.feed(body)
-            more = message.get("more_body")
-            if self._unsent is not None:
-                self._unsent -= len(body)
-            # A client that knows the length is done at the last byte, whatever `more_body` says.
-            if held or not more or self._unsent == 0:
-                recording.end()
-                await recording.wait_async()
-                if not more:
-                    await self._unlabelled(self._send, message)
-                    return
-        elif message["type"] == "http.response.start":
-            message = self._start(recording, message)
-        await self._send(message)
-
-    async def finish(self, error: BaseException | None) -> None:
-        recording = self._begin()
-        recording.end(error)
-        if not isinstance(error, GeneratorExit):  # a coroutine that is being collected
-            await wait_shielded(recording)
-
-    def _begin(self) -> LiveCall:
-        if self._call is None:
-            self._call = self._pending.begin()
-            if self.fault is not None:
-                self._call.add_fault(self.fault)
-        return self._call
-
-    def _start(self, recording: LiveCall, message: Message) -> Message:
-        headers = message.get("headers", ())
-        if not isinstance(headers, list | tuple):  # any iterable is allowed, even a one-shot one
-            message = {**message, "headers": (headers := list(headers))}
-        recording.start_response(message["status"], _header(headers, b"content-encoding"))
-        length = _header(headers, b"content-length")
-        self._unsent = int(length) if length.isdecimal() else None
-        return message
-
-    async def _unlabelled(self, function: Callable[..., Awaitable[Any]], *args: object) -> Any:
-        """Call the server without this request's labels.
-
-        A server resumes reading its socket in `receive` and in the last `send`. asyncio keeps the
-        context of that moment, and starts the connection's next request in it.
+        The ledger stays open, and so do its other calls: it may be shared, or the app run again.
         """
-        token = _ambient.set(self._outside)
-        try:
-            return await function(*args)
-        finally:
-            _ambient.reset(token)
+        calls = [call for reference in self._calls.valuerefs() if (call := reference())]
+        for call in calls:
+            call.end(STREAM_INTERRUPTED.fault("The server shut down"))
+        for ledger in {self._settings.ledger, *(call.ledger for call in calls if call.ledger)}:
+            try:
+                await ledger._flush().wait_stored_async()
+            except Error as error:
+                logger.error("At shutdown: %s", error)
 
 
-def _header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> str:
-    return ",".join(value.decode("latin-1") for key, value in headers if key.lower() == name)
+def _ledger_of_environment() -> Ledger:
+    if path := os.environ.get("STREAMTAP_LEDGER"):
+        return Ledger(path)
+    raise UsageError("TapMiddleware needs a ledger: pass one, or set STREAMTAP_LEDGER to its path")
+
+
+def _supply_of_environment() -> Any:
+    word = os.environ.get("STREAMTAP_SUPPLY", "").lower()
+    return _SUPPLY_WORDS.get(word, word)  # any other is checked with the arguments
+
+
+def _rollout_header(scope: Scope) -> dict[str, str | None]:
+    return {"rollout": header(scope.get("headers", ()), b"x-rollout") or None}

@@ -4,7 +4,10 @@ from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from .._core.errors import UsageError
+from .._core.labels import current_labels
 from .._ledger import Ledger
+from .._wire.dialects import DialectOption
+from ..stages._capture import StagesHook
 from .call import LiveCall, RequestBody, check_ledger
 from .httpx_responses import call_of, library_of, tap_response
 from .taps import AsyncTap, DualTap, SyncTap
@@ -16,9 +19,10 @@ if TYPE_CHECKING:
     class _Options(TypedDict, total=False):
         request: RequestBody
         labels: Mapping[str, str] | None
-        dialect: str | None
+        dialect: DialectOption
         http_status: int | None
         strict: bool
+        stages: StagesHook | None
 
     class _HasResponse(Protocol):
         @property
@@ -43,9 +47,10 @@ def tap(
     *,
     request: RequestBody = None,
     labels: Mapping[str, str] | None = None,
-    dialect: str | None = None,
+    dialect: DialectOption = None,
     http_status: int | None = None,
     strict: bool = False,
+    stages: StagesHook | None = None,
 ) -> SyncTap[Any] | AsyncTap[Any]:
     """Record a live stream while you read it. The result yields the very same chunks.
 
@@ -64,20 +69,35 @@ def tap(
     """
     if ledger is not None:
         check_ledger(ledger)
-    options: dict[str, Any] = {"labels": labels, "dialect": dialect, "strict": strict}
+    options: dict[str, Any] = {"dialect": dialect, "strict": strict, "stages": stages}
     response: Any = getattr(chunks, "response", None)
     if not (library_of(response, "Response") and _gives_events(chunks)):
         kind = _tap_for(chunks)
-        return kind(chunks, LiveCall(ledger, request=request, http_status=http_status, **options))
+        call = LiveCall(ledger, request=request, labels=labels, http_status=http_status, **options)
+        return kind(chunks, call)
 
-    call = call_of(response)
-    if call is None or call.ledger is not ledger:  # else `attach` is storing it already
-        if response.is_stream_consumed and not hasattr(response, "_content"):
+    attached = call_of(response)
+    labels = _labels_over(attached, labels)
+    is_unread = not response.is_stream_consumed
+    if attached is not None and attached.ledger is ledger:  # `attach` is storing it already
+        call = attached
+        if labels != call.labels or dialect or stages or strict:
+            if not is_unread or call.record is not None:
+                raise UsageError("Tap an event source before you read from it")
+            call.reopen(labels, **options)
+    else:
+        if not (is_unread or hasattr(response, "_content")):
             raise UsageError("Tap an event source before you read from it")
         request = _request_of(response) if request is None else request
-        call = LiveCall(ledger, request=request, **options)
+        call = LiveCall(ledger, request=request, labels=labels, **options)
         tap_response(response, call)
     return DualTap(_Events(chunks, response), call, fed_below=True)
+
+
+def _labels_over(attached: LiveCall | None, own: Mapping[str, str] | None) -> dict[str, str]:
+    """An attached call keeps the labels with which it was made, wherever it is tapped."""
+    labels = current_labels(own)
+    return labels if attached is None else {**labels, **attached.labels, **(own or {})}
 
 
 def _tap_for(chunks: object) -> type[SyncTap[Any]] | type[AsyncTap[Any]]:

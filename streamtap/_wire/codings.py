@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
 from typing import Any
 
-from .._core.limits import MAX_EVENT_BYTES
-
 Decode = Callable[[bytes], bytes]
 
 # Not every library can limit its output, but this much gzip or zstd gives 16 MiB at the most.
 _SLICE_BYTES = 512
 _PIECE_BYTES = 1 << 18
+_MAX_CHUNK_BYTES = 64 << 20
 
 _HTTP_CODINGS = ("gzip", "x-gzip", "deflate", "zstd", "br")
 _MAGIC = {
@@ -30,25 +29,28 @@ class Undecodable(Exception):
     """The message completes "the body cannot be decoded, because ..."."""
 
 
-def decoder_for(content_encoding: str, *, limit: int | None = None) -> Decode | None:
+class TooLarge(Undecodable):
+    """It is sound, for all we know, but more than we will hold."""
+
+
+def decoder_for(content_encoding: str, *, limit: int = _MAX_CHUNK_BYTES) -> Decode | None:
     """A function from a body's next chunk to its decoded bytes, or `None` if it is not encoded.
 
-    It raises `Undecodable` if one chunk gives more than `limit` bytes, or than an event may hold.
+    It raises `TooLarge` if one chunk gives more than `limit` bytes.
     """
     if not content_encoding:
         return None
     names = [name.strip() for name in reversed(content_encoding.lower().split(","))]
     # Like HTTP clients, ignore unknown names: some servers put a charset here.
     layers = [_Decompressor(name) for name in names if name in _HTTP_CODINGS]
-    most = MAX_EVENT_BYTES if limit is None else min(limit, MAX_EVENT_BYTES)
 
     def decode(data: bytes) -> bytes:
         for layer in layers:
             decoded = bytearray()
             for piece in layer.pieces(data):
                 decoded += piece
-                if len(decoded) > most:
-                    raise Undecodable(f"it expands to more than {most:,} bytes at once")
+                if len(decoded) > limit:
+                    raise TooLarge(f"it expands to more than {limit:,} bytes at once")
             data = bytes(decoded)
         return data
 

@@ -4,6 +4,9 @@ import httpx
 import httpx2
 import pytest
 
+from tests.engines.serving import serve
+
+from .engine import WatchedEngine
 from .server import running
 from .streams import Store
 
@@ -19,6 +22,19 @@ def store(tmp_path):
 def server():
     with running() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def served_engine():
+    engine = WatchedEngine()
+    with serve(engine) as engine.url:
+        yield engine
+
+
+@pytest.fixture
+def engine(served_engine):
+    served_engine.reset()
+    return served_engine
 
 
 @pytest.fixture(params=[httpx, httpx2], ids=lambda library: library.__name__)

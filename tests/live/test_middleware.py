@@ -15,9 +15,11 @@ from starlette.routing import Route
 
 import streamtap
 from streamtap import TapMiddleware
+from streamtap.testing import StubEngine
 from tests.corpus import capture, codes
 
 from .asgi import app_sending, call, response
+from .engine import ASK
 from .streams import BODY, EVENTS, REQUEST, SECRET, Store, assert_cut, assert_exact, message_of
 
 pytestmark = pytest.mark.anyio
@@ -63,12 +65,18 @@ async def test_compressed_both_ways_with_headers_that_can_be_read_only_once(stor
 
 @pytest.mark.parametrize(
     ("coding", "compress"),
-    [(b"gzip", gzip.compress), (b"zstd", zstandard.compress), (b"br", brotli.compress)],
+    [
+        (b"gzip", gzip.compress),
+        (b"zstd", zstandard.compress),
+        (b"br", lambda text: brotli.compress(text, quality=1)),
+    ],
 )
-async def test_a_request_that_expands_too_far(store, monkeypatch, coding, compress):
-    monkeypatch.setattr("streamtap._wire.codings.MAX_EVENT_BYTES", 1 << 16)
+@pytest.mark.parametrize(
+    "text", [b" " * (8 << 20), b'{"messages":[%s{}]}' % (b"{}," * 50_000)], ids=["bytes", "values"]
+)
+async def test_a_request_that_expands_too_far(store, coding, compress, text):
     app = TapMiddleware(app_sending(response()), store.ledger)
-    await call(app, body=compress(b" " * (1 << 20)), headers=[(b"content-encoding", coding)])
+    await call(app, body=compress(text), headers=[(b"content-encoding", coding)])
     assert_exact(record := store.only())
     assert "expands" in message_of(record, "request_unreadable")
 
@@ -105,6 +113,73 @@ async def test_a_client_that_leaves(store):
     assert "disconnected" in message_of(record, "stream_interrupted")
 
 
+async def test_a_client_that_left_is_noticed_though_the_app_never_asks(store):
+    async def slow(scope, receive, send):
+        await app_sending([], lambda receive: anyio.sleep(0.01))(scope, receive, send)
+        for message in response():
+            await send(message)
+        assert (await receive())["type"] == "http.disconnect"  # it is still there for the app
+
+    await call(TapMiddleware(slow, store.ledger), leave=True)
+    assert codes(store.only()) == ["client_left"]
+
+
+async def no_lifespan(scope, receive, send):
+    assert scope["type"] == "http"
+
+
+async def takes_it_for_a_request(scope, receive, send):
+    await app_sending(response())(scope, receive, send)
+
+
+@pytest.mark.parametrize("living", [Starlette(), no_lifespan, takes_it_for_a_request])
+async def test_shutdown_stores_the_apps_running_calls_and_no_other(tmp_path, living):
+    async def app(scope, receive, send):
+        async def go_on(receive):
+            upstream = streamtap.Recording(store.ledger)
+            upstream.feed(b"".join(EVENTS[:3]))
+            running.set()
+            await anyio.sleep_forever()
+
+        await (app_sending(HALF, go_on) if scope["type"] == "http" else living)(
+            scope, receive, send
+        )
+
+    async def receive():
+        await running.wait()
+        return {"type": phases.pop(0)}
+
+    async def send(message):
+        stored[message["type"]] = store.so_far()
+
+    store = Store(tmp_path / "ledger", commit_timeout=0)
+    running, phases, stored = anyio.Event(), ["lifespan.startup", "lifespan.shutdown"], {}
+    tapped, other = TapMiddleware(app, store.ledger), streamtap.Recording(store.ledger)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(call, tapped)
+        await tapped({"type": "lifespan"}, receive, send)
+        tasks.cancel_scope.cancel()
+    assert list(stored) == ["lifespan.startup.complete", "lifespan.shutdown.complete"]
+    served, upstream = stored["lifespan.shutdown.complete"]
+    assert_cut(served)
+    assert_cut(upstream)
+    other.feed(BODY)
+    assert_exact(other.close())
+    assert len(store.records()) == 3
+
+
+async def test_with_no_ledger_it_reads_the_environment(tmp_path, monkeypatch):
+    monkeypatch.delenv("STREAMTAP_LEDGER", raising=False)
+    with pytest.raises(streamtap.Error, match="STREAMTAP_LEDGER"):
+        TapMiddleware(StubEngine())
+    monkeypatch.setenv("STREAMTAP_LEDGER", str(tmp_path))
+    monkeypatch.setenv("STREAMTAP_ASK", "vllm")
+    body = json.dumps(ASK).encode()
+    await call(TapMiddleware(app=StubEngine()), body=body, headers=[(b"x-rollout", b"7")])
+    (record,) = streamtap.read(tmp_path, rollout="7")
+    assert record.choices[0].verdict == "exact"
+
+
 async def test_a_send_that_fails(store):
     def hang_up(message):
         if message.get("body") == EVENTS[2]:
@@ -125,7 +200,6 @@ async def test_cancellation(store):
 @pytest.mark.parametrize(
     "scope",
     [
-        {"type": "lifespan"},
         {"type": "websocket", "path": "/v1/responses"},
         {"type": "http", "method": "GET", "path": "/v1/responses"},
         {"type": "http", "method": "POST", "path": "/v1/embeddings"},

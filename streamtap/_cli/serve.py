@@ -1,0 +1,63 @@
+"""`streamtap serve`: the gateway, under uvicorn."""
+
+import argparse
+import os
+
+from .._core.errors import UsageError
+from .._gateway.app import MAX_BODY_BYTES
+from ._common import say
+
+_SUPPLY = {"on": True, "same_text": "same_text", "off": False}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", help="the engine's URL, such as http://127.0.0.1:8000")
+    parser.add_argument("ledger", help="a directory, or a file ending in .db")
+    parser.add_argument("--host", default="127.0.0.1", help="where to listen (default: 127.0.0.1)")
+    parser.add_argument("--port", type=int, default=9000, help="0 for any free one (default: 9000)")
+    parser.add_argument("--workers", type=int, default=1, help="how many processes (default: 1)")
+    parser.add_argument(
+        "--ask",
+        default="auto",
+        metavar="ENGINE",
+        help="whose token flags to set, or `off` to change no request (default: auto)",
+    )
+    parser.add_argument(
+        "--supply",
+        choices=_SUPPLY,
+        help="whether to send the ids of the call that a request continues (default: on)",
+    )
+    parser.add_argument(
+        "--max-body-bytes",
+        type=int,
+        default=MAX_BODY_BYTES,
+        metavar="N",
+        help=f"refuse a larger request (default: {MAX_BODY_BYTES >> 20} MiB)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        from .._gateway.serving import serve
+    except ImportError as error:
+        raise UsageError("serve needs uvicorn and aiohttp: install streamtap[serve]") from error
+    if args.workers < 1:
+        raise UsageError(f"--workers must be 1 or more, not {args.workers}")
+    if not 0 <= args.port <= 65535:
+        raise UsageError(f"--port must be from 0 to 65535, not {args.port}")
+    ask = None if args.ask == "off" else args.ask
+    supply = _SUPPLY[args.supply or ("on" if ask else "off")]
+    if supply and not ask:
+        raise UsageError("--supply needs the token flags, so it cannot go with --ask off")
+    options = {"ask": ask, "supply": supply, "max_body_bytes": args.max_body_bytes}
+    address = (args.host, args.port)
+    serve(
+        args.url, args.ledger, options, address=address, workers=args.workers, on_listening=_greet
+    )
+    return 0
+
+
+def _greet(url: str) -> None:
+    say(f"Listening on {url}. Give each agent {url}/rollouts/ID/v1 as its base URL.")
+    if not os.environ.get("STREAMTAP_CONTROL_KEY"):
+        say("STREAMTAP_CONTROL_KEY is not set, so `start` and `finish` are refused.")
