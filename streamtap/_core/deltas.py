@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from .record import Alternative, Extra, Finding, TokenId
+from .record import Alternative, Extra, Finding, TokenId, ToolCall
 
 
 class Event(Struct, frozen=True, gc=False):
@@ -84,6 +84,14 @@ class Snapshot(Struct, frozen=True):
     field: str
     value: Any
     choice: int | None = None
+
+
+class Restated(Struct, frozen=True):
+    """The value of the snapshot `restated`: all that a choice said, sent again at the end."""
+
+    text: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
 
 
 class Fault(Struct, frozen=True):

@@ -5,6 +5,7 @@ standard library reads those, so it is the fallback. Everything here fails with 
 """
 
 import json
+import re
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -14,6 +15,7 @@ from .limits import MAX_NESTING
 
 T = TypeVar("T")
 
+_COUNT = re.compile(r"(?:_tokens|TokenCount|_count|_length|_n)$|^tokens_")
 _TOO_DEEP = f"it nests deeper than {MAX_NESTING} levels"
 
 
@@ -45,11 +47,24 @@ def decode_refused(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
 def convert(value: Any, shape: type[T]) -> T:
     """Check parsed JSON against a type."""
     try:
-        return msgspec.convert(value, shape)
+        try:
+            return msgspec.convert(value, shape)
+        except msgspec.ValidationError:
+            return msgspec.convert(_with_whole_counts(value), shape)
     except (ValueError, OverflowError) as error:
         raise Unreadable(f"a value has the wrong type or range ({error})") from error
     except RecursionError:
         raise Unreadable(_TOO_DEEP) from None
+
+
+def _with_whole_counts(value: Any, key: str = "") -> Any:
+    """Counts as integers. A relay that goes through protobuf or a data frame writes 3 as `3.0`."""
+    if isinstance(value, dict):
+        return {name: _with_whole_counts(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_whole_counts(item) for item in value]
+    is_count = type(value) is float and value.is_integer() and _COUNT.search(key)
+    return int(value) if is_count else value
 
 
 def _loads_leniently(data: bytes | str) -> Any:

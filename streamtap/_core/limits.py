@@ -3,6 +3,8 @@
 from typing import Final
 
 MAX_EVENT_BYTES: Final = 64 * 1024 * 1024  # about nine million prompt ids
+# For an event with routed experts. Those of 60 layers of 8, at 128k tokens, are 336 MB of base64.
+MAX_EXPERTS_EVENT_BYTES: Final = 1024 * 1024 * 1024
 MAX_NESTING: Final = 128
 MAX_CHOICES: Final = 16_384
 MAX_TOKEN_ID: Final = 2**31 - 1  # ids are packed as int32

@@ -63,6 +63,7 @@ class _LenientSSEParser(SSEParser):
         self._stray = bytearray()
         self._comment = b""
         self._unknown = b""
+        self._error = b""
 
     def close(self) -> list[Event]:
         return self.feed(b"\n\n")
@@ -70,6 +71,8 @@ class _LenientSSEParser(SSEParser):
     def _read_other(self, line: bytes) -> None:
         if line.startswith(b":"):
             self._comment = line[1:]
+        elif line.startswith(b"error:") and not self._stray:
+            self._error = line[6:].strip()  # llama.cpp's of 2025, in place of `data:`
         elif self._stray or b"{" in line:
             # JSON outside a data field: Gemini's errors, or an event whose `data:` was damaged.
             self._stray += line + b"\n"
@@ -83,7 +86,9 @@ class _LenientSSEParser(SSEParser):
             # JSON over many lines can lose one and stay valid. With this after it, it cannot.
             self._data.append(self._unknown)
         super()._dispatch(events)
+        if self._error:
+            events.append(Event(self._error, "error"))
         if self._stray:
             events.append(Event(bytes(self._stray)))
             self._stray.clear()
-        self._comment = self._unknown = b""
+        self._comment = self._unknown = self._error = b""

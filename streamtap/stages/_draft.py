@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from math import nan
 from typing import Any
 
-from .._core.deltas import Count, Fault, Step, TokenLogprob, ToolCallStep
+from .._core.deltas import Count, Fault, Restated, Step, TokenLogprob, ToolCallStep
 from .._core.findings import ARGUMENTS_CUMULATIVE, SPANS_INVALID
 from .._core.packed import TokenIds
 from .._core.record import Extra, SamplingMask, ToolCall, WeightSpan
 from .._core.text import TextBuffer, whole_characters
-from ._merge_rules import DISPUTED, are_cumulative, merge_counts
+from ._merge_rules import DISPUTED, merge_counts
+from ._repeats import mended_arguments, with_restated
 from ._reply import NO_ID, ReplyChoice, Tally, TokenEvidence
 from ._witnesses import Witnesses
 
@@ -39,7 +40,7 @@ class DraftChoice:
 
     @property
     def finished(self) -> bool:
-        return "finish_reason" in self.snapshots
+        return self.snapshots.get("finish_reason") is not None
 
     @property
     def has_ids(self) -> bool:
@@ -149,10 +150,9 @@ class DraftChoice:
         calls = []
         for _, call in sorted(self._calls.items()):
             name, fragments = whole_characters(call.name), call.fragments
-            if are_cumulative(fragments):
-                what = f"Each fragment of the arguments to {name!r} repeats the one before"
-                report(ARGUMENTS_CUMULATIVE.fault(what, index))
-                fragments = fragments[-1:]
+            if mended := mended_arguments(fragments):
+                report(ARGUMENTS_CUMULATIVE.fault(f"The arguments to {name!r} {mended[1]}", index))
+                fragments = [mended[0]]
             calls.append(ToolCall(call.id, name, whole_characters("".join(fragments))))
         extras = tuple(
             Extra("refusal", whole_characters("".join(extra.data)))
@@ -160,11 +160,14 @@ class DraftChoice:
             else extra
             for extra in self._extras
         )
+        said = Restated(self._text.text(), self._reasoning.text(), tuple(calls))
+        if restated := self.snapshots.pop("restated", None):
+            said = with_restated(said, restated, index, report)
         return ReplyChoice(
             index,
-            self._text.text(),
-            self._reasoning.text(),
-            tuple(calls),
+            said.text,
+            said.reasoning,
+            said.tool_calls,
             extras,
             self.snapshots.get("finish_reason"),
             self._tokens,

@@ -5,6 +5,7 @@ import re
 
 from .._core.deltas import JSON_EVENT, OVERSIZED_EVENT, Event
 from .._core.limits import MAX_EVENT_BYTES
+from .._wire.sizes import SizeLimit
 
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
@@ -18,6 +19,7 @@ class JSONLinesParser:
     def __init__(self) -> None:
         self._value = bytearray()
         self._size = 0
+        self._limit = SizeLimit(MAX_EVENT_BYTES)
         self._lines = 0  # that the value has ended so far
         self._at_line_start = True
 
@@ -31,13 +33,14 @@ class JSONLinesParser:
             if self._lines == 1 and self._value[-2:].rstrip().endswith(b"}"):
                 events += self.close()
             else:
-                self._value += b"\n" * (self._size < MAX_EVENT_BYTES)
+                self._value += b"\n" * (self._size < self._limit.most)
                 self._size += 1
         self._hold(unfinished, events)
         return events
 
     def close(self) -> list[Event]:
-        value, oversized = bytes(self._value).strip(), self._size > MAX_EVENT_BYTES
+        value, oversized = bytes(self._value).strip(), self._size > self._limit.most
+        self._limit = SizeLimit(MAX_EVENT_BYTES)
         self._value.clear()
         self._size = self._lines = 0
         if oversized:
@@ -51,10 +54,10 @@ class JSONLinesParser:
             events += self.close()
         self._at_line_start = False
         self._size += len(piece)
-        if self._size <= MAX_EVENT_BYTES:
-            self._value += piece
-        else:
+        if self._limit.is_passed(self._size, self._value, piece):
             self._value.clear()
+        else:
+            self._value += piece
 
 
 class JSONArrayParser:
@@ -63,18 +66,19 @@ class JSONArrayParser:
 
     def __init__(self) -> None:
         self._body = bytearray()
+        self._limit = SizeLimit(MAX_EVENT_BYTES)
         self._size = 0
 
     def feed(self, chunk: bytes) -> list[Event]:
         self._size += len(chunk)
-        if self._size <= MAX_EVENT_BYTES:
-            self._body += chunk
-        else:
+        if self._limit.is_passed(self._size, self._body, chunk):
             self._body.clear()
+        else:
+            self._body += chunk
         return []
 
     def close(self) -> list[Event]:
-        if self._size > MAX_EVENT_BYTES:
+        if self._size > self._limit.most:
             return [Event(b"", OVERSIZED_EVENT)]
         # Latin-1 maps bytes to characters one to one, so the items keep their exact bytes.
         items = _split_array(self._body.decode("latin-1"))

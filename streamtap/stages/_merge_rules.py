@@ -1,11 +1,9 @@
 """One declared merge rule for each field. No rule looks at a value's type to decide."""
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any, Final
 
 from .._core.deltas import Count
-from .._core.json import is_json
 
 DISPUTED: Final = object()
 """Stands for a value that the server sent in two different forms."""
@@ -37,6 +35,7 @@ SNAPSHOT_RULES: Final[dict[str, Rule]] = {
     "response_id": keep_first,
     "error": keep_first,  # later errors are usually its consequences
     "text": keep_last,  # it also replaces what steps have appended
+    "restated": keep_last,  # it only fills in what steps have left empty
     "finish_reason": keep_last,
     "token_ids": keep_all,
     "logprobs": keep_last,
@@ -60,13 +59,3 @@ def merge_counts(old: Count | None, new: Count, *, final: bool) -> Count:
     if new.completion_tokens is None:
         return Count(new.choice, old.completion_tokens, prompt, old.final)
     return Count(new.choice, new.completion_tokens, prompt, final)
-
-
-def are_cumulative(fragments: list[str]) -> bool:
-    """Whether a server resent a call's arguments from the start in each fragment."""
-    return (
-        len(fragments) > 1
-        and all(later.startswith(earlier) for earlier, later in pairwise(fragments))
-        and is_json(fragments[-1])
-        and not is_json("".join(fragments))
-    )

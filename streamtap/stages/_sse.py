@@ -6,6 +6,7 @@ Each byte is scanned in the call that brings it and never again, and at most one
 
 from .._core.deltas import OVERSIZED_EVENT, Event
 from .._core.limits import MAX_EVENT_BYTES
+from .._wire.sizes import SizeLimit
 
 BOM = b"\xef\xbb\xbf"
 # As integers, because `13 in chunk` is several times faster than `b"\r" in chunk`.
@@ -16,7 +17,8 @@ _MAX_HEADINGS = _MAX_HEADING_BYTES = 128
 class SSEParser:
     """Turns bytes, cut anywhere, into events.
 
-    An event over 64 MiB is replaced by an empty one named `streamtap.oversized`.
+    An event over 64 MiB, or 1 GiB if it has routed experts, is replaced by an empty one named
+    `streamtap.oversized`.
     """
 
     def __init__(self) -> None:
@@ -26,6 +28,7 @@ class SSEParser:
         self._line = bytearray()
         self._data: list[bytes] = []
         self._size = 0
+        self._limit = SizeLimit(MAX_EVENT_BYTES)
         self._name = ""
         self._id = ""
         # The names of events by the bytes before their `data: `, as learnt from `event:` lines.
@@ -113,13 +116,16 @@ class SSEParser:
 
     def _hold(self, piece: bytes) -> None:
         self._size += len(piece)
-        if self._size <= MAX_EVENT_BYTES:
+        if self._size <= MAX_EVENT_BYTES or not self._is_oversized(piece):
             self._line += piece
         elif piece:
             self._line[:] = b":"  # all that matters now is that the line is not blank
 
+    def _is_oversized(self, piece: bytes) -> bool:
+        return self._limit.is_passed(self._size, self._line, piece)
+
     def _read_field(self, line: bytes) -> None:
-        if self._size > MAX_EVENT_BYTES:
+        if self._size > MAX_EVENT_BYTES and self._is_oversized(line):
             return
         name, _, value = line.partition(b":")
         value = value.removeprefix(b" ")
@@ -139,10 +145,12 @@ class SSEParser:
         """Comments, `retry` and unknown fields mean nothing to a reader that never reconnects."""
 
     def _dispatch(self, events: list[Event]) -> None:
-        if self._size > MAX_EVENT_BYTES:
+        if self._size > self._limit.most:
             events.append(Event(b"", OVERSIZED_EVENT, self._id))
         elif self._data:
             events.append(Event(b"\n".join(self._data), self._name or "message", self._id))
+        if self._size > MAX_EVENT_BYTES:
+            self._limit = SizeLimit(MAX_EVENT_BYTES)
         self._data.clear()
         self._size = 0
         self._name = ""

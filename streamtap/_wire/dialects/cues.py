@@ -22,6 +22,8 @@ class Cues(Struct, frozen=True, gc=False):
     opens: Literal["surely", "unless_repeated"] | None = None
     """`unless_repeated`: it looks like an opening, but some servers make every event look so."""
     ends: bool = False
+    only_ends: bool = False
+    """It has the shape of a whole reply, but says nothing, as the last line of a stream does."""
     position: int | None = None
     """Rises from one event to the next that has one."""
     numbered: bool = False
@@ -33,6 +35,10 @@ class Cues(Struct, frozen=True, gc=False):
     """When the request began, on the clock of `time`."""
     finish_is_last: bool = False
     """The dialect has no terminal event, so content after the finish is another response's."""
+    may_finish_twice: bool = False
+    """Unless the payload is tied to the finished one, which then goes on and finishes again."""
+    count: int | None = None
+    """The running count of tokens, in a dialect that may finish twice."""
     listed_as_choices: bool = False
     """A JSON array of such payloads is one response."""
 
@@ -59,6 +65,7 @@ def name(value: Any) -> str | None:
 
 
 def number(value: Any) -> int | None:
+    value = int(value) if type(value) is float and value.is_integer() else value
     return value if type(value) is int and 0 <= value < 2**63 else None
 
 

@@ -14,7 +14,7 @@ from ..._core.deltas import Count, Delta, End, Event, Snapshot, Step, TokenLogpr
 from ..._core.json import as_text, decode
 from .base import BuiltinDialect, RequestShape, Size, identity
 from .choices.tool_calls import WireFunction
-from .cues import Cues, name, number
+from .cues import Cues, fields, name, number
 from .errors import server_error
 
 
@@ -68,12 +68,15 @@ class Ollama(BuiltinDialect):
             _seconds(payload.get("created_at")),
             number(payload.get("total_duration")),
         )
+        message = fields(payload.get("message")) or payload
+        said = any(map(message.get, ("content", "response", "thinking", "tool_calls")))
         return Cues(
             time=time,
             began_at=time - nanoseconds / 10**9 if time and nanoseconds else None,
             trait=name(payload.get("model")),
             ends=payload.get("done") is True,
             content=True,
+            only_ends=payload.get("done") is True and not said,
             most_events=number(payload.get("eval_count")),
         )
 

@@ -1,26 +1,39 @@
 """OpenAI's Chat Completions, as the engines and the compatible providers write it."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from math import nan
 from typing import Any
 
-from msgspec import Struct
 from msgspec.json import Decoder
 
-from ..._core.deltas import Delta, ExtraStep, Step, TokenLogprob
-from ..._core.json import shallow
-from ..._core.record import Extra, TokenId
+from ..._core.deltas import Delta, ExtraStep, Restated, Snapshot, Step, TokenLogprob
+from ..._core.json import as_text, convert, shallow
+from ..._core.record import Extra, TokenId, ToolCall
 from .base import RequestShape
+from .choices.extensions import restore_moved
 from .choices.logprobs import entries
 from .choices.reader import ChoicesDialect, choices_in
 from .choices.runs import ordinary_decoder
 from .choices.tool_calls import ToolCallRouter, WireFunction, WireToolCall
-from .choices.wire import Chunk, WireChoice, WireLogprobs
+from .choices.wire import Chunk, EngineFields, WireChoice, WireLogprobs
+from .cues import fields
 from .ordinary import narrowed
 
+_DIGITS = re.compile(r"[0-9]{1,10}")
 
-class _Message(Struct, gc=False):
+
+class _MessageTokens(EngineFields, gc=False):
+    """NeMo Gym's fields, which ride on the message. Older versions write each id as a string."""
+
+    generation_token_ids: list[TokenId | str] | None = None
+    generation_log_probs: list[float | None] | None = None
+
+
+class _Message(_MessageTokens, gc=False):
     role: Any = None
-    content: str | list[Any] | None = None
+    # Cloudflare parses what the model wrote, and sends an object or a number in place of the text.
+    content: str | list[Any] | dict[str, Any] | int | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[WireToolCall] | None = None
@@ -32,6 +45,12 @@ class _Message(Struct, gc=False):
     annotations: list[Any] | None = None
     executed_tools: list[Any] | None = None  # Groq
     extra_content: Any = None  # Gemini
+    provider_specific_fields: _MessageTokens | None = None  # LiteLLM
+
+    @property
+    def says_anything(self) -> bool:
+        said = self.content or self.reasoning or self.reasoning_content
+        return bool(said or self.tool_calls or self.function_call)
 
 
 class _Choice(WireChoice, gc=False):
@@ -68,16 +87,23 @@ class OpenAIChat(ChoicesDialect[_Choice]):
     def __init__(self) -> None:
         super().__init__()
         self._routers: dict[int, ToolCallRouter] = {}
+        self._streams = False  # a delta has come
+        self._with_extras: set[int] = set()
 
     @staticmethod
     def recognises(payload: dict[str, Any]) -> bool:
-        if choices := choices_in(payload):
-            return any("delta" in choice or "message" in choice for choice in choices)
-        # With no choice there is no shape to go by, as in a reply that only ran the prompt.
+        choices = choices_in(payload)
+        if any("delta" in choice or "message" in choice for choice in choices):
+            return True
+        if any("text" in choice for choice in choices):
+            return False
+        # There is no shape to go by in a reply that only ran the prompt, or that Azure filtered.
         return "choices" in payload and str(payload.get("object")).startswith("chat.completion")
 
     def is_whole(self, chunk: Chunk[_Choice]) -> bool:
-        return all(choice.delta is None for choice in chunk.choices or ())
+        return all(
+            choice.delta is None or _is_only_message(choice) for choice in chunk.choices or ()
+        )
 
     def only_opens(self, choice: _Choice) -> bool:
         return choice.delta is not None and bool(choice.delta.role)
@@ -113,38 +139,53 @@ class OpenAIChat(ChoicesDialect[_Choice]):
         return [joined]
 
     def read_content(self, choice: _Choice, index: int) -> list[Delta]:
-        # Perplexity sends the message so far beside each delta.
-        message = choice.delta or choice.message or _Message()
-        text = message.content
-        # Gateways copy the same reasoning into several fields, so only one of them counts.
-        reasoning = message.reasoning or message.reasoning_content
+        """Read the choice's `delta` or its `message`. Some servers send both.
+
+        - Perplexity's unstreamed reply has an empty delta beside the message.
+        - Its stream has the message so far beside each delta, which is ignored until the finish.
+        - Gateways end a stream with the whole message, which restates the deltas and adds nothing.
+        """
+        delta, message = choice.delta, choice.message
+        if not self._streams and (delta is None or _is_only_message(choice)):
+            return self._read_message(choice, message or _Message(), index, whole=True)
+        self._streams = True
+        if delta is None and message is not None:
+            return [Step(index), *self._read_closing(choice, message, index)]
+        deltas = self._read_message(choice, delta or _Message(), index, whole=False)
+        if message is not None and choice.finish_reason:
+            deltas += self._read_closing(_Choice(), message, index)
+        return deltas
+
+    def _read_message(
+        self, choice: _Choice, message: _Message, index: int, *, whole: bool
+    ) -> list[Delta]:
+        text, reasoning, parts = _said(message)
+        others = _token_data(choice, message, index, whole=whole)
         ids = choice.token_ids
-        parts: list[Extra] | None = None
-        if isinstance(text, list):
-            text, thinking, parts = _split_content(text)
-            reasoning = reasoning or thinking
-        if message.reasoning_details and not reasoning:
-            reasoning = _text_of(message.reasoning_details)
         if ids is None and message.token_id is not None:
             ids = [message.token_id]
-        wire = choice.logprobs
-        if isinstance(wire, WireLogprobs):
-            logprobs = entries(wire)
-        else:
-            logprobs = [TokenLogprob(text, wire)] if isinstance(wire, float) else None
-        deltas: list[Delta] = [Step(index, text, reasoning, ids, logprobs)]
+        deltas: list[Delta] = [Step(index, text, reasoning, ids, _logprobs(choice, text)), *others]
         if message.tool_calls or message.function_call:
-            self._add_calls(message, index, deltas, whole=choice.delta is None)
-        if (
-            parts
-            or message.refusal
-            or message.reasoning_details
-            or message.thinking_blocks
-            or message.extra_content
-            or message.annotations
-            or message.executed_tools
-        ):
-            deltas += (ExtraStep(index, extra) for extra in (*(parts or ()), *_extras(message)))
+            self._add_calls(message, index, deltas, whole=whole)
+        if extras := [ExtraStep(index, extra) for extra in (*parts, *_extras(message))]:
+            self._with_extras.add(index)
+        return deltas + extras
+
+    def _read_closing(self, choice: _Choice, message: _Message, index: int) -> list[Delta]:
+        """A whole message after deltas. It fills in what they left out, and must agree."""
+        text, reasoning, parts = _said(message)
+        router = ToolCallRouter(index)
+        steps = [router.route(call, whole=True) for call in _calls_in(message)]
+        calls = tuple(ToolCall(step.id, step.name, step.arguments) for step in steps)
+        deltas = _token_data(choice, message, index, whole=True)
+        deltas.append(Snapshot("restated", Restated(text or "", reasoning or "", calls), index))
+        if choice.token_ids is not None:
+            deltas.append(Snapshot("token_ids", choice.token_ids, index))
+        if scores := _logprobs(choice, text):
+            deltas.append(Snapshot("logprobs", _known(s.logprob for s in scores), index))
+        if index not in self._with_extras:
+            deltas += (ExtraStep(index, extra) for extra in (*parts, *_extras(message)))
+            self._with_extras.add(index)
         return deltas
 
     def _add_calls(
@@ -152,12 +193,73 @@ class OpenAIChat(ChoicesDialect[_Choice]):
     ) -> None:
         if (router := self._routers.get(index)) is None:
             router = self._routers[index] = ToolCallRouter(index)
-        for call in message.tool_calls or [WireToolCall(function=message.function_call)]:
+        for call in _calls_in(message):
             deltas.append(router.route(call, whole=whole))
             if call.extra_content is not None:
                 deltas += (
                     ExtraStep(index, extra) for extra in _gemini_signature(call.extra_content)
                 )
+
+
+def _is_only_message(choice: _Choice) -> bool:
+    says_nothing = choice.delta is None or not choice.delta.says_anything
+    return says_nothing and choice.message is not None and bool(choice.finish_reason)
+
+
+def _calls_in(message: _Message) -> list[WireToolCall]:
+    older = [WireToolCall(function=message.function_call)] if message.function_call else []
+    return message.tool_calls or older
+
+
+def _said(message: _Message) -> tuple[str | None, str | None, list[Extra]]:
+    """The message's text, its reasoning, and its other parts."""
+    # Gateways copy the same reasoning into several fields, so only one of them counts.
+    content, reasoning = message.content, message.reasoning or message.reasoning_content
+    if message.reasoning_details and not reasoning:
+        reasoning = _text_of(message.reasoning_details)
+    if content is None or isinstance(content, str):
+        return content, reasoning, []
+    if isinstance(content, list) and all(map(_is_part, content)):
+        text, thinking, parts = _split_content(content)
+        return text, message.reasoning or message.reasoning_content or thinking or reasoning, parts
+    return as_text(content), reasoning, []
+
+
+def _is_part(value: Any) -> bool:
+    """Whether this is a part of a message, and not an item of a list that the model wrote."""
+    return isinstance(value, str) or not fields(value).keys().isdisjoint(("type", "text"))
+
+
+def _logprobs(choice: _Choice, text: str | None) -> list[TokenLogprob] | None:
+    if isinstance(wire := choice.logprobs, WireLogprobs):
+        return entries(wire)
+    return [TokenLogprob(text, wire)] if isinstance(wire, float) else None
+
+
+def _token_data(choice: _Choice, message: _Message, index: int, *, whole: bool) -> list[Delta]:
+    """Ids and logprobs on the message, or in its `provider_specific_fields`."""
+    deltas: list[Delta] = []
+    for place in filter(None, (message, message.provider_specific_fields)):
+        deltas += restore_moved(choice, place, index)
+        ids, values = _generated_ids(place), place.generation_log_probs
+        if whole:
+            deltas += [Snapshot("token_ids", ids, index)] if ids is not None else []
+            deltas += [Snapshot("logprobs", _known(values), index)] if values else []
+            continue
+        deltas += restore_moved(choice, EngineFields(token_ids=ids), index)
+        if values is not None and choice.logprobs is None:
+            choice.logprobs = WireLogprobs(token_logprobs=values)
+    return deltas
+
+
+def _generated_ids(place: _MessageTokens) -> list[int] | None:
+    if (ids := place.generation_token_ids) is None:
+        return None
+    return convert([int(id) if _DIGITS.fullmatch(str(id)) else id for id in ids], list[TokenId])
+
+
+def _known(logprobs: Iterable[float | None]) -> list[float]:
+    return [nan if value is None else value for value in logprobs]
 
 
 def _split_content(content: Sequence[Any]) -> tuple[str, str, list[Extra]]:

@@ -43,8 +43,8 @@ class OpenAICompletions(ChoicesDialect[_Choice]):
 
     @staticmethod
     def recognises(payload: dict[str, Any]) -> bool:
-        if choices := choices_in(payload):
-            return any("text" in choice for choice in choices)
+        if any("text" in choice for choice in choices_in(payload)):
+            return True
         return "choices" in payload and payload.get("object") == "text_completion"
 
     def read_content(self, choice: _Choice, index: int) -> list[Delta]:

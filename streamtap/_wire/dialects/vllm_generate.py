@@ -34,6 +34,7 @@ class _Logprobs(Struct, gc=False):
 class _Message(Struct):
     content: Any = None
     reasoning: str | None = None
+    reasoning_content: str | None = None
     tool_calls: list[WireToolCall] | None = None
 
 
@@ -41,6 +42,7 @@ class _Choice(WireChoice, gc=False):
     logprobs: _Logprobs | None = None
     text: str | None = None  # with `output_mode: "text"`
     message: _Message | None = None  # with `output_mode: "derender"`
+    delta: _Message | None = None  # the same, streamed
 
 
 class VLLMGenerate(ChoicesDialect[_Choice]):
@@ -53,6 +55,10 @@ class VLLMGenerate(ChoicesDialect[_Choice]):
         narrowed(_Choice, keep=["index", "token_ids", "text", "logprobs"])
     )
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._routers: dict[int, ToolCallRouter] = {}
+
     @staticmethod
     def recognises(payload: dict[str, Any]) -> bool:
         if "choices" not in payload:
@@ -64,11 +70,12 @@ class VLLMGenerate(ChoicesDialect[_Choice]):
     def read_content(self, choice: _Choice, index: int) -> list[Delta]:
         content = choice.logprobs.content if choice.logprobs else None
         logprobs = None if content is None else [_neutral(entry) for entry in content]
-        if (message := choice.message) is None:
+        if (message := choice.delta or choice.message) is None:
             return [Step(index, choice.text, None, choice.token_ids, logprobs)]
-        step = Step(index, as_text(message.content), message.reasoning, choice.token_ids, logprobs)
-        router = ToolCallRouter(index)
-        return [step, *(router.route(call, whole=True) for call in message.tool_calls or ())]
+        reasoning = message.reasoning or message.reasoning_content
+        step = Step(index, as_text(message.content), reasoning, choice.token_ids, logprobs)
+        router, whole = self._routers.setdefault(index, ToolCallRouter(index)), choice.delta is None
+        return [step, *(router.route(call, whole=whole) for call in message.tool_calls or ())]
 
 
 def _neutral(entry: _Entry) -> TokenLogprob:

@@ -15,11 +15,16 @@ def choices_cues(payload: dict[str, Any]) -> Cues:
         index, delta = number(choice.get("index")) or 0, fields(choice.get("delta"))
         indexes.append(index)
         chat = "delta" in choice
-        whole = "message" in choice and not chat
+        # Azure leaves the message out of a reply that it filtered.
+        unstreamed = "message" in choice or payload.get("object") == "chat.completion"
+        whole = unstreamed and not (
+            chat or str(payload.get("object")).endswith((".chunk", ".done"))
+        )
         if whole or choice.get("finish_reason"):
             finished.append(index)
         content = content or whole or bool(choice.get("text") or choice.get("token_ids"))
-        content = content or any(map(delta.get, _SAID))
+        content = content or any(map((delta or fields(choice.get("message"))).get, _SAID))
+        content = content or bool(choice.get("finish_reason") and choice.get("message"))
         # Chat opens with the role, and the others with the prompt if it was asked for.
         greets = greets or bool(delta.get("role") or choice.get("prompt_token_ids"))
     greets = greets or bool(indexes and payload.get("prompt_token_ids"))

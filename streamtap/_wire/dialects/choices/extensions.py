@@ -7,14 +7,36 @@ from typing import Any
 from msgspec import UNSET
 
 from ...._core.deltas import Count, Delta, Snapshot, Step
+from ...._core.findings import IDS_DISAGREE
 from ...._core.json import Unreadable, convert
 from ...._core.limits import MAX_CHOICES
 from ...._core.record import ServerError
 from ..errors import server_error
 from ..token_data import ids_from_base64, prompt_logprobs, routed_experts, weight_spans
-from .wire import ChoiceMeta, Chunk, DynamoExtension, Envelope, SGLangExtension, WireChoice
+from .wire import (
+    ChoiceMeta,
+    Chunk,
+    DynamoExtension,
+    EngineFields,
+    Envelope,
+    SGLangExtension,
+    WireChoice,
+)
 
 _WEIGHT_FIELDS = ("weight_versions", "weight_version")
+
+
+def restore_moved(choice: WireChoice, moved: EngineFields | None, index: int) -> list[Delta]:
+    """Put back the fields that a gateway moved. Where it copied them instead, ids must agree."""
+    faults: list[Delta] = []
+    for name in EngineFields.__struct_fields__ if moved is not None else ():
+        own, other = getattr(choice, name), getattr(moved, name)
+        if own is None:
+            setattr(choice, name, other)
+        elif name.endswith("token_ids") and other not in (None, own):
+            what = f"A choice has two different `{name}`, one in `provider_specific_fields`"
+            faults.append(IDS_DISAGREE.fault(what, index))
+    return faults
 
 
 def choice_extensions(choice: WireChoice, index: int) -> Iterator[Delta]:
@@ -43,6 +65,8 @@ def chunk_extensions(chunk: Chunk[Any], envelope: Envelope) -> Iterator[Delta]:
         prompt = ids_from_base64(envelope.prompt_token_ids_b64)
     if prompt is not None:
         yield Snapshot("prompt_token_ids", prompt)
+    if (moved := envelope.provider_specific_fields) and moved.prompt_token_ids is not None:
+        yield Snapshot("prompt_token_ids", moved.prompt_token_ids)
     if envelope.prompt_logprobs is not None:
         yield Snapshot("prompt_logprobs", prompt_logprobs(envelope.prompt_logprobs, prompt))
     if isinstance(envelope.metadata, dict) and chunk.choices:
@@ -89,6 +113,11 @@ def _meta(meta: ChoiceMeta, index: int) -> Iterator[Delta]:
         yield Step(index, sampling_mask=meta.output_token_sampling_mask)
     elif (mask := meta.flat_mask()) is not None:
         yield Snapshot("sampling_mask", mask, index)
+    if scored := meta.output_token_logprobs:
+        yield Snapshot("token_ids", [token.id for token in scored], index)
+        yield Snapshot("logprobs", [nan if t.logprob is None else t.logprob for t in scored], index)
+    if meta.routed_experts is not None:
+        yield Snapshot("routed_experts", routed_experts(meta.routed_experts), index)
     if meta.completion_tokens is not None:
         yield Count(index, meta.completion_tokens)
 

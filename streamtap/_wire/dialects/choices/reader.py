@@ -14,7 +14,7 @@ from ..cues import objects
 from .counts import UsageReader
 from .cues import choices_cues
 from .endings import ending
-from .extensions import choice_extensions, chunk_extensions, engine_of
+from .extensions import choice_extensions, chunk_extensions, engine_of, restore_moved
 from .runs import Run, Runs
 from .wire import C, Chunk, Envelope
 
@@ -119,6 +119,7 @@ class ChoicesDialect(BuiltinDialect, Generic[C]):
         index = choice.index or 0
         self._seen.add(index)
         self._usage.just_finished = None
+        yield from restore_moved(choice, choice.provider_specific_fields, index)
         content = self.read_content(choice, index)
         tokens = any(type(step) is Step and (step.token_ids or step.logprobs) for step in content)
         yield from self._indexes.check(choice.index, tokens=tokens)

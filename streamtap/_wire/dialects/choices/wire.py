@@ -21,6 +21,13 @@ class WireLogprobs(Struct, gc=False):
     token_ids: list[TokenId | None] | None = None  # Together
 
 
+class ScoredId(Struct, array_like=True, gc=False):
+    """SGLang's `[logprob, id, text]`."""
+
+    logprob: float | None
+    id: TokenId
+
+
 class ChoiceMeta(FlatMask):
     """SGLang's `metadata`, and its per-choice `meta_info`."""
 
@@ -28,11 +35,14 @@ class ChoiceMeta(FlatMask):
     weight_version: str | int | None = None
     completion_tokens: Size | None = None
     output_token_sampling_mask: MaskRows | None = None
+    # Before SGLang 0.5.18, a Chat reply has its ids nowhere else.
+    output_token_logprobs: list[ScoredId] | None = None
+    routed_experts: str | None = None
 
 
-class WireChoice(Struct, gc=False):
-    index: Index | None = None
-    finish_reason: str | None = None
+class EngineFields(Struct, gc=False):
+    """What engines add to a choice. LiteLLM moves all of it into `provider_specific_fields`."""
+
     token_ids: list[TokenId] | None = None
     response_token_ids: list[TokenId] | None = None  # SGLang chat, not streamed
     prompt_token_ids: list[TokenId] | None = None
@@ -44,6 +54,12 @@ class WireChoice(Struct, gc=False):
     matched_stop: Any = None  # SGLang: the same
     disaggregated_params: Any = None  # TensorRT-LLM
     meta_info: ChoiceMeta | None = None
+
+
+class WireChoice(EngineFields, gc=False):
+    index: Index | None = None
+    finish_reason: str | None = None
+    provider_specific_fields: EngineFields | None = None
     error: Any = None  # OpenRouter
 
 
@@ -132,4 +148,5 @@ class Envelope(Struct):
     metadata: Any = None
     citations: Any = None
     kv_transfer_params: Any = None  # vLLM
+    provider_specific_fields: EngineFields | None = None  # LiteLLM, in a stream
     x_groq: GroqExtension | None = None

@@ -25,6 +25,7 @@ from .arguments import PartialArgument, PartialArguments
 
 # Vertex writes enums as integers when asked to, and its SDKs ask.
 _FINISH_REASONS = {1: "STOP", 2: "MAX_TOKENS", 3: "SAFETY", 4: "RECITATION", 5: "OTHER"}
+_TRAILING = frozenset({"text", "thought", "thoughtSignature"})
 _SERVER_TOOLS = frozenset({"executableCode", "codeExecutionResult", "toolCall", "toolResponse"})
 
 
@@ -106,6 +107,7 @@ class Gemini(BuiltinDialect):
         self._calls = 0
         self._thoughts = 0
         self._scored = False
+        self._finished: set[int] = set()
         self._open_calls: dict[int, tuple[int, PartialArguments]] = {}  # by choice
 
     @staticmethod
@@ -115,13 +117,18 @@ class Gemini(BuiltinDialect):
     @staticmethod
     def cues(payload: dict[str, Any]) -> Cues:
         candidates = {number(c.get("index")) or 0: c for c in objects(payload.get("candidates"))}
-        parts = (objects(fields(c.get("content")).get("parts")) for c in candidates.values())
+        contents = (fields(candidate.get("content")) for candidate in candidates.values())
+        parts = [part for content in contents for part in objects(content.get("parts"))]
+        id = name(payload.get("responseId"))
         return Cues(
-            name(payload.get("responseId")),
+            id,
             choices=tuple(candidates),
             finished=tuple(index for index, c in candidates.items() if c.get("finishReason")),
-            content=any(part.get("text") != "" for some in parts for part in some),
+            content=any(part.get("text") != "" for part in parts),
             finish_is_last=True,
+            # With code execution it says STOP after the code, and goes on with the code's result.
+            may_finish_twice=id is not None or "codeExecutionResult" in next(iter(parts), {}),
+            count=number(fields(payload.get("usageMetadata")).get("candidatesTokenCount")),
         )
 
     def read(self, event: Event) -> list[Delta]:
@@ -158,12 +165,17 @@ class Gemini(BuiltinDialect):
         yield Step(index, logprobs=entries)
         for part in (candidate.content and candidate.content.parts) or ():
             yield from self._read_part(part, index)
+            if index in self._finished and (part.get("text") or part.keys() - _TRAILING):
+                # It goes on, so if the stream is cut before the next finish, it is not complete.
+                self._finished.remove(index)
+                yield Snapshot("finish_reason", None, index)
         for sources in (candidate.citation_metadata, candidate.grounding_metadata):
             if sources:
                 yield ExtraStep(index, Extra("citation", shallow(sources)))
         reason = candidate.finish_reason
         if reason and reason != "FINISH_REASON_UNSPECIFIED":
             word = reason if isinstance(reason, str) else _FINISH_REASONS.get(reason, str(reason))
+            self._finished.add(index)
             yield Snapshot("finish_reason", word, index)
 
     def _read_part(self, data: dict[str, Any], index: int) -> Iterator[Delta]:
