@@ -2,17 +2,29 @@
 
 replaying   The entry point: sources, folders and workers.
 log         One log: finds its form by its content.
-decoding    Undoes compression and UTF-16.
-archives    HAR files and VCR cassettes, which hold whole bodies.
-lines       Any other log as lines, without what `curl`, a logger or `print` put around them.
-events      Lines as events. `items` adds the cues that their dialects give.
-router      Decides which response each event belongs to, with `lookahead`.
+decoding    Undoes compression and UTF-16, and refuses containers.
+archives    HAR files and VCR cassettes, as whole `exchanges`.
+reader      Any other log, line by line, through the next three:
+  forms       Takes off what `curl`, a logger or `print` put around each line.
+  events      Lines as events. `items` adds the cues that their dialects give.
+  records     What JSON records hold. `pieces` makes lines of it, which are read in turn.
+router      Decides which response each event belongs to, with `lookahead` and `order`.
+calls       Decides which whole exchanges are calls to a model.
 sorter      Feeds each `response` to a Capture, and yields the records in order.
 """
 
-from .log import Options
-from .notices import LogError, Notice
+from .notices import LogError, LogWarning, Notice
+from .options import Options
 from .replaying import replay, replay_all
 from .sources import Log, logs_in
 
-__all__ = ["Log", "LogError", "Notice", "Options", "logs_in", "replay", "replay_all"]
+__all__ = [
+    "Log",
+    "LogError",
+    "LogWarning",
+    "Notice",
+    "Options",
+    "logs_in",
+    "replay",
+    "replay_all",
+]

@@ -1,22 +1,36 @@
 """A file's content as UTF-8, however it was compressed and encoded."""
 
 import codecs
-import io
+import re
 from collections.abc import Callable, Iterator
-from importlib import import_module
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from .._core.errors import UsageError
-from .notices import LogError
-
-Line = tuple[int, bytes | None]
-"""Its number in the file, and its text; `None` if it is too long to hold."""
+from .._wire.codings import Undecodable, coding_of, expand
+from .._wire.sizes import SizeLimit
+from .notices import LogError, refusal
 
 CHUNK_BYTES = 1 << 18
-_COMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\xfd7zXZ\x00": "lzma"}
-_FOREIGN = {b"PK\x03\x04": "a zip archive", b"\x28\xb5\x2f\xfd": "compressed with zstd"}
+_MAX_LAYERS = 3
+_UNPACK = "unpack it, and replay the folder"
+_EXPORT = "export the responses as JSON lines"
+# Files that may well hold responses, out of reach. Each is known by how it begins.
+_CONTAINERS = [
+    (rb"PK\x03\x04", "a zip archive", _UNPACK),
+    (rb"[^\0\n]{1,99}\0.{99,255}(?<=^.{257})ustar", "a tar archive", _UNPACK),
+    (rb"[^\0\n]{1,99}\0+(?<=^.{100})(?:[0-7 ]{7}\0){3}", "a tar archive", _UNPACK),
+    (rb"7z\xbc\xaf|Rar!\x1a|!<arch>\n|07070[127][0-9A-Fa-f]{60}", "an archive of files", _UNPACK),
+    (rb"\x04\x22\x4d\x18|\xff\x06\0\0sNaPpY|\x1f\x9d|LZIP|\x5d\0\0", "compressed in another way",
+     "compress it with gzip, bzip2, xz or zstd, or not at all"),
+    (rb"\d{2,12}:\d{1,2}:[a-z_]+[;,]\d", "a mitmproxy flow file", "export it as HAR"),
+    (rb"\xd4\xc3\xb2\xa1|\xa1\xb2\xc3\xd4|\n\r\r\n.{4}\x4d\x3c", "a packet capture",
+     "export the HTTP bodies from it"),
+    (rb"PAR1|ARROW1|Obj\x01|\x80[\x04\x05]\x95", "a Parquet, Arrow, Avro or pickle file", _EXPORT),
+    (rb"\0.{12}[:\w-]{0,20}:event-type", "an AWS event stream, as Bedrock sends", _EXPORT),
+    (rb"%PDF-|\{\\rtf", "a PDF or RTF document", "save it as plain text"),
+]  # fmt: skip
 _MARKS = {  # UTF-32's begin with UTF-16's, so they come first
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -43,16 +57,20 @@ def peek(chunks: Iterator[bytes], enough: Callable[[bytes], bool]) -> tuple[byte
 
 
 def as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    head, chunks = peek(chunks, lambda head: len(head) >= 8)
-    for magic, what in _FOREIGN.items():
-        if head.startswith(magic):
-            raise LogError(f"it is {what}; unpack it first")
-    for magic, module in _COMPRESSORS.items():
-        if head.startswith(magic):
-            head, chunks = peek(_decompressed(chunks, module), lambda head: len(head) >= 8)
-            break
+    head, chunks = peek(chunks, _shows_container)
+    for _ in range(_MAX_LAYERS):
+        if coding := coding_of(head[:8]):
+            head, chunks = peek(_decompressed(chunks, coding), _shows_container)
+    for start, what, remedy in _CONTAINERS:
+        if re.match(start, head[:512], re.DOTALL):
+            raise refusal(what, remedy)
     encoding = _encoding_of(head)
     yield from chunks if encoding is None else _transcoded(chunks, encoding)
+
+
+def _shows_container(head: bytes) -> bool:
+    """A stream on a pipe is not kept waiting for the length of a tar file's header."""
+    return len(head) >= 512 or (len(head) >= 8 and head.startswith((b"data:", b"event:")))
 
 
 def _encoding_of(head: bytes) -> str | None:
@@ -76,28 +94,11 @@ def _transcoded(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
         raise LogError(f"it is not valid {encoding}") from error
 
 
-def _decompressed(chunks: Iterator[bytes], module: str) -> Iterator[bytes]:
-    with import_module(module).open(_Reader(chunks)) as file:
-        while True:
-            try:
-                chunk = file.read1(CHUNK_BYTES)
-            except Exception as error:  # each library has its own
-                raise LogError(f"its {module} data is cut or damaged ({error})") from error
-            if not chunk:
-                return
-            yield chunk
-
-
-class _Reader(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
-        self._rest = memoryview(b"")
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._chunks, b""))
-        size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
-        return size
+def _decompressed(chunks: Iterator[bytes], coding: str) -> Iterator[bytes]:
+    try:
+        yield from expand(chunks, coding)
+    except Undecodable as reason:
+        raise LogError(str(reason)) from reason
 
 
 def read_text(path: Path) -> bytes:
@@ -108,23 +109,23 @@ def read_text(path: Path) -> bytes:
         raise LogError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
 
-def split_lines(chunks: Iterator[bytes], limit: int) -> Iterator[bytes | None]:
-    """Each line without its LF, or its CR if that is all there is. `None` if over `limit` bytes."""
+def line_batches(chunks: Iterator[bytes], limit: int) -> Iterator[list[bytes | None]]:
+    """The lines that each chunk ends, without their ends. `None` is one of over `limit` bytes."""
     head, chunks = peek(chunks, lambda head: b"\n" in head or len(head) > 1 << 16)
     if b"\r" in head and b"\n" not in head:
         chunks = (chunk.replace(b"\r", b"\n") for chunk in chunks)
-    held: list[bytes] = []
-    size = 0
+    held, size, most = bytearray(), 0, SizeLimit(limit)
     for chunk in chunks:
-        first, *lines = chunk.split(b"\n")
+        first, *lines = (chunk.replace(b"\r\n", b"\n") if 13 in chunk else chunk).split(b"\n")
         size += len(first)
-        if size <= limit:
-            held.append(first)
+        if most.is_passed(size, held, first):
+            held.clear()
+        else:
+            held += first
         if lines:
-            whole = b"".join(held) if size <= limit else None
-            held = [lines.pop()]
-            size = len(held[0])
-            yield whole
-            yield from lines
+            whole = bytes(held) if size <= most.most else None
+            held, most = bytearray(lines.pop()), SizeLimit(limit)
+            size = len(held)
+            yield [whole, *lines]
     if size:
-        yield b"".join(held) if size <= limit else None
+        yield [bytes(held) if size <= most.most else None]

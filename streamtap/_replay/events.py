@@ -6,35 +6,25 @@ JSON does. Whatever looks like part of an event and cannot be read is passed on 
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .._core.deltas import JSON_EVENT, KEEP_ALIVES, OVERSIZED_EVENT, Event
 from .._core.json import Unreadable, loads
 from .._core.limits import MAX_EVENT_BYTES
 from .._wire.dialects import recognise
+from .._wire.sizes import SizeLimit
 from .braces import Braces
-from .decoding import Line
-from .items import Item, PayloadItems, damaged_item, noise_item, status_item
-from .lines import STATUS_LINE
+from .forms.curl import STATUS_LINE
+from .items import Item, PayloadItems, damaged_item, skipped_item, text_item
+
+ReadRecord = Callable[[dict[str, Any], int], list[Item] | None]
 
 _ARRAY_START = re.compile(rb"\[\s*(?=\{|$)")
 _GAP = re.compile(rb"(?:[\s,]|%b)*+" % BOM_UTF8)
 # Files are joined with `cat`, and one that was cut has no line end.
 _GLUED = re.compile(rb'data: ?\{\s*"|event: ?[\w.-]+\s*$|HTTP/[123](?:\.\d)? \d{3}[\w ]*$')
-
-
-def items_of(lines: Iterable[Line]) -> Iterator[Item]:
-    reader = _Reader()
-    for number, line in lines:
-        if line is not None and reader.is_between_events:
-            if not line:
-                continue
-            if line.startswith(b"data: {") and (payload := _parsed(data := line[6:])) is not None:
-                yield reader.items.of(payload, Event(data), number, 0, bare=False)
-                continue
-        yield from reader.read(number, line)
-    yield from reader.close()
+_BROKEN = "an event that is broken over lines, as a terminal wraps them; save it with `>` or `-o`"
 
 
 def _parsed(data: bytes) -> Any:
@@ -53,25 +43,46 @@ class _Value:
         self.braces = Braces()
         self.text = bytearray()
         self.indented = False
+        self._limit = SizeLimit(MAX_EVENT_BYTES)
+
+    @property
+    def is_oversized(self) -> bool:
+        return self._limit.is_passed(len(self.text), self.text)
 
 
-class _Reader:
-    def __init__(self) -> None:
+class EventReader:
+    """`arrays` numbers the JSON arrays. `read_record` is offered each object with no `data:`."""
+
+    def __init__(
+        self, payloads: PayloadItems, arrays: Iterator[int], read_record: ReadRecord
+    ) -> None:
+        self._payloads, self._arrays, self._read_record = payloads, arrays, read_record
         self._line = 0
         self._name = ""
-        self._comment = b""
+        self._comment = self._complaint = b""
         self._value: _Value | None = None
-        self._arrays = 0
         self._array = 0
-        self.items = PayloadItems()
+        self._broken_at = -1
+        """The last line that ended in the middle of a string."""
 
     @property
     def is_between_events(self) -> bool:
-        return not (self._value or self._name or self._array)
+        return not (self._value or self._name or self._array or self._complaint)
 
-    def read(self, number: int, line: bytes | None) -> Iterator[Item]:
+    def read(self, number: int, line: bytes | None) -> Iterable[Item]:
         self._line = number
-        if line is None:
+        if line is not None and self.is_between_events:
+            if not line:
+                return ()
+            if line.startswith(b"data: {") and (payload := _parsed(data := line[6:])) is not None:
+                return (self._payloads.of(payload, Event(data), number, 0, bare=False),)
+        return self._read_in_full(number, line)
+
+    def _read_in_full(self, number: int, line: bytes | None) -> Iterator[Item]:
+        complaint, self._complaint = self._complaint, b""
+        if complaint and line == b"":
+            yield damaged_item(Event(complaint, "error"), number - 1)
+        elif line is None:
             yield from self._give_up()
             yield damaged_item(Event(b"", OVERSIZED_EVENT), number)
         elif self._value is not None and self._continues(self._value, line):
@@ -127,14 +138,28 @@ class _Reader:
             return self._open_value(line, at, items, bare=True)
         if line.startswith(b"[DONE]", at):
             return self._read_data(line, at, items)
+        if whole_line and line.startswith(b"error:", at):
+            return self._read_error(line, at + len(b"error:"), items)
         if array := _ARRAY_START.match(line, at):
             items += self._abandon_array()
-            self._array = self._arrays = self._arrays + 1
+            self._array = next(self._arrays)
             return array.end()
         if self._array and line.startswith(b"]", at):
             self._array = 0
             return at + 1
         items += self._read_other(line[at:], whole_line=whole_line)
+        return None
+
+    def _read_error(self, line: bytes, at: int, items: list[Item]) -> int | None:
+        """llama.cpp's field, in place of `data:`. Programs complain in the same words, so one that
+        is not JSON counts only as an event of its own, with a blank line after it."""
+        if line[at:].lstrip().startswith(b"{"):
+            self._name = "error"
+            return self._open_value(line, at, items, bare=False)
+        if self._payloads.framed:
+            self._complaint = line[at:].strip()
+        else:
+            items.append(text_item(line, self._line))
         return None
 
     def _read_data(self, line: bytes, at: int, items: list[Item]) -> int | None:
@@ -162,16 +187,19 @@ class _Reader:
             self._comment = text[1:]
         elif status := STATUS_LINE.match(text):
             yield from self._abandon_array()
-            yield status_item(int(status[1]), self._line)
+            yield Item("status", self._line, http_status=int(status[1]))
         elif _is_part_of_json(text, whole_line=whole_line):
             yield damaged_item(self._event(text, bare=False), self._line, self._array)
-        elif text and whole_line and not text.startswith((b"id:", b"retry:")):
-            yield noise_item(text, self._line)
+            if self._broken_at == self._line - 1:
+                yield skipped_item(text, self._line, _BROKEN)
+        elif text and not text.startswith((b"id:", b"retry:")):
+            item = text_item(text, self._line)
+            yield from [item] if whole_line or item.kind == "skipped" else []
 
     def _open_value(self, line: bytes, at: int, items: list[Item], *, bare: bool) -> int | None:
         # Nearly every value fills its line. Trying that for each of many on one line is quadratic.
         if at <= len(b"data: ") and (payload := _parsed(data := line[at:])) is not None:
-            items.append(self._item(payload, data, self._line, bare=bare))
+            items += self._items(payload, data, self._line, bare=bare)
             return None
         self._value = _Value(self._line, bare=bare)
         return at
@@ -181,19 +209,23 @@ class _Reader:
         data = bytes(value.text) + line[at:end] if end is not None else b""
         if data and (payload := _parsed(data)) is not None:
             self._value = None
-            items.append(self._item(payload, data, value.line, bare=value.bare))
+            items += self._items(payload, data, value.line, bare=value.bare)
             return end
         glued = _GLUED.search(line, at + 1)
         stop = glued.start() if glued else end if self._array else None
         value.text += line[at:stop] + b"\n"
         hopeless = value.braces.in_string or value.braces.too_deep
-        if glued or end is not None or hopeless or len(value.text) > MAX_EVENT_BYTES:
+        if value.braces.in_string and not glued:
+            self._broken_at = self._line
+        if glued or end is not None or hopeless or value.is_oversized:
             items += self._give_up(glued=bool(glued))
         return stop
 
-    def _item(self, payload: Any, data: bytes, line: int, *, bare: bool) -> Item:
+    def _items(self, payload: Any, data: bytes, line: int, *, bare: bool) -> list[Item]:
+        if bare and (held := self._read_record(payload, line)) is not None:
+            return held
         event = Event(data, JSON_EVENT) if bare else self._event(data, bare=False)
-        return self.items.of(payload, event, line, self._array, bare=bare)
+        return [self._payloads.of(payload, event, line, self._array, bare=bare)]
 
     def _event(self, data: bytes, *, bare: bool) -> Event:
         name, self._name = self._name, ""
@@ -204,10 +236,10 @@ class _Reader:
         if value is None:
             return
         data = bytes(value.text).strip()
-        if len(data) > MAX_EVENT_BYTES:
+        if value.is_oversized:
             yield damaged_item(Event(b"", OVERSIZED_EVENT), value.line, self._array)
         elif value.bare and not data.lstrip(b"{ \n\t").startswith(b'"'):
-            yield noise_item(data, value.line)  # a Python dict, or a title in braces
+            yield text_item(data, value.line)  # a Python dict, or a title in braces
         else:
             yield damaged_item(
                 self._event(data, bare=value.bare), value.line, self._array, glued=glued

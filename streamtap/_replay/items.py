@@ -1,31 +1,47 @@
 """What a log holds, once its lines have been read."""
 
+import json
 import re
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from .._core.deltas import NOISE_EVENT, Event
-from .._wire.dialects import recognise
-from .._wire.dialects.base import BuiltinDialect
+from .._core.deltas import JSON_EVENT, NOISE_EVENT, Event
+from .._wire.dialects import cues_of, recognise
+from .._wire.dialects.base import BuiltinDialect, Dialect
 from .._wire.dialects.choices.cues import choices_cues
 from .._wire.dialects.cues import Cues, name, number
 from .._wire.dialects.errors import error_in
+from .._wire.other_apis import api_of, may_hold_a_reply
+from .exchanges import Exchange, SavedRequest
+from .notices import READABLE
 
-Kind = Literal["payload", "error", "done", "damaged", "noise", "skipped", "status"]
-"""`skipped` is noise with an event somewhere inside it."""
+Kind = Literal[
+    "payload", "error", "done", "damaged", "status", "exchange", "other_api", "skipped", "noise"
+]
+"""`skipped` may hold a response and was not understood. `noise` shows no trace of one."""
 
 _REMEMBERED_IDS = 4096
 _NO_CUES = Cues()
-_ID = re.compile(rb'"(?:id|request_id|responseId|item_id)":\s*"([\w.:-]{1,200})"')
-_WRAPPED_EVENT = re.compile(rb'data: ?\{\\*"')
+_NO_EVENT = Event(b"")
+_ID = re.compile(rb'"(?:id|request_id|responseId|item_id)\\*":\s*\\*"([\w.:-]{1,200})\\*"')
 _SHARED_KEYS = frozenset({"choices", "sequence_number"})
+_LOGGERS_KEYS = frozenset({"level", "levelname", "severity", "logger", "msg", "log", "MESSAGE"})
+_PYTHON = re.compile(rb"""\{'\w+': |\b[A-Z]\w+\(\w+=""")
+
+
+class Asked(NamedTuple):
+    """What a log's record says of the call, beside an event of its response."""
+
+    request: SavedRequest
+    http_status: int | None = None
 
 
 class Item(Struct, frozen=True, gc=False):
     kind: Kind
     line: int
-    event: Event
+    event: Event = _NO_EVENT
     cues: Cues = _NO_CUES
     dialect: str | None = None
     array: int = 0
@@ -34,45 +50,81 @@ class Item(Struct, frozen=True, gc=False):
     """It has the server's usage."""
     glued: bool = False
     """It is damaged because another event begins inside it."""
+    asked: Asked | None = None
     http_status: int | None = None
+    exchange: Exchange | None = None
+    reason: str = ""
+    """Why it is skipped, or the name of the other API."""
+
+    @property
+    def size(self) -> int:
+        return len(self.exchange.body if self.exchange else self.event.data)
 
 
 class PayloadItems:
-    """Makes items of parsed payloads."""
+    """Makes items of parsed payloads. `own` is a dialect of the user's, which all are then in."""
 
-    def __init__(self) -> None:
-        self._framed = False
+    def __init__(self, own: type[Dialect] | None) -> None:
+        self._own = own
+        self.framed = False
+        """The last payload had `data:` before it."""
         self._dialects: dict[str, type[BuiltinDialect]] = {}
         """By response id. Checking that one still fits is much quicker than detecting it."""
+
+    def is_payload(self, value: dict[str, Any]) -> bool:
+        """Whether this object, found among anything else, is a reply or an event of one."""
+        if recognise(value) is not None:
+            return True
+        cues = cues_of(self._own, value, event_of(value)) if self._own else None
+        return bool(cues and (cues.content or cues.finished or cues.ends or cues.id))
 
     def of(self, payload: Any, event: Event, line: int, array: int, *, bare: bool) -> Item:
         """`bare` JSON has no `data:` before it, and may be anything that a program logged."""
         if not isinstance(payload, dict):
             return damaged_item(event, line, array)
-        if (dialect := self._dialect_of(payload)) is not None:
-            cues = dialect.cues(payload)
-        elif "choices" in payload:
-            cues = choices_cues(payload)
-        else:
-            cues = Cues(name(payload.get("id")))
-        # Programs log `{"error": "..."}` too. Among servers, only unframed Ollama does.
-        if bare and self._framed and dialect is None and isinstance(payload.get("error"), str):
-            return noise_item(event.data, line)
+        dialect = self._dialect_of(payload)
         if dialect is not None:
-            self._framed = not bare
+            self.framed = not bare
+        elif bare and self._is_a_programs_own(payload):
+            return Item("noise", line, Event(event.data[:200], NOISE_EVENT))
+        cues, named = self._cues(payload, event, dialect)
+        if not bare and cues.ends and cues.opens and dialect and dialect.ends_with_done:
+            cues = replace(cues, opens=None, ends=False)  # a whole message that closes a stream
         if not cues.choices and (event.event == "error" or error_in(payload) is not None):
             position = number(payload.get("sequence_number"))
             cues = Cues(cues.id, position=position, numbered=position is not None)
             return Item("error", line, event, cues, None, array)
+        if named is None and (api := api_of(payload)):
+            return Item("other_api", line, event, reason=api)
         if (
             bare
-            and dialect is None
+            and named is None
             and cues.id not in self._dialects
             and _SHARED_KEYS.isdisjoint(payload)
         ):
-            return noise_item(event.data, line)
-        named, counts = dialect.name if dialect else None, bool(payload.get("usage"))
-        return Item("payload", line, event, cues, named, array, counts)
+            return Item("noise", line, Event(event.data[:200], NOISE_EVENT))
+        return Item("payload", line, event, cues, named, array, bool(payload.get("usage")))
+
+    def _is_a_programs_own(self, payload: dict[str, Any]) -> bool:
+        """Programs log `{"error": "..."}` too. Among servers, only unframed Ollama does."""
+        if self.framed and isinstance(payload.get("error"), str):
+            return True
+        return not _LOGGERS_KEYS.isdisjoint(payload) and _SHARED_KEYS.isdisjoint(payload)
+
+    def _cues(
+        self, payload: dict[str, Any], event: Event, dialect: type[BuiltinDialect] | None
+    ) -> tuple[Cues, str | None]:
+        if self._own is not None:
+            cues = cues_of(self._own, payload, event)
+            cues = dialect.cues(payload) if cues is None and dialect is not None else cues
+            if cues and cues.id and not (cues.content or cues.finished or cues.ends):
+                cues = replace(cues, opens="unless_repeated")
+            # An event that shows nothing when read alone may still mean something in its place.
+            return cues or Cues(content=True), self._own.name
+        if dialect is not None:
+            return dialect.cues(payload), dialect.name
+        has_choices = "choices" in payload
+        return choices_cues(payload) if has_choices else Cues(name(payload.get("id"))), None
 
     def _dialect_of(self, payload: dict[str, Any]) -> type[BuiltinDialect] | None:
         if (id := name(payload.get("id"))) is None:
@@ -86,19 +138,31 @@ class PayloadItems:
         return found
 
 
+def event_of(payload: Any, name: str = JSON_EVENT) -> Event:
+    """The event for a payload that a log holds parsed. Unlike orjson, this keeps a NaN."""
+    return Event(json.dumps(payload, separators=(",", ":")).encode(), name)
+
+
 def damaged_item(event: Event, line: int, array: int = 0, *, glued: bool = False) -> Item:
     if event.event == "error":  # its data need not be JSON
         return Item("error", line, event, array=array)
-    found = _ID.search(event.data, 0, 4096)
-    return Item(
-        "damaged", line, event, Cues(found[1].decode() if found else None), None, array, glued=glued
-    )
+    return Item("damaged", line, event, _id_in(event.data), None, array, glued=glued)
 
 
-def noise_item(text: bytes, line: int) -> Item:
-    kind: Kind = "skipped" if _WRAPPED_EVENT.search(text) else "noise"
-    return Item(kind, line, Event(text[:200], NOISE_EVENT))
+def text_item(text: bytes, line: int) -> Item:
+    """For text that is no event."""
+    if not may_hold_a_reply(text):
+        return Item("noise", line, Event(text[:200], NOISE_EVENT))
+    if _PYTHON.search(text, 0, 600):
+        return skipped_item(text, line, "a printed Python dict or object, which is not JSON")
+    return skipped_item(text, line, "an event that is wrapped in an unknown way")
 
 
-def status_item(http_status: int, line: int) -> Item:
-    return Item("status", line, Event(b""), http_status=http_status)
+def skipped_item(text: bytes, line: int, what: str) -> Item:
+    reason = f"skipped {what} ({READABLE})"
+    return Item("skipped", line, Event(text[:200], NOISE_EVENT), _id_in(text), reason=reason)
+
+
+def _id_in(text: bytes) -> Cues:
+    found = _ID.search(text, 0, 4096)
+    return Cues(found[1].decode()) if found else _NO_CUES

@@ -26,19 +26,23 @@ class Lookahead:
         if not self._ahead:
             return next(self._items)
         item = self._ahead.popleft()
-        self._bytes -= len(item.event.data)
+        self._bytes -= item.size
         for id in _ids(item):
             self._by_id[id].popleft()
             if not self._by_id[id]:
                 del self._by_id[id]
         return item
 
-    def upcoming(self) -> Iterable[Item]:
-        while len(self._ahead) < _MAX_ITEMS and self._bytes < _MAX_BYTES:
+    @property
+    def is_empty(self) -> bool:
+        return not self._ahead
+
+    def upcoming(self, most: int = _MAX_ITEMS) -> Iterable[Item]:
+        while len(self._ahead) < most and self._bytes < _MAX_BYTES:
             if (item := next(self._items, None)) is None:
                 break
             self._ahead.append(item)
-            self._bytes += len(item.event.data)
+            self._bytes += item.size
             for id in _ids(item):
                 self._by_id[id].append(item)
         return self._ahead

@@ -12,9 +12,12 @@ from msgspec.structs import replace
 
 from .._core.labels import current_labels
 from .._core.record import Record
+from .._wire.dialects import DialectOption
+from ..stages._capture import StagesHook, check_options
 from .decoding import chunks_of
-from .log import Body, Options, read_log
+from .log import read_log
 from .notices import LogError, LogWarning, NoStream, Notice
+from .options import Body, Options
 from .sources import Log, Source, logs_in
 
 if TYPE_CHECKING:
@@ -31,26 +34,28 @@ def replay(
     *,
     request: Body = None,
     labels: Mapping[str, str] | None = None,
-    dialect: str | None = None,
+    dialect: DialectOption = None,
     strict: bool = False,
+    stages: StagesHook | None = None,
     executor: "Executor | None" = None,
 ) -> Iterator[Record]:
     """Yield a record for each response in a saved log, lazily, in the order in which they begin.
 
     The form of the log is found from its content; `docs/replay.md` lists the forms. A part that is
-    skipped gives a warning. The options are those of `Capture`.
+    skipped gives a `LogWarning`. The options are those of `Capture`.
 
     Args:
         source: A file or a folder, `"-"` for standard input, bytes, or a binary file.
         request: The request body of every response that the log holds none for.
-        executor: Reads a folder's files in parallel.
+        executor: Reads a folder's files in parallel. With processes, `stages` and a `dialect` of
+            yours run in those, and must be picklable.
 
     Raises:
         Error: The source is missing, unreadable or holds no stream. If it is damaged part of the
             way through, the records before the damage come first.
     """
     logs = logs_in(source)
-    options = Options(request, current_labels(labels), dialect, strict)
+    options = Options(request, current_labels(labels), dialect, strict, stages)
     return _records(replay_all(logs, options, _as_it_is, executor), source)
 
 
@@ -59,7 +64,7 @@ def _as_it_is(record: Record) -> Record:
 
 
 def _records(results: Iterator[Record | Notice | LogError], source: Source) -> Iterator[Record]:
-    found = False
+    found, reason = False, ""
     for result in results:
         if isinstance(result, LogError):
             raise result
@@ -68,9 +73,10 @@ def _records(results: Iterator[Record | Notice | LogError], source: Source) -> I
             yield result
         elif result.level != "aside":
             warnings.warn(result.message, LogWarning, stacklevel=2)
+            reason = reason or f" ({result.message})"
     if not found:
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the log"
-        raise NoStream(f"{name}: there is no stream here that can be read")
+        raise NoStream(f"{name}: there is no stream here that can be read{reason}")
 
 
 def replay_all(
@@ -81,7 +87,9 @@ def replay_all(
     on_read: Callable[[int], object] = int,
 ) -> Iterator[T | Notice | LogError]:
     """`digest` of each record, computed where it is read, and the trouble with each log."""
-    options.capture()  # refuse bad options now, and not on first use
+    # Refuse bad options now, and not on first use. `stages` is called only for a real response.
+    check_options(stages=options.stages)
+    options._replace(stages=None).capture()
     run = _Run(options, digest, time.time_ns(), os.urandom(4))
     return run.everywhere(logs, executor, on_read)
 

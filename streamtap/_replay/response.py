@@ -1,17 +1,18 @@
 """One response of a log, while its events are being gathered."""
 
-from .._core.deltas import JSON_EVENT
+from .._core.deltas import JSON_EVENT, Event
 from .._core.findings import LOG_AMBIGUOUS
 from .._core.record import Record
 from ..stages._capture import Capture
 from .items import Item
 
 
-class Response:
+class LoggedResponse:
     def __init__(self, capture: Capture, first: Item, name: str, began: int) -> None:
         self._capture: Capture | None = capture
         self._name = name
-        self.record: Record | None = None
+        self._record: Record | None = None
+        self.line = first.line
         self.first = self.last = first
         self.began = self.heard = began
         """How far into the log its first and its latest event were."""
@@ -40,6 +41,17 @@ class Response:
         return self.failed or (bool(self.choices) and self.choices <= self.finished)
 
     def take(self, item: Item, at: int) -> None:
+        self.note(item, at)
+        if self._capture is not None:
+            self._capture._feed_events([item.event])
+
+    def take_run(self, events: list[Event], start: int) -> int:
+        """Read events from `start` while they are only more of its tokens. Return where not."""
+        stop = start if self._capture is None else self._capture._feed_run(events, start)
+        self.events += max(stop - start - 1, 0)  # the caller notes the last
+        return stop
+
+    def note(self, item: Item, at: int) -> None:
         cues = item.cues
         self.heard = at
         self.events += 1
@@ -49,6 +61,8 @@ class Response:
             self.dialect = self.dialect or item.dialect
             self.trait = cues.trait if self.trait is None else self.trait
             self.choices.update(cues.choices)
+            if cues.may_finish_twice and cues.content:
+                self.finished.difference_update(cues.choices)
             self.finished.update(cues.finished)
         self.position = self.position if cues.position is None else cues.position
         self.failed |= item.kind == "error"
@@ -57,19 +71,33 @@ class Response:
             if cues.id not in self.first_under:
                 self.first_under[cues.id] = hash(item.event.data)
             self.choice_ids.update(dict.fromkeys(cues.choices or (None,), cues.id))
-        if self._capture is not None:
-            self._capture._feed_events([item.event])
 
     def could_take(self, item: Item) -> bool:
         trait = item.cues.trait
         same_dialect = item.dialect in (None, self.dialect) or self.dialect is None
         same_trait = trait in (None, self.trait) or self.trait is None
-        return same_dialect and same_trait and item.array == self.first.array
+        return same_dialect and same_trait and self.lies_beside(item)
+
+    def lies_beside(self, item: Item) -> bool:
+        """Whether the item is in the same JSON array, and was logged with the same request."""
+        if item.array != self.first.array:
+            return False
+        # Some programs log the request with the first chunk only.
+        return item.asked is None or item.asked is self.first.asked or self._was_asked(item)
+
+    def _was_asked(self, item: Item) -> bool:
+        asked = self.first.asked
+        return asked is None or (item.asked is not None and asked.request == item.asked.request)
 
     def begins_again(self, item: Item) -> bool:
-        """Whether an item with this response's id starts another, as saved twice or by a mock."""
+        """Whether an item with this response's id starts another, as saved twice or by a mock.
+
+        It does if it repeats the first event, opens a response, or says more after the finish in
+        a dialect that has no other end. Some servers put the role on every chunk, so a role counts
+        only when it comes alone, after text, and the chunk before had none.
+        """
         cues = item.cues
-        if item.array != self.first.array or (self.settled and cues.ends and cues.opens):
+        if not self.lies_beside(item) or (self.settled and cues.ends and cues.opens):
             return True
         if item.event.data == self.first.event.data:
             reopens = cues.opens is not None and self.last.cues.opens is None and not cues.numbered
@@ -79,11 +107,21 @@ class Response:
         if not cues.choices or not self.choices.issuperset(cues.choices):
             return False
         if self.settled and cues.content:
+            if cues.may_finish_twice:
+                return not self.goes_on_after_finish(item)
             return cues.finish_is_last or (
                 item.event.event == JSON_EVENT and not cues.id_may_change
             )
         only_greets = cues.opens and not (cues.content or cues.finished or item.counts)
         return bool(only_greets) and self.spoke and self.last.cues.opens is None
+
+    def goes_on_after_finish(self, item: Item) -> bool:
+        """Gemini may. But a mock gives one id to all its replies, whose counts then start again."""
+        cues, before = item.cues, self.last.cues.count
+        if not cues.may_finish_twice or (cues.count and before and cues.count < before):
+            return False
+        is_unstreamed = item.event.event == JSON_EVENT and not item.array and self.events == 1
+        return not (is_unstreamed and cues.finished)
 
     def objection(self, item: Item) -> str | None:
         """Why an item that can only be this response's still does not look like it."""
@@ -106,6 +144,8 @@ class Response:
             self._capture._add_fault(LOG_AMBIGUOUS.fault(f"{self._name}, line {line}: {why}"))
         self.doubted = True
 
-    def close(self) -> None:
+    def close(self) -> Record:
         if self._capture is not None:
-            self.record, self._capture = self._capture.close(), None
+            self._record, self._capture = self._capture.close(), None
+        assert self._record is not None
+        return self._record

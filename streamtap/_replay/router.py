@@ -10,7 +10,7 @@ from itertools import chain
 
 from .items import Item
 from .lookahead import Lookahead
-from .response import Response
+from .response import LoggedResponse
 
 _CROWD = 16
 _TORN = "responses were written into the middle of each other's events"
@@ -19,15 +19,15 @@ _TORN = "responses were written into the middle of each other's events"
 class Router:
     def __init__(self, ahead: Lookahead) -> None:
         self._ahead = ahead
-        self._open: dict[Response, None] = {}
-        self._by_id: dict[str, Response] = {}
-        self._newest: Response | None = None
+        self._open: dict[LoggedResponse, None] = {}
+        self._by_id: dict[str, LoggedResponse] = {}
+        self._newest: LoggedResponse | None = None
         self._torn: set[str] = set()
         """The ids of responses that were written in pieces, among those of others."""
         self._left_hanging: set[str | None] = set()
         """Dialects with a response that was taken for cut, and could yet go on with no id."""
 
-    def owners(self, item: Item) -> list[Response]:
+    def owners(self, item: Item) -> list[LoggedResponse]:
         """None if the item begins a response; several only for damage that could be any one's."""
         cues = item.cues
         if item.glued:
@@ -39,7 +39,7 @@ class Router:
             self.close(known)
             return []
         if item.kind == "done":
-            return self._ended_by_done()
+            return self._ended_by_done(item)
         able = [response for response in self._open if response.could_take(item)]
         if owner := self._lacking_the_choice(item, able):
             return [owner]
@@ -57,7 +57,12 @@ class Router:
             self._left_hanging.add(owner.dialect)
         return [owner]
 
-    def begin(self, response: Response) -> None:
+    def begin(self, response: LoggedResponse) -> None:
+        """Open a response, and doubt it if it may be a piece of one that went wrong before.
+
+        Say a Messages stream was taken for cut, and text then comes with no `message_start`. That
+        may be a response that lost its opening, or the rest of the earlier one.
+        """
         first = response.first
         if first.dialect in self._left_hanging and not (first.cues.opens or first.cues.id):
             self._left_hanging.discard(first.dialect)
@@ -72,18 +77,26 @@ class Router:
         self._open[response] = None
         self._newest = response
 
-    def note(self, response: Response, item: Item) -> None:
+    def note(self, response: LoggedResponse, item: Item) -> None:
         for id in (item.cues.id, *item.cues.parts):
             if id is not None and id not in response.ids:
                 response.ids.add(id)
                 self._by_id[id] = response
 
-    def close(self, response: Response) -> None:
+    def close(self, response: LoggedResponse) -> None:
         response.close()
         self._open.pop(response, None)
         for id in response.ids:
             if self._by_id.get(id) is response:
                 del self._by_id[id]
+
+    def is_alone(self, response: LoggedResponse) -> bool:
+        return len(self._open) == 1 and response in self._open
+
+    def doubt_named(self, item: Item, why: str) -> None:
+        """Doubt the open response, if any, whose id is in an item that cannot be read."""
+        if (response := self._by_id.get(item.cues.id or "")) is not None:
+            response.doubt(item.line, why)
 
     def interrupt(self) -> None:
         """Another HTTP response begins."""
@@ -105,14 +118,15 @@ class Router:
         known = self._by_id.get(id)
         return bool(self._ahead.naming(id)) if known is None else self._speaks_again(known)
 
-    def _close_silent(self, responses: Iterable[Response]) -> None:
+    def _close_silent(self, responses: Iterable[LoggedResponse]) -> None:
         for response in [r for r in responses if not self._speaks_again(r)]:
             self.close(response)
 
-    def _named(self, ids: Iterable[str | None]) -> Response | None:
+    def _named(self, ids: Iterable[str | None]) -> LoggedResponse | None:
         return next((self._by_id[id] for id in ids if id in self._by_id), None)
 
-    def _speaks_again(self, response: Response) -> bool:
+    def _speaks_again(self, response: LoggedResponse) -> bool:
+        """Whether the log has more under one of this response's ids, and not a second copy of it."""
         return any(
             (later := self._ahead.naming(id))
             and hash(later[0].event.data) != response.first_under[id]
@@ -120,21 +134,33 @@ class Router:
             for id in set(response.choice_ids.values())
         )
 
-    def _is_overtaken(self, response: Response) -> bool:
+    def _is_overtaken(self, response: LoggedResponse) -> bool:
+        """Whether another has begun since this one was last heard, as happens after a cut."""
         return self._newest is not None and response.heard < self._newest.began
 
-    def _is_alive(self, response: Response) -> bool:
+    def _is_alive(self, response: LoggedResponse) -> bool:
         return not self._is_overtaken(response) or self._speaks_again(response)
 
-    def _ended_by_done(self) -> list[Response]:
-        latest_first = sorted(self._open, key=lambda response: -response.heard)
+    def _ended_by_done(self, item: Item) -> list[LoggedResponse]:
+        """`[DONE]` names nobody, so it goes to the response that is likeliest to be over.
+
+        That is one with nothing more to come; of several, the latest that has finished. A response
+        that was cut and overtaken gets none: the next one's `[DONE]` would make it look complete.
+        """
+        beside = (r for r in self._open if item.asked is None or r.lies_beside(item))
+        latest_first = sorted(beside, key=lambda response: -response.heard)
         if len(latest_first) > 1:
             latest_first = [r for r in latest_first if not self._speaks_again(r)]
         able = [r for r in latest_first if r.settled or not self._is_overtaken(r)]
         return sorted(able, key=lambda r: (self._is_overtaken(r), not r.settled))[:1]
 
-    def _lacking_the_choice(self, item: Item, able: list[Response]) -> Response | None:
-        """The response to which this event adds a choice, perhaps under an id of its own."""
+    def _lacking_the_choice(self, item: Item, able: list[LoggedResponse]) -> LoggedResponse | None:
+        """The response to which this event adds a choice, perhaps under an id of its own.
+
+        With `n=2`, SGLang sends choice 0 under the id `a` and choice 1 under `b`. So a new id with
+        index 1 joins a response that has only index 0, unless that id later speaks for index 0
+        too, or the response has shown that all its choices share one id.
+        """
         cues = item.cues
         if cues.listed_as_choices and item.array and able:
             return able[-1]
@@ -152,7 +178,13 @@ class Router:
             _doubt(able, item, "a choice begins here that could be of more than one response")
         return able[-1] if able else None
 
-    def _can_go_on_with(self, response: Response, item: Item) -> bool:
+    def _can_go_on_with(self, response: LoggedResponse, item: Item) -> bool:
+        """Whether an event with no known id could be this response's next.
+
+        Not if it opens a response, nor if it adds to a choice that has finished or failed. Under a
+        new id it can only in a dialect whose ids may change, and if the old id is not heard again:
+        `a a b b` is one response, but `a b a b` is two. Usage and keep-alives fit any response.
+        """
         cues = item.cues
         if response.dialect is None and not response.ids:  # it has no payload of its own yet
             trouble = response.first.kind != "payload"
@@ -164,7 +196,9 @@ class Router:
             return False
         if not (cues.content or (cues.id and (cues.finished or self._has_content_ahead(cues.id)))):
             return True
-        if response.failed or (cues.choices and response.finished.issuperset(cues.choices)):
+        has_finished = cues.choices and response.finished.issuperset(cues.choices)
+        resumes = cues.id is None and response.goes_on_after_finish(item)
+        if response.failed or (has_finished and not resumes):
             return False
         if cues.id is None or not response.ids:
             return True
@@ -174,7 +208,12 @@ class Router:
     def _has_content_ahead(self, id: str) -> bool:
         return any(item.cues.content for item in self._ahead.naming(id))
 
-    def _narrow(self, item: Item, able: list[Response]) -> list[Response]:
+    def _narrow(self, item: Item, able: list[LoggedResponse]) -> list[LoggedResponse]:
+        """Rule out responses by what the event is, and by what comes later.
+
+        An error goes to a response that says no more, and usage to one that has finished. Event
+        number 8 goes to the response whose last was 7. What is left may still be several.
+        """
         cues = item.cues
         if all(response.doubted for response in able):
             return able
@@ -192,8 +231,13 @@ class Router:
             return [lister]
         return _next_in_turn(item, able) or self._without_the_cut(item, able)
 
-    def _without_the_cut(self, item: Item, able: list[Response]) -> list[Response]:
-        """The newest response, if the log reads as one after another from here on."""
+    def _without_the_cut(self, item: Item, able: list[LoggedResponse]) -> list[LoggedResponse]:
+        """The newest response, if the log reads as one after another from here on.
+
+        Two Messages streams are open, and a delta comes with no id. Either the first was cut, or
+        the two overlap. If they overlap, the rest of the log has more endings than the second and
+        its successors account for, so only then are both doubted.
+        """
         *older, newest = able
         if not older or any(r.heard > newest.began or self._speaks_again(r) for r in older):
             return able
@@ -205,14 +249,14 @@ class Router:
         return [newest]
 
 
-def _next_in_turn(item: Item, able: list[Response]) -> list[Response]:
+def _next_in_turn(item: Item, able: list[LoggedResponse]) -> list[LoggedResponse]:
     """The one response whose numbering the item continues, if there is just one."""
     position = item.cues.position if item.cues.numbered else None
     due = [r for r in able if position is not None and r.position == position - 1]
     return due if len(due) == 1 else []
 
 
-def _overlap(newest: Response, items: Iterable[Item]) -> bool:
+def _overlap(newest: LoggedResponse, items: Iterable[Item]) -> bool:
     """Whether more goes on in these items than `newest` and later responses can account for."""
     running, position, alone = 1, newest.position, True
     for item in items:
@@ -241,6 +285,6 @@ def _matters(item: Item) -> bool:
     return item.kind == "error" or item.counts or cues.content or cues.ends or bool(cues.finished)
 
 
-def _doubt(responses: list[Response], item: Item, why: str) -> None:
+def _doubt(responses: list[LoggedResponse], item: Item, why: str) -> None:
     for response in responses:
         response.doubt(item.line, why)

@@ -1,101 +1,154 @@
 """Gives each of a log's responses a capture, and yields the records in the order they began."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
+from .._core.deltas import JSON_EVENT
+from .._core.findings import DIALECT_UNKNOWN, EVENT_UNREADABLE
+from .._core.json import loads
 from .._core.record import Record
-from ..stages._capture import Capture
+from .calls import SavedCall, SavedCalls, has_reply
 from .items import Item
 from .lookahead import Lookahead
-from .notices import Level, NoStream, Notice
-from .response import Response
+from .notices import READABLE, Level, LogError, Notes, refusal
+from .options import Options
+from .order import runs_backwards
+from .reader import LogReader
+from .response import LoggedResponse
 from .router import Router
 
 # Finished records wait behind a response that is still open, so one that was cut must be let go.
 _MAX_SILENCE_BYTES = 32 << 20
 _MAX_WAITING = 4096
-_LINES_NAMED = 5
+_BACKWARDS = "the events are in reverse order, newest first"
+_NOT_UNDERSTOOD = (DIALECT_UNKNOWN.code, EVENT_UNREADABLE.code)
 
 
 class Sorter:
-    """`capture` makes the capture for a response, from its HTTP status."""
+    """Iterates over each record, with the line at which it begins. Trouble goes to `notes`."""
 
-    def __init__(
-        self, items: Iterator[Item], name: str, capture: Callable[[int | None], Capture]
-    ) -> None:
-        self._items = Lookahead(items)
+    def __init__(self, items: Iterator[Item], options: Options, notes: Notes) -> None:
+        self._reader = items if isinstance(items, LogReader) else None
+        self._items = Lookahead(self._until_failure(items))
         self._router = Router(self._items)
-        self._name = name
-        self._capture = capture
-        self._waiting: deque[Response] = deque()
+        self._calls = SavedCalls(options, notes)
+        self._options, self._notes = options, notes
+        self._waiting: deque[LoggedResponse | SavedCall] = deque()
         self._read = 1
         self._status: Item | None = None
         """A status line whose body has not begun."""
-        self._noise: Item | None = None
+        self._ended: LoggedResponse | None = None
+        self._just_ended = self._backwards = False
+        self._in_other_api = False
+        """A stream of an API that no dialect reads has begun, and was counted."""
+        self.noise: Item | None = None
         """The first line that was passed over, in the log or since that status line."""
-        self._ended: Response | None = None
-        self._just_ended = False
-        self._noted: dict[tuple[str, Level], list[int]] = {}
-        self._found = False
+        self.found = False
+        self.failure: LogError | None = None
 
-    def __iter__(self) -> Iterator[tuple[int, Record] | Notice]:
-        """Each record with the line at which it begins."""
+    def __iter__(self) -> Iterator[tuple[int, Record]]:
         for item in self._items:
             self._place(item)
-            while self._waiting and (self._waiting[0].ended or self._is_overdue(self._waiting[0])):
-                yield self._release()
+            if self._backwards and not self.found:
+                what = f"a log in which {_BACKWARDS} (line {item.line})"
+                raise refusal(what, "export it oldest first, or reverse it with `tac`")
+            while self._waiting and (self._waiting[0].ended or self._is_overdue()):
+                yield from self._release()
         self._end_bodiless()
         while self._waiting:
-            yield self._release()
-        if not self._found:
-            raise NoStream(self._why_no_stream())
-        yield from self._notices()
+            yield from self._release()
+
+    def _until_failure(self, items: Iterator[Item]) -> Iterator[Item]:
+        """End quietly, so that the responses before the failure still get their records."""
+        try:
+            yield from items
+        except LogError as error:
+            self.failure = error
 
     def _place(self, item: Item) -> None:
-        if item.kind in ("noise", "skipped"):
-            self._noise = self._noise or item
-            if item.kind == "skipped":
-                self._note(item, "skipped an event that is wrapped in an unknown way", "error")
+        if item.kind == "noise":
+            self.noise = self.noise or item
+        elif item.kind == "skipped":
+            self._notes.add(item.line, item.reason)
+            self._router.doubt_named(item, "an event of this response was skipped")
         elif item.kind == "status":
             self._end_bodiless()
             self._router.interrupt()
-            self._status, self._noise = item, None
+            self._status, self.noise = item, None
+        elif item.kind == "other_api":
+            self._notes.add_call(item.reason)
+            self._status, self._in_other_api = None, True
+        elif item.exchange is not None:
+            call = self._calls.take(item.exchange, item.line, self._read)
+            self._waiting += [call] if call else []
         elif item.kind == "done" and self._just_ended:
             self._just_ended = False  # gateways add one after another dialect's terminal event
         else:
-            self._just_ended = False
-            if item.kind == "damaged":
-                self._note(item, "an event is damaged", "aside")
-            owners = self._router.owners(item)
-            if not owners and not self._is_afterthought(item):
-                owners = [self._begin(item)]
-            for response in owners:
-                self._give(response, item)
-            self._read += len(item.event.data)
+            self._place_event(item)
+        self._read += item.size
 
-    def _give(self, response: Response, item: Item) -> None:
+    def _place_event(self, item: Item) -> None:
+        self._just_ended = False
+        if item.kind == "damaged":
+            self._notes.add(item.line, "an event is damaged", "aside")
+        owners = self._router.owners(item)
+        if not owners and not self._is_afterthought(item):
+            owners = [self._begin(item)]
+        for response in owners:
+            if item.kind == "payload" and runs_backwards(response, item, self._items):
+                self._notes.add(item.line, f"{_BACKWARDS}, so no response from here is sound")
+                self._backwards = True
+            if self._backwards and not response.first.cues.opens:
+                response.doubt(item.line, _BACKWARDS)
+            self._give(response, item)
+
+    def _give(self, response: LoggedResponse, item: Item) -> None:
         response.take(item, self._read)
         self._router.note(response, item)
         if response.ended or (item.cues.ends and item.cues.opens):
             self._router.close(response)
             self._ended, self._just_ended = response, item.kind != "done"
+        elif item.cues.content and not (item.cues.opens or response.settled):
+            self._give_run(response, item)
+
+    def _give_run(self, response: LoggedResponse, item: Item) -> None:
+        """Most of a log is one response's tokens, event after event, which need no routing.
+
+        The capture reads on for as long as an event is only more of the same, which includes having
+        the same id. Where events have none, that shows nothing unless no other response is open.
+        """
+        reader = self._reader
+        if reader is None or not self._items.is_empty or item.asked or item.array:
+            return
+        if item.cues.id is None and not self._router.is_alone(response):
+            return
+        events, start = reader.plain_events()
+        if start < len(events) and (stop := response.take_run(events, start)) > start:
+            reader.skip_to(stop)
+            self._read += sum(len(event.data) for event in events[start:stop])
+            last = events[stop - 1]
+            item = reader.payloads.of(loads(last.data), last, reader.line, 0, bare=False)
+            response.note(item, self._read)
 
     def _is_afterthought(self, item: Item) -> bool:
         """As in a live stream, what trails the terminal event is not recorded."""
         cues = item.cues
+        if self._in_other_api and item.dialect is None and item.kind in ("payload", "done"):
+            return True
         if self._ended is None or self._status or cues.content or cues.opens:
             return False
         unknown = cues.id is not None and cues.id not in self._ended.ids
         foreign = item.dialect not in (None, self._ended.dialect)
         return item.kind == "done" or (item.kind == "payload" and not (unknown or foreign))
 
-    def _begin(self, item: Item) -> Response:
+    def _begin(self, item: Item) -> LoggedResponse:
         status, self._status = self._status, None
-        capture = self._capture(status.http_status if status else None)
-        response = Response(capture, item, self._name, self._read)
+        request, http_status = item.asked or (None, status.http_status if status else None)
+        capture = self._options.capture(http_status, request)
+        response = LoggedResponse(capture, item, self._notes.name, self._read)
         self._router.begin(response)
         self._waiting.append(response)
-        self._found = True
+        self._in_other_api = False
         return response
 
     def _end_bodiless(self) -> None:
@@ -104,39 +157,45 @@ class Sorter:
             return
         if status.http_status >= 400:
             response = self._begin(status)
-            if self._noise is not None:
-                response.take(self._noise, self._read)
+            if self.noise is not None:
+                response.take(self.noise, self._read)
             self._router.close(response)
         elif status.http_status // 100 == 2:
-            self._note(status, "skipped an HTTP response with no stream in it", "warning")
+            level: Level = "error" if self.noise else "warning"
+            self._notes.add(status.line, "skipped an HTTP response with no stream in it", level)
 
-    def _note(self, item: Item, what: str, level: Level) -> None:
-        lines = self._noted.setdefault((what, level), [])
-        if len(lines) <= _LINES_NAMED:
-            lines.append(item.line)
-
-    def _notices(self) -> Iterator[Notice]:
-        for (what, level), (first, *others) in self._noted.items():
-            more = ", ".join(map(str, others[: _LINES_NAMED - 1]))
-            more += " and more" * (len(others) >= _LINES_NAMED)
-            yield Notice(
-                f"{self._name}, line {first}: {what}{more and f' (also at {more})'}", level
-            )
-
-    def _is_overdue(self, response: Response) -> bool:
-        silence = self._read - response.heard
+    def _is_overdue(self) -> bool:
+        silence = self._read - self._waiting[0].heard
         return silence > _MAX_SILENCE_BYTES or len(self._waiting) > _MAX_WAITING
 
-    def _release(self) -> tuple[int, Record]:
+    def _release(self) -> Iterator[tuple[int, Record]]:
         response = self._waiting.popleft()
-        self._router.close(response)
-        assert response.record is not None
-        return response.first.line, response.record
+        if isinstance(response, LoggedResponse):
+            self._router.close(response)
+        record = response.close()
+        self._calls.note_recorded(record)
+        if not _is_understood(response, record):
+            only_done = isinstance(response, LoggedResponse) and response.first.kind == "done"
+            if only_done:
+                self._notes.add(response.line, "skipped a `[DONE]` that ends nothing", "warning")
+            else:
+                what = f"this may be a response, but nothing in it was understood ({READABLE})"
+                self._notes.add(response.line, what)
+            if record.status == "complete":
+                return
+        self.found = True
+        yield response.line, record
 
-    def _why_no_stream(self) -> str:
-        if self._noise is None:
-            return f"{self._name}, line 1: there is no stream here: it holds no event"
-        text = self._noise.event.data
-        what = "an HTML or XML page" if text.startswith(b"<") else "neither an event nor a reply"
-        start = repr(text[:60].decode(errors="replace"))
-        return f"{self._name}, line {self._noise.line}: there is no stream here: {start} is {what}"
+
+def _is_understood(response: LoggedResponse | SavedCall, record: Record) -> bool:
+    if has_reply(record) or record.usage or record.error:
+        return True
+    if isinstance(response, SavedCall) and not response.exchange.body.strip():
+        return True  # the tool did not save it, which the record says
+    if record.dialect is None and record.status == "complete" and not record.choices:
+        return False
+    if any(finding.code in _NOT_UNDERSTOOD for finding in record.findings):
+        return record.dialect is not None and bool(record.choices)
+    # Any JSON with a `"type": "message"` or the like would otherwise be a reply that said nothing.
+    is_bare = isinstance(response, SavedCall) or response.first.event.event == JSON_EVENT
+    return not (is_bare and record.status == "complete")

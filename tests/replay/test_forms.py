@@ -98,7 +98,7 @@ def test_a_cut_archive_gives_what_it_has_and_then_says_so():
 
 
 def test_a_line_that_is_too_long_costs_only_its_response(monkeypatch):
-    monkeypatch.setattr("streamtap._replay.lines.MAX_EVENT_BYTES", 1000)
+    monkeypatch.setattr("streamtap._replay.reader.MAX_EVENT_BYTES", 1000)
     monkeypatch.setattr("streamtap._replay.decoding.CHUNK_BYTES", 100)
     opening, *rest = map(sse, chat(1, id="long"))
     long, good = streamtap.replay(b"".join([opening, b"x" * 2000, b"\n", *rest, DONE, BODY]))

@@ -1,6 +1,5 @@
 """Logs with many responses: one after another, interleaved, cut and damaged."""
 
-import json
 import random
 import warnings
 
@@ -151,5 +150,5 @@ def test_a_programs_own_json_is_neither_a_count_nor_a_server_error():
 
 def test_events_that_cannot_be_unwrapped_are_not_skipped_in_silence():
     body = sse(*chat(1)) + DONE
-    with pytest.warns(UserWarning, match="line 11: skipped an event"):
-        assert replayed(body + json.dumps({"log": body.decode()}).encode()) == live(body)
+    with pytest.warns(UserWarning, match="line 11: skipped a printed Python dict"):
+        assert replayed(body + repr(chunk(1)).encode()) == live(body)

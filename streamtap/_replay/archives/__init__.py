@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterator
 
+from ..._core.json import Unreadable
+from ..exchanges import exchange_of
+from ..items import Item
 from .entries import Entry
-from .exchanges import Exchange, exchange_of
 from .json_list import json_entries
 from .yaml_list import yaml_entries
 
-__all__ = ["Entry", "Exchange", "entries_of", "exchange_of"]
+__all__ = ["archived_items"]
 
 # The key must be one of the first object in the file, which a title may precede.
 _FIRST_OBJECT = rb'(?:[^{]|\{(?!\s*"))*+\{[^{]*'
@@ -19,8 +21,22 @@ _JSON_CASSETTE = re.compile(_FIRST_OBJECT + rb'"(?:http_)?interactions"\s*:\s*\[
 _YAML_CASSETTE = re.compile(rb"""^(?:\xef\xbb\xbf)?["']?(?:http_)?interactions["']?:""", re.M)
 
 
-def entries_of(head: bytes, chunks: Iterator[bytes]) -> Iterator[Entry] | None:
-    """The entries of a log that starts with `head`, or `None` if it is not an archive."""
+def archived_items(head: bytes, chunks: Iterator[bytes]) -> Iterator[Item] | None:
+    """The items of a log that starts with `head`, or `None` if it is not an archive."""
+    entries = _entries(head, chunks)
+    return None if entries is None else map(_item, entries)
+
+
+def _item(entry: Entry) -> Item:
+    try:
+        if entry.damage is not None:
+            raise Unreadable(entry.damage)
+        return Item("exchange", entry.line, exchange=exchange_of(entry.value))
+    except Unreadable as reason:
+        return Item("skipped", entry.line, reason=f"an exchange is unreadable, because {reason}")
+
+
+def _entries(head: bytes, chunks: Iterator[bytes]) -> Iterator[Entry] | None:
     if _HAR.match(head):
         return json_entries(chunks, rb"entries")
     if _JSON_CASSETTE.match(head):

@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
-MAX_ENTRY_BYTES = 256 << 20
+from ..._core.limits import MAX_EXPERTS_EVENT_BYTES
+
+MAX_ENTRY_BYTES = MAX_EXPERTS_EVENT_BYTES
 TOO_LARGE = f"it is larger than {MAX_ENTRY_BYTES >> 20} MiB"
 
 

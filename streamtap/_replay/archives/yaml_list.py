@@ -3,31 +3,34 @@
 import re
 from collections.abc import Iterator
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from ..._core.limits import MAX_NESTING
-from ..decoding import split_lines
+from ..decoding import line_batches
 from ..notices import LogError
 from .entries import MAX_ENTRY_BYTES, TOO_LARGE, Entry
 
 _DASH = re.compile(rb"[ \t]*-(?:\s|$)")
-_ANCHOR = re.compile(rb"[:-] &\w+\s")
-_MAX_ANCHORED_BYTES = 1 << 20
+# An alias costs three bytes and stands for a value of any size, which may hold aliases itself. So
+# all that a file's aliases stand for may come to this much, and this many times what was read.
+_FREE_ALIAS_BYTES = 16 << 20
+_ALIAS_FACTOR = 32
+_NODE_BYTES = 8  # so that a value with no text is not free
+
+
+class _AliasesTooLarge(Exception):
+    pass
 
 
 def yaml_entries(chunks: Iterator[bytes], key: re.Pattern[bytes]) -> Iterator[Entry]:
-    anchored = b""  # earlier items that a later one may refer to
+    builder = _Builder()
     for line, text in _items(chunks, key):
-        entry = Entry(line, damage=TOO_LARGE) if text is None else _parse(line, text)
-        if text and entry.damage and anchored:
-            entry = _parse(line, anchored + text)
-        if text and not entry.damage and len(anchored) < _MAX_ANCHORED_BYTES:
-            anchored += text if _ANCHOR.search(text) else b""
-        yield entry
+        yield Entry(line, damage=TOO_LARGE) if text is None else builder.entry(line, text)
 
 
 def _items(chunks: Iterator[bytes], key: re.Pattern[bytes]) -> Iterator[tuple[int, bytes | None]]:
-    lines = enumerate(split_lines(chunks, MAX_ENTRY_BYTES), 1)
+    lines = enumerate(chain.from_iterable(line_batches(chunks, MAX_ENTRY_BYTES)), 1)
     start, indent, listing = 0, None, False
     text: bytearray | None = None
     for number, line in lines:
@@ -51,26 +54,77 @@ def _items(chunks: Iterator[bytes], key: re.Pattern[bytes]) -> Iterator[tuple[in
         yield start, bytes(text) if text else None
 
 
-def _parse(line: int, text: bytes) -> Entry:
-    yaml, loader = _library()
-    try:
-        _check_size(yaml.parse(text, loader), yaml)
-        return Entry(line, yaml.load(text, loader)[-1])
-    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
-        reason = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        return Entry(line, damage=f"it is not valid YAML ({reason})")
+class _Builder:
+    """Builds values from the parser's events.
 
+    The library's own loader forgets anchors between items, cannot bound aliases, and crashes on
+    deep nesting. Tags on collections, which Ruby and old vcrpy write, are ignored.
+    """
 
-def _check_size(events: Iterator[Any], yaml: Any) -> None:
-    """Deep nesting crashes the C loader, and aliases of aliases double in size at each step."""
-    anchors: list[str | None] = []
-    for event in events:
-        if isinstance(event, yaml.CollectionStartEvent):
-            anchors.append(event.anchor)
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchors.pop()
-        if len(anchors) > MAX_NESTING or (isinstance(event, yaml.AliasEvent) and any(anchors)):
+    def __init__(self) -> None:
+        self._yaml, self._loader = _library()
+        self._anchors: dict[str, tuple[Any, int]] = {}
+        """Each value, with its size when written out in full."""
+        self._allowance = _FREE_ALIAS_BYTES
+
+    def entry(self, line: int, text: bytes) -> Entry:
+        self._allowance += _ALIAS_FACTOR * len(text)
+        try:
+            parser = self._loader(text)
+            parser.get_event(), parser.get_event()  # the starts of the stream and the document
+            return Entry(line, self._value(parser, 0)[0][-1])
+        except _AliasesTooLarge:
+            what = f"its YAML aliases expand to over {_ALIAS_FACTOR} times the size of the file"
+            return Entry(line, damage=what)
+        except (self._yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
+            reason = getattr(error, "problem", None) or str(error).partition("\n")[0]
+            return Entry(line, damage=f"it is not valid YAML ({reason})")
+
+    def _value(self, parser: Any, depth: int) -> tuple[Any, int]:
+        event = parser.get_event()
+        if isinstance(event, self._yaml.AliasEvent):
+            return self._aliased(event.anchor)
+        if isinstance(event, self._yaml.ScalarEvent):
+            value, size = self._scalar(parser, event), len(event.value)
+        else:
+            value, size = self._collection(parser, event, depth + 1)
+        if event.anchor is not None:
+            self._anchors[event.anchor] = value, size + _NODE_BYTES
+        return value, size + _NODE_BYTES
+
+    def _aliased(self, anchor: str) -> tuple[Any, int]:
+        if anchor not in self._anchors:
+            raise ValueError(f"the alias {anchor!r:.40} has no anchor")
+        value, size = self._anchors[anchor]
+        if size > self._allowance:
+            raise _AliasesTooLarge
+        self._allowance -= size
+        return value, size
+
+    def _scalar(self, parser: Any, event: Any) -> Any:
+        tag = "tag:yaml.org,2002:binary" if event.tag == "!binary" else event.tag
+        if tag in (None, "!"):
+            tag = parser.resolve(self._yaml.ScalarNode, event.value, event.implicit)
+        if not tag.endswith((":null", ":bool", ":int", ":float", ":binary")):
+            return event.value
+        return parser.yaml_constructors[tag](parser, self._yaml.ScalarNode(tag, event.value))
+
+    def _collection(self, parser: Any, start: Any, depth: int) -> tuple[Any, int]:
+        if depth > MAX_NESTING:
             raise ValueError("it nests too deep")
+        values, size = [], 0
+        while not isinstance(parser.peek_event(), self._yaml.CollectionEndEvent):
+            value, more = self._value(parser, depth)
+            values.append(value)
+            size += more
+        parser.get_event()
+        if isinstance(start, self._yaml.SequenceStartEvent):
+            return values, size
+        mapping = dict(zip(values[::2], values[1::2], strict=True))
+        merged = mapping.pop("<<", [])
+        for other in merged if isinstance(merged, list) else [merged]:
+            mapping = {**other, **mapping}
+        return mapping, size
 
 
 @cache
@@ -79,13 +133,4 @@ def _library() -> tuple[Any, Any]:
         import yaml
     except ImportError as error:
         raise LogError("it is a VCR cassette, which needs streamtap's `yaml` extra") from error
-
-    def construct_tagged(loader: Any, tag: str, node: Any) -> Any:
-        """Ruby and old vcrpy write tags of their own. Only the data is kept."""
-        if tag == "!binary":
-            return loader.construct_yaml_binary(node)
-        return loader.construct_scalar(node) if isinstance(node, yaml.ScalarNode) else None
-
-    loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
-    loader.add_multi_constructor("", construct_tagged)
-    return yaml, loader
+    return yaml, getattr(yaml, "CSafeLoader", yaml.SafeLoader)

@@ -1,0 +1,109 @@
+"""A saved request and its response. HAR and each VCR name the parts differently."""
+
+import json
+import re
+from base64 import b64decode
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from .._core.json import Unreadable, loads
+from .._wire.codings import Undecodable, coding_of, decoder_for
+from .._wire.dialects.cues import fields, name, objects
+from .._wire.other_apis import api_at
+from .._wire.paths import is_generation
+
+SavedRequest = dict[str, Any] | bytes | None
+
+_STATUS = re.compile(r"[1-5][0-9][0-9]\b")
+_HOLDER_KEYS = frozenset({"string", "base64_string", "encoding"})
+_MAX_REQUEST_BYTES = 64 << 20
+
+
+class Exchange(NamedTuple):
+    request: SavedRequest
+    http_status: int | None
+    body: bytes
+    method: str = "POST"
+    url: str | None = None
+    """Without its query. `None` where the log has none, but is known to be of calls to a model."""
+
+
+def exchange_of(entry: Any) -> Exchange:
+    request, response = fields(fields(entry).get("request")), fields(fields(entry).get("response"))
+    if not request:
+        raise Unreadable("it has no request")
+    method = (name(request.get("method")) or "").upper() or "POST"
+    url = (name(request.get("url") or request.get("uri")) or "").partition("?")[0]
+    status = status_in(response)
+    try:
+        # Browsers keep a WebSocket's frames beside the exchange.
+        frames = (_as_bytes(item.get("data")) for item in objects(entry.get("_webSocketMessages")))
+        body = _body(response) or b"\n".join(frames)
+        return Exchange(request_in(request), status, body, method, url)
+    except (ValueError, TypeError, RecursionError) as error:
+        if is_generation(method, url) or (method == "POST" and api_at(url)):
+            raise Unreadable(f"a body cannot be decoded ({error})") from error
+        return Exchange(None, status, b"", method, url)
+
+
+def status_in(response: dict[str, Any]) -> int | None:
+    status = response.get("status_code", response.get("statusCode", response.get("status")))
+    status = fields(status).get("code", status)
+    code = _STATUS.match(str(status)) if isinstance(status, int | str) else None
+    return int(code[0]) if code else None  # browsers write 0 for "none"
+
+
+def request_in(request: dict[str, Any]) -> SavedRequest:
+    return _mapping(request) or _body(request, _MAX_REQUEST_BYTES) or None
+
+
+def _mapping(message: dict[str, Any]) -> Any:
+    """The body, if it was saved parsed."""
+    body = message.get("body")
+    # SGLang's request has a `text` too, so under `body` only VCR's own keys make a holder.
+    is_parsed = isinstance(body, dict) and not (body.keys() & _HOLDER_KEYS)
+    parsed = message.get("parsed_body") or message.get("json") or (is_parsed and body)
+    if isinstance(holder := fields(body).get("string"), dict):
+        return holder
+    return parsed if isinstance(parsed, dict) else None
+
+
+def _body(message: dict[str, Any], limit: int | None = None) -> bytes:
+    if (parsed := _mapping(message) or message.get("parsed_body")) is not None:
+        return json.dumps(parsed, default=str).encode()
+    holder = message.get("postData") or message.get("content") or message.get("body")
+    if not isinstance(holder, dict):
+        data = _as_bytes(holder)
+    elif "base64_string" in holder:
+        data = b64decode(holder["base64_string"])
+    else:
+        data = _as_bytes(holder.get("text") or holder.get("string"))
+        data = _from_base64(data) if holder.get("encoding") == "base64" else data
+    decode = decoder_for(coding_of(data[:8]) or _header(message, "content-encoding"), limit=limit)
+    # Most tools save the body decoded and keep the header all the same.
+    if decode and not data.lstrip().startswith((b"{", b"data:", b"event:")):
+        with suppress(Undecodable):
+            return decode(data) or data
+    return data
+
+
+def _as_bytes(value: Any) -> bytes:
+    if isinstance(value, str):
+        return value.encode("utf-8", "surrogatepass")
+    return value if isinstance(value, bytes) else b""
+
+
+def _from_base64(data: bytes) -> bytes:
+    if data.startswith(b'["'):  # Polly.JS keeps each chunk apart
+        with suppress(Unreadable):
+            return b"".join(map(b64decode, loads(data)))
+    return b64decode(b"".join(data.split()), validate=True)
+
+
+def _header(message: dict[str, Any], wanted: str) -> str:
+    headers = message.get("headers")
+    pairs = [(item.get("name"), item.get("value")) for item in objects(headers)]
+    for key, value in [*pairs, *fields(headers).items()]:
+        if str(key).lower() == wanted:
+            return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    return ""

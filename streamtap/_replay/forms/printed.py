@@ -1,0 +1,107 @@
+"""Lines or chunks that were printed as literals: `b'data: ...'`, alone or in a list."""
+
+import re
+
+from ..._core.json import Unreadable, is_json, loads
+from ..._wire.other_apis import may_hold_a_reply
+from ..pieces import Pieces
+from .base import Form, Unread, Unwrapped
+
+LITERAL = re.compile(rb"""b?(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")""")
+_GAP = re.compile(rb"[\s,\[\]()]*+")
+_OPENS_A_STREAM = re.compile(rb"""b['"]|'(?:data:|event:|\{")|"(?:data: |event: |\{\\")""")
+_OF_A_STREAM = re.compile(rb'data:|event:|":|\\n')
+_ESCAPE = re.compile(rb"\\.", re.DOTALL)
+
+
+class Printed(Form):
+    def __init__(self) -> None:
+        self._pieces = Pieces()
+        self._printing = False
+        """A stream has been printed, so any string that starts a line may be more of it."""
+        self._brackets: list[bytes] = []
+        """Lines of only `[`. The next shows whether they open a list of literals or of objects."""
+        self._listing = False
+
+    def unwrap(self, line: bytes) -> Unwrapped:
+        if line.strip() == b"[" and (self._brackets or line == b"[") and len(self._brackets) < 4:
+            self._brackets.append(line)
+            self.busy = True
+            return []
+        lines = self._read(line)
+        self.busy = self._pieces.holding
+        return lines
+
+    def flush(self) -> Unwrapped:
+        return [*self._pieces.flush(), *self._brackets]
+
+    def _read(self, line: bytes) -> Unwrapped:
+        brackets, self._brackets = self._brackets, []
+        in_list = bool(brackets) or self._listing or line.startswith(b"[")
+        literals, rest = _literals(line) if in_list or line[:1] in b"b'\"" else ([], line)
+        if not self._are_of_a_stream(literals, rest, in_list=in_list):
+            self._listing = self._listing and not line.strip(b" [],") and not line.startswith(b"]")
+            # Chunks end anywhere, so another logger's line between two of them ends nothing.
+            ends = line.startswith((b"data:", b"event:", b"{")) or not self._pieces.are_chunks
+            return [*(self._pieces.flush() if ends else []), *brackets, line]
+        self._printing, self._listing = True, in_list and not line.rstrip().endswith(b"]")
+        lines: list[bytes | Unread] = []
+        for literal in literals:
+            if (value := literal[1:-1] if _stands_as_it_is(literal) else value_of(literal)) is None:
+                lines.append(Unread(literal, "quoted text with a broken escape"))
+            else:
+                lines += self._pieces.add(value)
+        if may_hold_a_reply(rest):
+            lines.append(Unread(rest, "the rest of a printed list, which is cut or not text"))
+        return lines
+
+    def _are_of_a_stream(self, literals: list[bytes], rest: bytes, *, in_list: bool) -> bool:
+        if not literals or rest.startswith(b":"):  # a key of some JSON
+            return False
+        if rest and not _OF_A_STREAM.search(literals[0]):  # a remark may follow: `(9 bytes)`
+            return False
+        if self._printing and (self._listing or not in_list):
+            return True
+        return any(map(_OPENS_A_STREAM.match, literals)) or literals[0][1:3] == b": "
+
+
+def _literals(line: bytes) -> tuple[list[bytes], bytes]:
+    """The literals that the line starts with, and the rest of it."""
+    literals, at = [], 0
+    while (gap := _GAP.match(line, at)) and (literal := LITERAL.match(line, at := gap.end())):
+        literals.append(literal[0])
+        at = literal.end()
+    return literals, line[at:]
+
+
+def _stands_as_it_is(literal: bytes) -> bool:
+    """Whether this is JSON that was only put between quotes, as in a shell, and not by `repr`."""
+    if not literal.startswith(b"'{"):
+        return False
+    return bool({b'\\"', b"\\n"}.intersection(_ESCAPE.findall(literal))) and is_json(
+        literal[1:-1].decode(errors="replace")
+    )
+
+
+def value_of(literal: bytes) -> bytes | None:
+    """The bytes of a JSON or Python literal, or `None` if it is neither.
+
+    `ast.literal_eval` would warn of an unknown escape, and a warning cannot be silenced on one
+    thread alone. So such an escape has its backslash doubled, which is what it means.
+    """
+    try:
+        if literal.startswith(b'"'):
+            return str(loads(literal)).encode("utf-8", "surrogatepass")
+    except Unreadable:
+        pass
+    is_bytes = literal.startswith(b"b")
+    known = b"\\'\"abfnrtvx0123" + (b"" if is_bytes else b"uU")
+    body = literal[1 + is_bytes : -1]
+    body = _ESCAPE.sub(lambda found: (b"" if found[0][1] in known else b"\\") + found[0], body)
+    try:
+        if is_bytes:
+            return body.decode("unicode_escape").encode("latin-1")
+        text = body.decode().encode("latin-1", "backslashreplace").decode("unicode_escape")
+    except UnicodeError:
+        return None
+    return text.encode("utf-8", "surrogatepass")

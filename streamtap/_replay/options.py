@@ -1,0 +1,35 @@
+"""What the caller asked of a replay."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._wire.dialects import DialectOption, dialect_named
+from .._wire.dialects.base import BuiltinDialect, Dialect
+from ..stages._capture import Capture, StagesHook
+
+Body = Mapping[str, Any] | bytes | str | None
+
+
+class Options(NamedTuple):
+    request: Body
+    labels: Mapping[str, str]
+    dialect: DialectOption
+    strict: bool
+    stages: StagesHook | None = None
+
+    @property
+    def own_dialect(self) -> type[Dialect] | None:
+        """The dialect, if it is one of the user's, which detection would never find."""
+        dialect = None if self.dialect is None else dialect_named(self.dialect)
+        return None if dialect is None or issubclass(dialect, BuiltinDialect) else dialect
+
+    def capture(self, http_status: int | None = None, request: Body = None) -> Capture:
+        """A request that was saved with its response wins over the one given for all."""
+        return Capture(
+            request=request or self.request,
+            labels=self.labels,
+            dialect=self.dialect,
+            http_status=http_status,
+            strict=self.strict,
+            stages=self.stages,
+        )

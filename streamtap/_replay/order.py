@@ -1,0 +1,43 @@
+"""Notices a log that runs backwards, as log viewers export them: newest first.
+
+Read as it stands, such a log gives the right count of tokens in the wrong order. It is not turned
+round, as lines with one timestamp often keep their order while the rest are reversed.
+"""
+
+from itertools import islice
+
+from .items import Item
+from .lookahead import Lookahead
+from .response import LoggedResponse
+
+_NEARBY_ITEMS = 64
+
+
+def runs_backwards(response: LoggedResponse, item: Item, ahead: Lookahead) -> bool:
+    """Whether this item, which the response is about to take, ends what the log has yet to begin.
+
+    A log that was only cut at its head also starts with an ending. But there the next event is of
+    another response, and here it is an earlier one of the same.
+    """
+    cues = item.cues
+    if not (cues.ends or cues.finished) or cues.opens or response.first.cues.opens:
+        return False
+    # Only Chat always greets, so only there is a missing greeting reason enough to look ahead.
+    if response.spoke and not cues.id_may_change:
+        return False
+    if cues.id is not None and not cues.numbered:
+        later = [other.cues for other in ahead.naming(cues.id)]
+        own = [other for other in later if set(other.choices) & set(cues.finished)]
+        # If it finishes again, then this finish was Gemini's early one, or a mock's last reply.
+        return any(other.content or other.opens for other in own) and not any(
+            set(other.finished) & set(cues.finished) for other in own
+        )
+    nearby = islice(ahead.upcoming(_NEARBY_ITEMS), _NEARBY_ITEMS)
+    following = next((other.cues for other in nearby if other.dialect == item.dialect), None)
+    if response.spoke or following is None or following.opens or following.ends:
+        return False
+    if cues.time is not None and following.time not in (None, cues.time):
+        return following.time < cues.time
+    if cues.numbered:
+        return cues.position is None or following.position == cues.position - 1
+    return cues.only_ends or not cues.content or following.position is not None

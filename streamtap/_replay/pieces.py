@@ -1,0 +1,71 @@
+"""Makes lines of the pieces of text that a program logged one by one.
+
+People log both lines, which have lost their ends, and chunks, which have not and can stop anywhere.
+Nothing says which. A piece with a line end in it shows that they are chunks. Until one comes, a
+piece is taken for a line unless the one before plainly stopped short, inside its JSON.
+"""
+
+import re
+from codecs import BOM_UTF8
+
+from .._core.limits import MAX_EVENT_BYTES
+from .._wire.sizes import SizeLimit
+from .braces import Braces
+
+_FIELDS = (b"data:", b"event:", b"id:", b"retry:")
+_SHORT_LINES = (b"data: [DONE]", b"event: ")
+# The quotes are not escaped, so this cannot be text inside a string of the piece before.
+_NEW_EVENT = re.compile(rb'data: ?\{"\w+":|^\{"(?:id|model|type)":.*\}$')
+
+
+class Pieces:
+    def __init__(self) -> None:
+        self.are_chunks = False
+        self._held = bytearray()
+        self._limit = SizeLimit(MAX_EVENT_BYTES)
+        self._braces: Braces | None = None
+        """Set while the held text is inside a JSON object."""
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._held)
+
+    def add(self, piece: bytes) -> list[bytes]:
+        self.are_chunks = self.are_chunks or b"\n" in piece
+        lines = self.flush() if self._held and self._begins_a_line(piece) else []
+        *ended, rest = piece.split(b"\n")
+        for line in ended:
+            self._held += line
+            lines += self.flush() or [b""]
+        if not (piece or self.are_chunks):
+            lines.append(b"")
+        self._held += rest
+        # A whole event is not kept waiting: the next piece may be far off, or never come.
+        if self._closes_json(rest) or self._held.endswith(b"data: [DONE]"):
+            lines += self.flush()
+        return lines
+
+    def flush(self) -> list[bytes]:
+        self._limit = SizeLimit(MAX_EVENT_BYTES)
+        held, self._held, self._braces = self._held, bytearray(), None
+        return [bytes(held).removeprefix(BOM_UTF8).rstrip(b"\r")] if held else []
+
+    def _begins_a_line(self, piece: bytes) -> bool:
+        if self._limit.is_passed(len(self._held), self._held):
+            return True
+        if self.are_chunks:
+            return False
+        if self._braces is None:
+            return not any(line.startswith(self._held) for line in _SHORT_LINES)
+        return not piece or piece.startswith(_FIELDS) or bool(_NEW_EVENT.search(piece))
+
+    def _closes_json(self, piece: bytes) -> bool:
+        at: int | None = 0
+        while at is not None and (self._braces or (at := piece.find(b"{", at)) >= 0):
+            self._braces = self._braces or Braces()
+            if (at := self._braces.end_in(piece, at)) is not None:
+                self._braces = None
+                if at == len(piece):
+                    # Indented JSON has objects within it that open and close on one line.
+                    return not self._held.lstrip().startswith((b'"', b"{}"))
+        return False

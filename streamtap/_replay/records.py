@@ -1,0 +1,202 @@
+"""Finds what a JSON record holds: Docker's, journald's, a structured logger's, a batch's.
+
+There is one rule for all, and no list of formats. Any field, at any depth, may hold
+
+- a payload, as in `{"event": "message", "data": {"choices": ...}}`;
+- text, which is a line or a chunk of the log, as in `{"log": "data: {...}\\n"}`;
+- or a whole exchange, as in `{"custom_id": "row-1", "response": {"body": ...}}`.
+
+A field that has held one of these is known from then on, because the next may not show it: a blank
+line, `[DONE]`, the second half of an event. What a request says is never taken for a response, as
+a prompt can quote a stream.
+"""
+
+import re
+from base64 import b64decode
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from .._core.json import Unreadable, loads
+from .._wire.dialects import REQUEST_FIELDS
+from .._wire.dialects.cues import fields
+from .._wire.dialects.errors import error_in
+from .._wire.other_apis import api_of, may_hold_a_reply
+from .exchanges import Exchange, SavedRequest, exchange_of, request_in, status_in
+from .items import Asked, event_of
+
+Path = tuple[str, ...]
+
+_MAX_DEPTH = 16
+_MAX_KNOWN = 1024
+# Where Docker, journald and Google Cloud keep a program's output, whatever it looks like.
+_OUTPUT_KEYS = frozenset({"log", "MESSAGE", "textPayload"})
+_WRAPPING_KEYS = frozenset({"data", "payload", "chunk", "body"})
+_REQUEST_KEYS = ("request", "request_body", "requestBody", "req", "modelInput", "input")
+_RESPONSE_KEYS = ("response", "response_body", "responseBody", "res", "modelOutput", "result")
+_PROMPT_KEYS = frozenset({*REQUEST_FIELDS.conversation, *REQUEST_FIELDS.prompt})
+_ROW_KEYS = frozenset({"custom_id", "recordId", "key"})
+_OPENING = re.compile(rb"data: ?(?:[{\[]|$)|\bevent: ?[\w.-]+\s*$|^(?:< )?HTTP/[\d.]+ \d{3}", re.M)
+_BASE64 = re.compile(rb"(?:ZGF0YTo|ZXZlbnQ6|eyJ)[A-Za-z0-9+/]*+={0,2}")  # data:, event:, {"
+
+
+class Held(NamedTuple):
+    path: Path
+    """The keys that lead to it."""
+    value: dict[str, Any] | bytes | Exchange
+    asked: Asked | None = None
+
+
+class RecordReader:
+    """Reads the records of one log. `is_payload` knows a reply, or an event of one."""
+
+    def __init__(self, is_payload: Callable[[dict[str, Any]], bool]) -> None:
+        self._is_payload = is_payload
+        self._known: set[Path] = set()
+
+    def held_in(self, record: dict[str, Any]) -> list[Held]:
+        """Nothing, if the object is a payload itself, or has no trace of one."""
+        if self._is_bare_payload(record):
+            return []
+        found = _once_each(list(self._in_object(record, (), quoted=False)))
+        if len(self._known) < _MAX_KNOWN:
+            self._known.update(held.path for held in found if not isinstance(held.value, Exchange))
+        return found
+
+    def _is_bare_payload(self, value: dict[str, Any]) -> bool:
+        """`{"type": "message_start", "data": {...}}` only looks like the payload that it wraps."""
+        if not self._is_payload(value):
+            return False
+        wrapped = (self._in(value[key], ("", key)) for key in value.keys() & _WRAPPING_KEYS)
+        return not any(next(some, None) for some in wrapped)
+
+    def _in(self, value: Any, path: Path, *, quoted: bool = False) -> Iterator[Held]:
+        if len(path) > _MAX_DEPTH:
+            return
+        if isinstance(value, str):
+            if not quoted and (text := self._as_log(value, path)) is not None:
+                yield Held(path, text)
+        elif isinstance(value, dict):
+            if self._is_bare_payload(value) or api_of(value) or _is_wrapped_error(value, path):
+                yield Held(path, value)
+            elif found := list(self._in_object(value, path, quoted=quoted)):
+                yield from found
+            elif path in self._known:
+                yield Held(path, value)
+        elif isinstance(value, list) and value:
+            if type(value[0]) not in (int, float):
+                for item in value:
+                    yield from self._in(item, (*path, ""), quoted=quoted)
+            elif path[-1] == "MESSAGE" and all(byte in range(256) for byte in value):
+                yield Held(path, bytes(value))  # journald, if the line has a control character
+
+    def _as_log(self, value: str, path: Path) -> bytes | None:
+        text = value.encode("utf-8", "surrogatepass")
+        if len(text) % 4 == 0 and _BASE64.fullmatch(text) and _looks_like_log(b64decode(text)):
+            return b64decode(text)
+        known = path in self._known or path[-1] in _OUTPUT_KEYS
+        return text if known or _looks_like_log(text) else None
+
+    def _in_object(self, record: dict[str, Any], path: Path, *, quoted: bool) -> Iterator[Held]:
+        if (exchange := _http_exchange(record)) is not None and exchange.body:
+            yield Held(path, exchange)
+            return
+        request_key, request = _request_in(record)
+        found = [
+            held
+            for key, value in record.items()
+            if key != request_key
+            for held in self._in(value, (*path, key), quoted=quoted or _quotes(record, key))
+        ]
+        is_row = not _ROW_KEYS.isdisjoint(record) and not path
+        if request is None and not is_row:
+            yield from found
+            return
+        response = next((record[key] for key in _RESPONSE_KEYS if key in record), None)
+        status = status_in(fields(response)) or status_in(record)
+        if is_row and len(found) == 1 and isinstance(reply := found[0].value, dict):
+            yield Held(path, Exchange(request, status, event_of(reply).data))
+        elif found:
+            yield from (held._replace(asked=held.asked or Asked(request, status)) for held in found)
+        elif (body := _failure(record, response, status)) is not None:
+            yield Held(path, Exchange(request, status, body))
+
+
+def _looks_like_log(text: bytes) -> bool:
+    return bool(_OPENING.search(text)) or may_hold_a_reply(text)
+
+
+def _quotes(record: dict[str, Any], key: str) -> bool:
+    """Whether the text in this field is something that a person or a model said."""
+    if key in ("content", "parts", "arguments"):
+        return "role" in record or "name" in record
+    return key in ("prompt", "system", "instructions", "tool_calls")
+
+
+def _is_wrapped_error(value: dict[str, Any], path: Path) -> bool:
+    return path[-1] in _WRAPPING_KEYS and value.keys() <= {"error", "type"} and "error" in value
+
+
+def _http_exchange(record: dict[str, Any]) -> Exchange | None:
+    """The record as an entry of an archive, if its request has a URL as theirs have."""
+    request = fields(record.get("request"))
+    if "method" not in request or request.keys().isdisjoint(("url", "uri")):
+        return None
+    try:
+        return exchange_of(record)
+    except Unreadable:
+        return Exchange(None, None, event_of(record.get("response")).data)
+
+
+def _request_in(record: dict[str, Any]) -> tuple[str | None, SavedRequest]:
+    """The field that holds a request to a model, and that request."""
+    for key in _REQUEST_KEYS:
+        if (saved := record.get(key)) is None:
+            continue
+        try:
+            if isinstance(saved, dict) and _PROMPT_KEYS.isdisjoint(saved):
+                saved = request_in(saved)
+            request = loads(saved) if isinstance(saved, str | bytes) else saved
+        except (Unreadable, ValueError, TypeError):
+            continue
+        if isinstance(request, dict) and not _PROMPT_KEYS.isdisjoint(request):
+            return key, request
+    return None, None
+
+
+def _failure(record: dict[str, Any], response: Any, status: int | None) -> bytes | None:
+    """The body for a call whose record holds no reply. `None` if it is only a note of the call."""
+    body = fields(response).get("body", response)
+    if error := record.get("error") or (
+        fields(response).get("error") if body is response else None
+    ):
+        return event_of(error if error_in(error) and "error" in error else {"error": error}).data
+    if (outcome := fields(response).get("type")) in ("expired", "canceled"):  # Anthropic's batches
+        return event_of({"error": f"The request was not run: {outcome}"}).data
+    if "processed_time" in record and record.get("status"):  # Vertex's
+        return event_of({"error": record["status"]}).data
+    is_reply = "custom_id" in record or "recordId" in record
+    if (status or 0) < 400 and not (is_reply and body and not _samples_nothing(body)):
+        return None
+    return body.encode(errors="replace") if isinstance(body, str) else event_of(body).data
+
+
+def _samples_nothing(body: Any) -> bool:
+    """Batches also embed, score and moderate."""
+    return not fields(body).keys().isdisjoint(("data", "results", "embedding", "embeddings"))
+
+
+def _once_each(found: list[Held]) -> list[Held]:
+    """Log shippers keep a line beside its parsed form, and its tokens must not count twice."""
+    if len({held.path for held in found}) < 2:
+        return found
+    paths: dict[bytes, Path] = {}
+    return [held for held in found if paths.setdefault(_gist(held), held.path) == held.path]
+
+
+def _gist(held: Held) -> bytes:
+    if not isinstance(text := held.value, bytes):
+        return repr(held.value).encode()
+    try:
+        return repr(loads(text[text.find(b"{") : text.rfind(b"}") + 1])).encode()
+    except Unreadable:
+        return text.strip()
