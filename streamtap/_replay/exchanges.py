@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._core.json import Unreadable, loads
-from .._wire.codings import Undecodable, coding_of, decoder_for
+from .._wire.codings import TooLarge, Undecodable, coding_of, decoder_for
 from .._wire.dialects.cues import fields, name, objects
 from .._wire.other_apis import api_at
 from .._wire.paths import is_generation
@@ -16,7 +16,16 @@ SavedRequest = dict[str, Any] | bytes | None
 
 _STATUS = re.compile(r"[1-5][0-9][0-9]\b")
 _HOLDER_KEYS = frozenset({"string", "base64_string", "encoding"})
-_MAX_REQUEST_BYTES = 64 << 20
+# What a compressed body may expand to: this much, and so many times its size. A stream repeats
+# itself far more than a request does.
+_FREE_REQUEST_BYTES, _FREE_RESPONSE_BYTES, _FACTOR = 1 << 20, 64 << 20, 64
+
+
+class UnreadRequest(bytes):
+    """Stands for a request that cannot be decoded. Its text is the reason."""
+
+    def __new__(cls, reason: str) -> "UnreadRequest":
+        return super().__new__(cls, reason.encode())
 
 
 class Exchange(NamedTuple):
@@ -54,7 +63,11 @@ def status_in(response: dict[str, Any]) -> int | None:
 
 
 def request_in(request: dict[str, Any]) -> SavedRequest:
-    return _mapping(request) or _body(request, _MAX_REQUEST_BYTES) or None
+    """One that cannot be decoded gives a finding, and does not cost the response."""
+    try:
+        return _mapping(request) or _body(request, _FREE_REQUEST_BYTES) or None
+    except ValueError as error:
+        return UnreadRequest(str(error))
 
 
 def _mapping(message: dict[str, Any]) -> Any:
@@ -68,7 +81,7 @@ def _mapping(message: dict[str, Any]) -> Any:
     return parsed if isinstance(parsed, dict) else None
 
 
-def _body(message: dict[str, Any], limit: int | None = None) -> bytes:
+def _body(message: dict[str, Any], free: int = _FREE_RESPONSE_BYTES) -> bytes:
     if (parsed := _mapping(message) or message.get("parsed_body")) is not None:
         return json.dumps(parsed, default=str).encode()
     holder = message.get("postData") or message.get("content") or message.get("body")
@@ -79,11 +92,16 @@ def _body(message: dict[str, Any], limit: int | None = None) -> bytes:
     else:
         data = _as_bytes(holder.get("text") or holder.get("string"))
         data = _from_base64(data) if holder.get("encoding") == "base64" else data
-    decode = decoder_for(coding_of(data[:8]) or _header(message, "content-encoding"), limit=limit)
+    coding = coding_of(data[:8]) or _header(message, "content-encoding")
+    decode = decoder_for(coding, limit=free + _FACTOR * len(data))
     # Most tools save the body decoded and keep the header all the same.
     if decode and not data.lstrip().startswith((b"{", b"data:", b"event:")):
-        with suppress(Undecodable):
+        try:
             return decode(data) or data
+        except TooLarge as reason:
+            raise ValueError(reason) from reason
+        except Undecodable:
+            pass
     return data
 
 

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from .._core.findings import REQUEST_UNREADABLE
 from .._wire.dialects import DialectOption, dialect_named
 from .._wire.dialects.base import BuiltinDialect, Dialect
 from ..stages._capture import Capture, StagesHook
+from .exchanges import UnreadRequest
 
 Body = Mapping[str, Any] | bytes | str | None
 
@@ -25,11 +27,15 @@ class Options(NamedTuple):
 
     def capture(self, http_status: int | None = None, request: Body = None) -> Capture:
         """A request that was saved with its response wins over the one given for all."""
-        return Capture(
-            request=request or self.request,
+        capture = Capture(
+            request=None if isinstance(request, UnreadRequest) else request or self.request,
             labels=self.labels,
             dialect=self.dialect,
             http_status=http_status,
             strict=self.strict,
             stages=self.stages,
         )
+        if isinstance(request, UnreadRequest):
+            what = f"The request cannot be decoded: {request.decode()}"
+            capture._add_fault(REQUEST_UNREADABLE.fault(what))
+        return capture

@@ -126,7 +126,7 @@ class Router:
         return next((self._by_id[id] for id in ids if id in self._by_id), None)
 
     def _speaks_again(self, response: LoggedResponse) -> bool:
-        """Whether the log has more under one of this response's ids, and not a second copy of it."""
+        """Whether the log has more under one of this response's ids, other than a second copy."""
         return any(
             (later := self._ahead.naming(id))
             and hash(later[0].event.data) != response.first_under[id]

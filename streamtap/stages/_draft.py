@@ -151,7 +151,7 @@ class DraftChoice:
         for _, call in sorted(self._calls.items()):
             name, fragments = whole_characters(call.name), call.fragments
             if mended := mended_arguments(fragments):
-                report(ARGUMENTS_CUMULATIVE.fault(f"The arguments to {name!r} {mended[1]}", index))
+                report(ARGUMENTS_CUMULATIVE.fault(mended[1].format(name), index))
                 fragments = [mended[0]]
             calls.append(ToolCall(call.id, name, whole_characters("".join(fragments))))
         extras = tuple(

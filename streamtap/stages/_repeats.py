@@ -11,10 +11,11 @@ from .._core.json import Unreadable, is_json, loads
 from .._core.record import ToolCall
 
 _PLACEHOLDER = "{}"
+_AGAIN = "The arguments to {!r} are sent again whole"
 
 
 def mended_arguments(fragments: list[str]) -> tuple[str, str] | None:
-    """The JSON that was meant and what was wrong, if the fragments do not simply join into it.
+    """The JSON that was meant, if the fragments do not join into it, and a message for the name.
 
     Each mending drops only what says nothing or is said again. Two different objects, as in
     `{"a":1}` and `{"b":2}`, stay as they came: to choose between them would be a guess.
@@ -26,15 +27,15 @@ def mended_arguments(fragments: list[str]) -> tuple[str, str] | None:
     if real[-1].strip() == _PLACEHOLDER and _is_object("".join(real[:-1])):
         del real[-1]
     if len(real) < len(fragments) and _is_object(joined := "".join(real)):
-        return joined, "have a placeholder, `{}`, beside the real ones"
-    if is_json(last := real[-1]):
+        return joined, "The arguments to {!r} come with a placeholder, an empty object"
+    if len(real) > 1 and is_json(last := real[-1]):
         if all(later.startswith(earlier) for earlier, later in pairwise(real)):
-            return last, "start from the beginning in each fragment"
+            return last, "Each fragment of the arguments to {!r} repeats the one before"
         if last.startswith("".join(real[:-1])):
-            return last, "are sent again whole"
+            return last, _AGAIN
     copies = _objects("".join(real))
     if len(copies) > 1 and all(value == copies[0][1] for _, value in copies):
-        return copies[0][0], "are sent again whole"
+        return copies[0][0], _AGAIN
     return None
 
 
