@@ -1,17 +1,23 @@
 """Turns a request and its reply into digests.
 
-This runs for every record, on the user's event loop. It takes one pass over the request, keeps none
-of its content, and raises nothing, whatever the request holds.
+This runs for every record, on the user's event loop. Its time is linear in the request, it keeps
+none of the content, and it raises nothing, whatever the request holds.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..._core.digests import VERSION, Conversation
+from ..._core.digests import VERSION, Conversation, Digests
 from ..._core.record import Choice
+from .echoes import cuts, earlier_echoes
 from .hashing import Hasher, digest_turn, digest_values
+from .media import media_beside_prompt, media_by_prompt, media_in
 from .reading import read_reply, read_request
 from .transcript import Input, ModelTurn, Transcript
+from .verbatim import verbatim
+
+UNDIGESTIBLE = (RecursionError, TypeError, ValueError)
+"""Raised for a request that is too deep, is circular, or has keys that JSON cannot have."""
 
 _TEMPLATE_OPTIONS = ("chat_template", "chat_template_kwargs", "documents")
 
@@ -19,41 +25,38 @@ _TEMPLATE_OPTIONS = ("chat_template", "chat_template_kwargs", "documents")
 def fingerprint(
     request: Mapping[str, Any] | None, choices: Sequence[Choice]
 ) -> Conversation | None:
-    """`None` if the request holds no conversation. Such a call is linked by its tokens alone."""
+    """`None` if nothing is known of the request. Such a call is linked by its tokens alone."""
     if request is None:
         return None
     try:
-        transcript = read_request(request)
-        return None if transcript is None else _digest(request, transcript, choices)
-    except (RecursionError, TypeError, ValueError):
-        return None  # too deep, circular, or with keys that JSON cannot have
+        if (transcript := read_request(request)) is None:
+            return _digest_prompt(request, choices)
+        return digest_conversation(request, transcript, choices)
+    except UNDIGESTIBLE:
+        return None
 
 
-def _digest(
+def digest_conversation(
     request: Mapping[str, Any], transcript: Transcript, choices: Sequence[Choice]
 ) -> Conversation:
-    last = transcript.entries[-1] if transcript.entries else None
-    prefill = last if isinstance(last, ModelTurn) else None
-    entries = transcript.entries[:-1] if prefill else transcript.entries
-    turns = [entry for entry in entries if isinstance(entry, ModelTurn)]
-    history, opening, before_echo = Hasher(), None, None
-    if transcript.previous_response_id is not None:
-        history.add(Input("previous response", transcript.previous_response_id))
-    for entry in entries:
-        if turns and entry is turns[0]:
-            opening = history.digests()
-        if turns and entry is turns[-1]:
-            before_echo = history.digests()
-        history.add(entry)
+    entries, prefill = transcript.history, transcript.prefill
+    turns = {at: entry for at, entry in enumerate(entries) if isinstance(entry, ModelTurn)}
+    places = list(turns)
+    echo = turns[places[-1]] if places else None
+    earlier = earlier_echoes(entries, places)
+    before = _digests_before({*places[:1], *places[-1:], *earlier}, transcript)
+    history = before[len(entries)]
+    replies = [read_reply(choice, prefill) for choice in choices]
+    last = prefill or echo
     return Conversation(
         version=VERSION,
-        history=history.digests(),
-        opening=(opening or history.digests()).content,
-        turns=len(turns),
-        echo=digest_turn(turns[-1]) if turns else None,
-        before_echo=before_echo,
+        history=history,
+        opening=(before[places[0]] if places else history).content,
+        turns=len(places),
+        echo=digest_turn(echo) if echo else None,
+        before_echo=before[places[-1]] if places else None,
         prefill=digest_turn(prefill) if prefill else None,
-        replies=tuple(digest_turn(read_reply(choice, prefill)) for choice in choices),
+        replies=tuple(map(digest_turn, replies)),
         previous_response_id=transcript.previous_response_id,
         system=digest_values(*filter(None, [transcript.instructions, *transcript.system])),
         instructions=digest_values(transcript.instructions),
@@ -62,7 +65,45 @@ def _digest(
         template=digest_values(
             *(request.get(name) or None for name in _TEMPLATE_OPTIONS), _effort(request)
         ),
+        media=tuple(media_in(transcript.media)),
+        thread=digest_values(_thread(request)),
+        cuts=cuts(request, last, is_prefill=last is prefill) if last else (),
+        earlier_echoes=tuple(
+            (before[at].content, digest_turn(turn).content) for at, turn in earlier.items()
+        ),
+        verbatim=verbatim(request, transcript, replies),
     )
+
+
+def _digests_before(places: set[int], transcript: Transcript) -> dict[int, Digests]:
+    """The digests of the history up to each of these places, and up to its end."""
+    hasher, found = Hasher(), {}
+    if transcript.previous_response_id is not None:
+        hasher.add(Input("previous response", transcript.previous_response_id))
+    for at, entry in enumerate(history := transcript.history):
+        if at in places:
+            found[at] = hasher.digests()
+        hasher.add(entry)
+    return found | {len(history): hasher.digests()}
+
+
+def _digest_prompt(request: Mapping[str, Any], choices: Sequence[Choice]) -> Conversation:
+    """A text or token prompt has no turns. Its ids say all there is to know of it, but for media."""
+    media = tuple(media_beside_prompt(request))
+    by_prompt = media_by_prompt(request) if media else []
+    by_choice = [by_prompt[at * len(by_prompt) // len(choices)] for at in range(len(choices)) if by_prompt]
+    return Conversation(
+        version=VERSION,
+        history=Digests(""),
+        opening="",
+        media=media,
+        media_by_choice=tuple(by_choice),
+    )
+
+
+def _thread(request: Mapping[str, Any]) -> Any:
+    named = request.get("conversation")
+    return named.get("id") if isinstance(named, Mapping) else named
 
 
 def _effort(request: Mapping[str, Any]) -> Any:

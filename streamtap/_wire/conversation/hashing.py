@@ -1,4 +1,4 @@
-"""What goes into each digest. Any change here needs a new `VERSION`."""
+"""The forgiving digests. Ledgers hold them, so what goes into each must never change."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -24,15 +24,15 @@ class Hasher:
 
     def add(self, entry: Input | ModelTurn) -> None:
         if isinstance(entry, Input):
-            self._content.update(_framed("input", entry.role, entry.content))
+            self._content.update(framed("input", entry.role, entry.content))
             return
         reasoning, text = entry.reasoning_and_text()
         # Clients trim and join the blocks of a turn, so no whitespace in it can be relied on.
-        self._content.update(_framed("model", _squeezed(text)))
-        self._add_detail("reasoning", _squeezed(reasoning))
+        self._content.update(framed("model", squeezed(text)))
+        self._add_detail("reasoning", squeezed(reasoning))
         self._add_detail("text", text)
         for call in entry.calls:
-            self._content.update(_framed("call", call.name, _canonical_arguments(call.arguments)))
+            self._content.update(framed("call", call.name, canonical_arguments(call.arguments)))
             self._add_detail("call_ids", call.id)
             if isinstance(call.arguments, str):
                 self._add_detail("arguments", call.arguments)
@@ -41,7 +41,7 @@ class Hasher:
         if value:
             if name not in self._details:
                 self._details[name] = _SEED.copy()
-            self._details[name].update(_framed(value))
+            self._details[name].update(framed(value))
 
     def digests(self) -> Digests:
         details = {name: h.hexdigest()[:_DETAIL_DIGITS] for name, h in self._details.items()}
@@ -52,25 +52,32 @@ def digest_turn(turn: ModelTurn) -> Digests:
     return Hasher([turn]).digests()
 
 
+def digest_detail(data: bytes) -> str:
+    """A short digest, for telling apart things whose content is known to match."""
+    hasher = _SEED.copy()
+    hasher.update(data)
+    return hasher.hexdigest()[:_DETAIL_DIGITS]
+
+
 def digest_values(*values: Any) -> str | None:
     if not any(values):
         return None
     hasher = _SEED.copy()
-    hasher.update(_framed(*values))
+    hasher.update(framed(*values))
     return hasher.hexdigest()[:_CONTENT_DIGITS]
 
 
-def _framed(*values: Any) -> bytes:
+def framed(*values: Any) -> bytes:
     """Each value goes with its type and length, so that no two lists give the same bytes."""
     frames = []
     for value in values:
         is_text = isinstance(value, str)
-        data = _utf8(value if is_text else _ENCODER.encode(value))
+        data = utf8(value if is_text else _ENCODER.encode(value))
         frames.append(b"%d %d:%b" % (is_text, len(data), data))
     return b"".join(frames)
 
 
-def _utf8(text: str) -> bytes:
+def utf8(text: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError:
@@ -79,11 +86,11 @@ def _utf8(text: str) -> bytes:
         return joined.encode("utf-8", "surrogatepass")
 
 
-def _squeezed(text: str) -> str:
+def squeezed(text: str) -> str:
     return "".join(text.split())
 
 
-def _canonical_arguments(arguments: Any) -> str:
+def canonical_arguments(arguments: Any) -> str:
     """The same for every way to write one JSON value. A call with no arguments has `{}`."""
     if not isinstance(arguments, str):
         arguments = "" if arguments is None else _ENCODER.encode(arguments)

@@ -1,11 +1,11 @@
 """Reads a request or a reply as a transcript.
 
 Chat, Responses, Messages and Gemini name their parts differently but never clash, so one reader
-takes them all and needs no dialect. It reads only what reaches the model: item ids, statuses,
-signatures and cache markers are passed over. A value of the wrong type counts as missing.
+takes them all and needs no dialect. Item ids, statuses, signatures and cache markers do not reach
+the model, and are passed over. Whatever else it does not know may, so that is kept beside the rest.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ..._core.record import Choice
@@ -19,6 +19,26 @@ _TEXT_PARTS = ("text", "input_text", "output_text", None)
 _CALL_ITEMS = ("function_call", "custom_tool_call")
 _OTHER_MODEL_ITEMS = ("reasoning", "item_reference", "mcp_list_tools", "mcp_approval_request")
 _BOOKKEEPING = ("cache_control", "id", "call_id", "tool_use_id", "status")
+_REASONING_FIELDS = (
+    *("reasoning", "reasoning_content", "thinking", "reasoning_details", "thinking_blocks"),
+)
+
+# For each kind of object, the fields that are read here or are known not to reach the model.
+_UNSEEN = frozenset(
+    {
+        *_BOOKKEEPING,
+        *("type", "index", "annotations", "citations", "logprobs", "parsed", "parsed_arguments"),
+        *("phase", "caller", "provider_data", "provider_specific_fields", "extra_content"),
+        *("thoughtSignature", "thought_signature", "parsed_output"),
+    }
+)
+_OF_INPUT = _UNSEEN | {"role", "content", "parts", "name", "images"}
+_OF_RESULT = _UNSEEN | {"role", "content", "output", "tool_call_id", "is_error"}
+_OF_TEXT = _UNSEEN | {"text", "refusal"}
+_OF_REPLY = _UNSEEN | {"role", "content", "parts", "refusal", "tool_calls", "function_call"}
+_OF_REPLY |= set(_REASONING_FIELDS)
+_OF_CALL = _UNSEEN | {"function", "custom", "name", "arguments", "input", "args"}
+_OF_TOOL = _UNSEEN | {"function", "custom", "name", "description", "parameters", "input_schema"}
 
 
 def read_request(request: Fields) -> Transcript | None:
@@ -30,7 +50,8 @@ def read_request(request: Fields) -> Transcript | None:
     transcript = Transcript(_listed(items), previous)
     system = _first(request, "instructions", "system", "systemInstruction", "system_instruction")
     transcript.instructions = _text_of(_fields(system).get("parts", system))
-    transcript.tools = [_tool(tool) for tool in _listed(_first(request, "tools", "functions"))]
+    for tool in _listed(_first(request, "tools", "functions")):
+        _read_tool(transcript, tool)
     for position, item in enumerate(transcript.items):
         _read_item(transcript, _fields(item) or {"content": item}, position)
     return transcript
@@ -41,7 +62,11 @@ def read_reply(choice: Choice, prefill: ModelTurn | None = None) -> ModelTurn:
     turn.text.append(choice.text)
     turn.reasoning.append(choice.reasoning)
     turn.calls += (Invocation(call.id, call.name, call.arguments) for call in choice.tool_calls)
-    turn.text += (_string(extra.data) for extra in choice.extras if extra.kind == "refusal")
+    for extra in choice.extras:
+        if extra.kind == "refusal":
+            turn.text.append(_string(extra.data))
+        elif extra.kind in ("server_tool", "other"):
+            turn.unknown.append(_unknown_item(extra.data))
     return turn
 
 
@@ -52,16 +77,29 @@ def _read_item(transcript: Transcript, item: Fields, position: int) -> None:
         if not isinstance(turn, ModelTurn):
             entries.append(turn := ModelTurn())
         turn.end = position + 1
+        calls, unknown = len(turn.calls), len(turn.unknown)
         _read_model_item(turn, item, kind)
-    elif role in _SYSTEM_ROLES and not entries and transcript.previous_response_id is None:
-        transcript.system += (part.content for part in _inputs(role, item.get("content")))
+        for number in range(calls, len(turn.calls)):
+            transcript.call_numbers[turn.calls[number].id] = number
+        transcript.media += turn.unknown[unknown:]
+        return
+    if role in _SYSTEM_ROLES and not entries and transcript.previous_response_id is None:
+        inputs = _inputs(transcript, role, item.get("content"))
+        transcript.system += (part.content for part in inputs)
+        layout = [item.get("name"), _other_fields(item, _OF_INPUT), *(i.layout for i in inputs)]
+        if role != "system" or any(layout):
+            transcript.system_layout.append([position, role, layout])
     else:
-        entries += _read_input_item(item, role, kind)
+        inputs = _read_input_item(transcript, item, role, kind)
+        entries += inputs
+    for part in inputs:
+        if part.role == "image" or not isinstance(part.content, str):
+            transcript.media.append({"image": part.content} if part.role == "image" else part.content)
 
 
 def _read_model_item(turn: ModelTurn, item: Fields, kind: str) -> None:
     if kind in _CALL_ITEMS:
-        turn.calls.append(_invocation(item))
+        _read_call(turn, item)
     elif kind == "reasoning":
         turn.reasoning.append(_text_of(item.get("content")) or _text_of(item.get("summary")))
     elif "role" in item:
@@ -70,7 +108,14 @@ def _read_model_item(turn: ModelTurn, item: Fields, kind: str) -> None:
         if not turn.reasoning and (reasoning := _reasoning_beside(item)):
             turn.reasoning.append(reasoning)
         turn.text.append(_string(item.get("refusal")))
-        turn.calls += map(_invocation, _listed(item.get("tool_calls") or item.get("function_call")))
+        for call in _listed(item.get("tool_calls") or item.get("function_call")):
+            _read_call(turn, call)
+        # Responses makes several messages of one reply, so only those of Chat are counted.
+        turn.messages += not kind
+        if other := _other_fields(item, _OF_REPLY):
+            turn.unknown.append(other)
+    else:
+        turn.unknown.append(_unknown_item(item))
 
 
 def _read_model_part(turn: ModelTurn, part: Fields) -> None:
@@ -78,74 +123,129 @@ def _read_model_part(turn: ModelTurn, part: Fields) -> None:
     if kind in ("thinking", "reasoning") or part.get("thought"):
         turn.reasoning.append(_text_of(_first(part, "thinking", "text")))
     elif kind == "tool_use":
-        turn.calls.append(_invocation(part))
+        _read_call(turn, part)
     elif call := _first(part, "functionCall", "function_call"):
-        turn.calls.append(_invocation(call))
+        _read_call(turn, call)
     elif kind in _TEXT_PARTS or kind == "refusal":
-        turn.text.append(_string(_first(part, "text", "refusal")))
+        turn.text.append(_string(text := _first(part, "text", "refusal")))
+        if not isinstance(text, str | None) or _other_fields(part, _OF_TEXT):
+            turn.unknown.append(_unknown_item(part))
+    elif kind != "redacted_thinking":
+        turn.unknown.append(_unknown_item(part))
 
 
 def _reasoning_beside(message: Fields) -> str:
-    names = ("reasoning", "reasoning_content", "thinking", "reasoning_details", "thinking_blocks")
-    for name in names:
+    for name in _REASONING_FIELDS:
         if (value := message.get(name)) and (text := _text_of(value)):
             return text
     return ""
 
 
-def _invocation(value: Any) -> Invocation:
+def _read_call(turn: ModelTurn, value: Any) -> None:
     outer = _fields(value)
     call = _fields(_first(outer, "function", "custom")) or outer
-    arguments = _first(call, "arguments", "input", "args")
-    return Invocation(_string(_first(outer, "call_id", "id")), _string(call.get("name")), arguments)
+    id, arguments = _string(_first(outer, "call_id", "id")), _first(call, "arguments", "input", "args")
+    turn.calls.append(Invocation(id, _string(call.get("name")), arguments))
+    if other := _other_fields(outer, _OF_CALL) | _other_fields(call, _OF_CALL):
+        turn.unknown.append(other)
 
 
-def _read_input_item(item: Fields, role: str, kind: str) -> list[Input]:
+def _read_input_item(transcript: Transcript, item: Fields, role: str, kind: str) -> list[Input]:
     if role in ("tool", "function"):
-        return _inputs("tool", item.get("content"))
+        return _result(transcript, "tool", item, item.get("content"))
     if kind.endswith("_call_output") and "output" in item:
-        return _inputs("tool", item["output"])
+        inputs = _result(transcript, "tool", item, item["output"])
+        if kind.removesuffix("_output") in _CALL_ITEMS:
+            return inputs
+        return [part._replace(layout=(kind, *part.layout), may_be_servers=True) for part in inputs]
     if "content" in item or "parts" in item:
         speaker = f"{role or 'user'} {_string(item.get('name'))}"
-        images = [Input("image", image) for image in _listed(item.get("images"))]  # Ollama
-        return _inputs(speaker, _first(item, "content", "parts")) + images
-    return [Input("item", _without_bookkeeping(item))]
+        inputs = _inputs(transcript, speaker, _first(item, "content", "parts"))
+        inputs += (Input("image", image) for image in _listed(item.get("images")))  # Ollama
+        other = _other_fields(item, _OF_INPUT)
+        return _laid_out(inputs, kind, other) if other or kind not in ("", "message") else inputs
+    return [Input("item", _without_bookkeeping(item), (_unknown_item(item),), kind.endswith("_output"))]
 
 
-def _inputs(role: str, content: Any) -> list[Input]:
+def _result(transcript: Transcript, role: str, item: Fields, content: Any) -> list[Input]:
+    """Two results that change places with each other's call ids are a change. A renamed id is not."""
+    id = _string(_first(item, "tool_call_id", "call_id", "tool_use_id"))
+    answers = transcript.call_numbers.get(id, "unknown")
+    other = _other_fields(item, _OF_RESULT)
+    inputs = _inputs(transcript, role, content)
+    return _laid_out(inputs, answers, other) if answers or other else inputs
+
+
+def _laid_out(inputs: list[Input], *layout: Any) -> list[Input]:
+    return [inputs[0]._replace(layout=(*inputs[0].layout, *layout)), *inputs[1:]]
+
+
+def _inputs(transcript: Transcript, role: str, content: Any) -> list[Input]:
     """Text parts that touch are one text, as a client may send a string in their place."""
     if isinstance(content, str):
         return [Input(role, content)]
     inputs: list[Input] = []
-    run: list[str] = []
+    run: list[Fields] = []
     for part in _listed(content):
         fields = _fields(part) or {"text": part}
-        if fields.get("type") in _TEXT_PARTS and isinstance(text := fields.get("text"), str):
-            run.append(text)
+        if fields.get("type") in _TEXT_PARTS and isinstance(fields.get("text"), str):
+            run.append(fields)
             continue
         if run:
-            inputs.append(Input(role, "".join(run)))
+            inputs.append(_text_run(role, run))
             run = []
-        inputs += _other_part(role, part, fields)
-    return [*inputs, Input(role, "".join(run))] if run or not inputs else inputs
+        if fields.get("type") == "tool_result":
+            outcome = "failed tool" if fields.get("is_error") else "tool"
+            inputs += _result(transcript, outcome, fields, fields.get("content"))
+        else:
+            inputs.append(Input(role, _without_bookkeeping(fields) if _fields(part) else part))
+    if run or not inputs:
+        inputs.append(_text_run(role, run))
+    for at in range(1, len(inputs)):
+        if inputs[at - 1].role == inputs[at].role == role:
+            inputs[at] = inputs[at]._replace(layout=("same message", *inputs[at].layout))
+    return inputs
 
 
-def _other_part(role: str, part: Any, fields: Fields) -> Iterator[Input]:
-    if fields.get("type") == "tool_result":
-        yield from _inputs(
-            "failed tool" if fields.get("is_error") else "tool", fields.get("content")
-        )
-    else:
-        yield Input(role, _without_bookkeeping(fields) if _fields(part) else part)
+def _text_run(role: str, parts: list[Fields]) -> Input:
+    """Engines put a line break between parts, so where they meet is a part of the layout."""
+    seams = [len(part["text"]) for part in parts[:-1]]
+    other = [fields for part in parts if (fields := _other_fields(part, _OF_TEXT))]
+    return Input(role, "".join([part["text"] for part in parts]), (*seams, *other))
 
 
-def _tool(value: Any) -> Any:
+def _read_tool(transcript: Transcript, value: Any) -> None:
     outer = _fields(value)
     tool = _fields(_first(outer, "function", "custom")) or outer
     schema = _first(tool, "parameters", "input_schema")
     if schema is None and outer.get("type") != "function":
-        return _without_bookkeeping(tool) or value
-    return [tool.get("name"), tool.get("description") or "", schema]
+        transcript.tools.append(_without_bookkeeping(tool) or value)
+        return
+    transcript.tools.append([tool.get("name"), tool.get("description") or "", schema])
+    if other := _other_fields(outer, _OF_TOOL) | _other_fields(tool, _OF_TOOL):
+        transcript.tool_options.append([len(transcript.tools), other])
+
+
+def _other_fields(fields: Fields, known: frozenset[str]) -> dict[str, Any]:
+    """An SDK echoes every field that it knows of, so an empty one is as good as none."""
+    if known.issuperset(fields):
+        return {}
+    return {name: value for name, value in fields.items() if value and name not in known}
+
+
+def _unknown_item(item: Any) -> Any:
+    """The same for an item as the server sent it and as an SDK echoes it."""
+    if not (fields := _fields(item)):
+        return item
+    kept = _without_nulls(_without_bookkeeping(fields))
+    # An item with nothing else refers to one that the server holds, and its id is its content.
+    return kept if kept.keys() - {"type"} else kept | {"id": fields.get("id")}
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _text_of(value: Any) -> str:
