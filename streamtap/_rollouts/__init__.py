@@ -1,12 +1,29 @@
 """From the records of an agent's calls to the samples that a trainer takes.
 
-calls      One call for each exchange: repeats dropped, the two sides of a proxy joined.
-replies    The replies that a later call could continue, found by content.
-trie       The same replies, found by tokens.
-linker     Weighs the two, and gives each call its Link.
-drift      Where a prompt left its parent's tokens, and the likely cause.
-samples    Merges calls along `extends` links.
-prefix     The parent's tokens, for a request that has not been sent yet.
+A token is trained on only where the records show that it was sampled, by the model that its sample
+names, in the context that its sample shows, and delivered to that episode; and then only once.
+The order of records and the hosts' clocks show none of that, so no such decision rests on them.
+
+Records become calls:
+    calls       A call, and the engine's own record of each of its choices.
+    recordings  Which records are of one and the same call.
+    exchanges   Puts a proxy's served and upstream sides together, through any number of tiers.
+    sources     Which upstream reply a served reply came from.
+    wording     Whether two replies say the same.
+Calls are linked:
+    replies     The replies that a later call could continue, found by content.
+    tokens      The same replies, found by tokens.
+    hints       Weaker evidence of a parent.
+    twins       The choice among replies that the evidence does not tell apart.
+    linker      Weighs all that, and gives each call its Link.
+    drift       Where a prompt left its parent's tokens, and the likely cause.
+Linked calls become samples:
+    admission   Why a choice is not trained on.
+    samples     Merges calls along `extends` links.
+    rollout     One episode's calls, links and samples.
+And beside these:
+    prefix      The parent's tokens, for a request that has not been sent yet.
+    keys        Finds the few records that any of this needs, in a ledger too large to read.
 """
 
 from .links import Link

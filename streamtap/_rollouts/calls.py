@@ -1,206 +1,156 @@
-"""Turns records into calls: each record once, and the two sides of an exchange as one."""
+"""A call as its client saw it, with the engine's own record of each choice."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
-from .._core.errors import UsageError
-from .._core.findings import PROMPT_COUNT_MISMATCH, RECORD_MISSING, FindingKind
+from .._core.digests import Conversation
+from .._core.findings import PROMPT_COUNT_MISMATCH, RECORD_MISSING
 from .._core.packed import TokenIds
 from .._core.record import Choice, Record
-from .._wire.conversation.hashing import digest_turn
-from .._wire.conversation.reading import read_reply
+from .._wire.dialects.choices.endings import CONTEXT_ONLY
+from .._wire.sampling import settings_of
+from .links import Link
 
-EXCHANGE_AMBIGUOUS = FindingKind(
-    "exchange_ambiguous", "Label only the upstream attempt that is served with the call's exchange."
-)
-_ABORTS = ("abort", "aborted", "cancelled")
+ABORTS = ("abort", "aborted", "cancelled", "canceled", "timeout", "not_finished", "error", "none")
+"""The engines' finish reasons for a reply that was stopped from outside."""
+
+Media = tuple[str, ...] | None
+"""Digests, in order. `None` if the request was not seen, or was stored by the first release."""
 
 
-class Call(NamedTuple):
+class Draw(NamedTuple):
+    """One choice as the engine sampled it, and what then became of it."""
+
+    record: Record
+    choice: Choice
+    prompt: TokenIds | None
+    """Its prompt ids, unless the record gives cause to doubt them."""
+    media: Media
+    delivered: bool
+    cut: bool = False
+    """Whether it was broken off on its way from the engine to the client."""
+
+    @property
+    def model(self) -> str | None:
+        return self.record.model
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return settings_of(self.record, self.choice)
+
+    @property
+    def aborted(self) -> bool:
+        """Stopped from outside. A reply with no finish reason may have been, so it counts."""
+        reason = self.choice.finish_reason
+        return self.cut or reason is None or reason in ABORTS or self.record.status != "complete"
+
+
+@dataclass(slots=True, eq=False)
+class Call:
     record: Record
     """For a call through a proxy, the served side's content with the upstream side's tokens."""
+    draws: tuple[Draw, ...]
+    """One for each of the record's choices."""
+    asked: Conversation | None
+    """The request in which it names its parent, if that has messages."""
+    prompt: TokenIds | None
+    """The prompt ids that its choices share, unless the record gives cause to doubt them."""
+    media: Media
+    fronts: tuple[Record, ...]
+    """The stored records of what the client got."""
     sides: tuple[Record, ...]
-    """The stored records behind it."""
-    unserved: tuple[tuple[Record, Choice], ...] = ()
+    """All the stored records behind it."""
+    unserved: tuple[Draw, ...] = ()
     """What was sampled upstream but is not known to have reached the client."""
+    copies: int = 0
+    """How many of `sides` are second recordings."""
+    is_repeat: bool = False
+    """Another rollout has this very call, and trains on it."""
+    no_upstream: bool = False
+    """A proxy served it with no ids, and no upstream call was recorded."""
+    is_step: bool = False
+    """A proxy made it on the way to a reply, so no client can continue it."""
+    after: Link | None = None
+    """Its link to the step before it, which the join has settled."""
+
+    @classmethod
+    def of(cls, record: Record) -> "Call":
+        """The call of a record that needs no other."""
+        asked = record.conversation
+        media = None if asked is None else asked.media
+        by_choice = () if asked is None else asked.media_by_choice
+        reached = not client_left(record)
+        draws = [
+            Draw(
+                record,
+                choice,
+                trusted_prompt(record, choice),
+                by_choice[at] if at < len(by_choice) else media,
+                reached and choice.finish_reason != CONTEXT_ONLY,
+            )
+            for at, choice in enumerate(record.choices)
+        ]
+        only = (record,)
+        return cls(
+            record, tuple(draws), messages_of(record), trusted_prompt(record), media, only, only
+        )
 
     @property
     def lost(self) -> bool:
-        return any(map(_is_hole, self.sides))
+        return any(map(is_hole, self.sides))
+
+    def draw(self, index: int) -> Draw:
+        """The draw of the choice with this `index`."""
+        return self.draws[[choice.index for choice in self.record.choices].index(index)]
 
     def aborted(self, choice: Choice) -> bool:
-        """Stopped from outside: by the engine, or by a client that was served only a part."""
-        return choice.finish_reason in _ABORTS or self.record.status != "complete"
-
-
-def calls_of(records: Iterable[Record]) -> list[Call]:
-    """In the order in which they began."""
-    calls: list[Call] = []
-    exchanges: dict[str, list[Record]] = defaultdict(list)
-    for record in sorted(_distinct(records), key=_begin):
-        if "exchange" in record.labels and record.labels.get("side") in ("served", "upstream"):
-            exchanges[record.labels["exchange"]].append(record)
-        else:
-            calls.append(Call(record, (record,)))
-    for sides in exchanges.values():
-        for exchange in _apart_by_rollout(sides):
-            calls += _join_exchange(exchange)
-    return sorted(_without_clients_copies(calls), key=lambda call: _begin(call.record))
+        return self.draw(choice.index).aborted
 
 
 def trusted_prompt(record: Record, choice: Choice | None = None) -> TokenIds | None:
-    """The prompt ids of a choice or a whole call, unless the server's count contradicts them."""
+    """The prompt ids of a choice or a whole call, unless they are miscounted or made up."""
     for finding in record.findings:
         if finding.code == PROMPT_COUNT_MISMATCH.code and (
             choice is None or finding.choice in (None, choice.index)
         ):
             return None
-    return (choice or record).prompt_token_ids or None
+    prompt = (choice or record).prompt_token_ids
+    # vLLM gives zeros for a prompt of embeddings, and the first release stored them.
+    return prompt if prompt is not None and any(prompt) else None
 
 
-def _begin(record: Record) -> tuple[float, str]:
-    return record.started_at, record.id
+def messages_of(record: Record) -> Conversation | None:
+    """The digests of a record's request, unless that was a text or token prompt."""
+    asked = record.conversation
+    return asked if asked is not None and asked.opening else None
 
 
-def _is_hole(record: Record) -> bool:
-    return any(finding.code == RECORD_MISSING.code for finding in record.findings)
+def side_of(record: Record) -> str | None:
+    """`served` or `upstream` for the two sides of a proxy's exchange."""
+    side = record.labels.get("side")
+    return side if side in ("served", "upstream") and "exchange" in record.labels else None
 
 
-def _distinct(records: Iterable[Record]) -> Iterable[Record]:
-    if isinstance(records, str | bytes) or not isinstance(records, Iterable):
-        raise UsageError(
-            f"Expected records, as `streamtap.read(path)` gives them, not {type(records).__name__}"
-        )
-    by_id: dict[str, Record] = {}
-    for record in records:
-        if not isinstance(record, Record):
-            raise UsageError(f"Expected records, but one is {type(record).__name__}")
-        if record.id not in by_id or _is_hole(by_id[record.id]):
-            by_id[record.id] = record
-    return by_id.values()
-
-
-def _without_clients_copies(calls: list[Call]) -> Iterator[Call]:
-    """An attached client in front of a recording proxy records the proxy's reply a second time."""
-    served = {_generation(call.record) for call in calls if "exchange" in call.record.labels}
-    served.discard(None)
-    for call in calls:
-        if not served or "exchange" in call.record.labels or _generation(call.record) not in served:
-            yield call
-
-
-def _generation(record: Record) -> Hashable:
-    rollout = record.labels.get("rollout")
-    if rollout is None or record.response_id is None or not _has_ids(record):
-        return None
-    return rollout, record.response_id, *((c.token_ids, c.logprobs) for c in record.choices)
-
-
-def _apart_by_rollout(sides: list[Record]) -> Iterable[list[Record]]:
-    """Two rollouts may number their exchanges alike. One side alone may carry the label."""
-    groups: dict[str | None, list[Record]] = defaultdict(list)
-    for record in sides:
-        groups[record.labels.get("rollout")].append(record)
-    return [sides] if len(groups.keys() - {None}) <= 1 else groups.values()
-
-
-def _join_exchange(sides: list[Record]) -> Iterator[Call]:
-    served = [record for record in sides if record.labels["side"] == "served"]
-    attempts = [record for record in sides if record.labels["side"] == "upstream"]
-    answered = [record for record in served if record.status == "complete"] or served
-    if len(answered) == 1 and attempts:
-        yield _join(answered[0], attempts)
-        yield from (Call(record, (record,)) for record in served if record is not answered[0])
-        return
-    # The exchange has one side only, or its label was used again: then only content can pair them.
-    by_content: dict[tuple[str, ...], list[Record]] = defaultdict(list)
-    for record in sides:
-        by_content[(record.status, *map(_content, record.choices))].append(record)
-    for alike in by_content.values():
-        alike.sort(key=lambda record: record.labels["side"])
-        if alike[0].choices and [r.labels["side"] for r in alike] == ["served", "upstream"]:
-            yield _join(alike[0], alike[1:])
-        else:
-            yield from (Call(record, (record,)) for record in alike)
-
-
-def _join(served: Record, attempts: list[Record]) -> Call:
-    sampled = [(attempt, choice) for attempt in attempts for choice in attempt.choices]
-    source, choices = _source(served, attempts)
-    if source is None:
-        what = "Nothing shows which of the upstream replies was served, so none gave its tokens"
-        record = replace(served, findings=(*served.findings, EXCHANGE_AMBIGUOUS.finding(what)))
-    elif _has_ids(served) and not _has_ids(source):
-        record, sampled = served, []
-    else:
-        record = _with_tokens(served, source, choices)
-        sampled = [(a, c) for a, c in sampled if not any(c is used for used in choices)]
-    record = replace(record, labels={**(source or attempts[-1]).labels, **served.labels})
-    return Call(record, (served, *attempts), tuple(sampled))
-
-
-def _source(served: Record, attempts: list[Record]) -> tuple[Record | None, tuple[Choice, ...]]:
-    """The attempt that was served, and its choice for each served choice."""
-    answers = [attempt for attempt in attempts if attempt.choices] or attempts
-    last, sizes = answers[-1], {len(served.choices), len(answers[-1].choices)} - {0}
-    if len(sizes) <= 1 and all(attempt.status != "complete" for attempt in answers[:-1]):
-        return last, last.choices
-    # The proxy tried again after a whole reply, or picked among choices.
-    found = [(attempt, picked) for attempt in answers if (picked := _picked(served, attempt))]
-    found = [pair for pair in found if pair[0].status == "complete"] or found
-    tokens = {tuple((c.prompt_token_ids, c.token_ids) for c in picked) for _, picked in found}
-    return found[-1] if len(tokens) == 1 else (None, ())
-
-
-def _picked(served: Record, attempt: Record) -> tuple[Choice, ...]:
-    """The attempt's choices that say what the served ones do, if there is just one for each."""
-    by_content: dict[str, list[Choice]] = defaultdict(list)
-    for choice in attempt.choices:
-        by_content[_content(choice)].append(choice)
-    matches = [by_content.pop(_content(choice), []) for choice in served.choices]
-    return tuple(m[0] for m in matches) if all(len(m) == 1 for m in matches) else ()
-
-
-def _with_tokens(served: Record, source: Record, sampled: tuple[Choice, ...]) -> Record:
-    choices = tuple(map(_served_as, sampled, served.choices)) or served.choices or sampled
-    index = {old.index: new.index for old, new in zip(sampled, choices, strict=False)}
-    findings = [
-        finding if finding.choice is None else replace(finding, choice=index[finding.choice])
-        for finding in source.findings
-        if finding.choice is None or finding.choice in index
-    ]
-    # The served side's prompt ids are replaced, and so is any doubt about them.
-    own = [finding for finding in served.findings if finding.code != PROMPT_COUNT_MISMATCH.code]
-    return replace(
-        served,
-        choices=choices,
-        findings=tuple(dict.fromkeys([*own, *findings])),
-        prompt_token_ids=source.prompt_token_ids,
-        usage=source.usage or served.usage,
-        engine=source.engine or served.engine,
-        sampling=source.sampling or served.sampling,
-    )
-
-
-def _served_as(sampled: Choice, served: Choice) -> Choice:
-    return replace(
-        sampled,
-        index=served.index,
-        text=served.text,
-        reasoning=served.reasoning,
-        tool_calls=served.tool_calls,
-        extras=served.extras,
-        # A proxy has no word for an abort in most dialects.
-        finish_reason=(sampled if sampled.finish_reason in _ABORTS else served).finish_reason,
-    )
-
-
-def _has_ids(record: Record) -> bool:
+def has_ids(record: Record) -> bool:
     return any(choice.token_ids is not None for choice in record.choices)
 
 
-def _content(choice: Choice) -> str:
-    return digest_turn(read_reply(choice)).content
+def is_hole(record: Record) -> bool:
+    return _has_finding(record, RECORD_MISSING.code)
+
+
+def client_left(record: Record) -> bool:
+    """Whether a server's connection to its client ended before the reply did."""
+    if not record.findings or side_of(record) != "served":
+        return False
+    broke_off = record.status != "complete" and _has_finding(record, "stream_interrupted")
+    return broke_off or _has_finding(record, "client_left")
+
+
+def began(record: Record) -> tuple[float, str]:
+    """For the order that people expect. Hosts' clocks differ, so it proves nothing."""
+    return record.started_at, record.id
+
+
+def _has_finding(record: Record, code: str) -> bool:
+    return any(finding.code == code for finding in record.findings)

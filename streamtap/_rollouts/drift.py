@@ -5,13 +5,14 @@ they part, and how many are gone. The cause is advice for people; no training de
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._core.digests import Conversation, Digests
-from .._core.record import Choice, Record
+from .._core.record import Choice
+from .calls import Call
 from .replies import Reply
-from .trie import WIDTH
+from .tokens import WIDTH
 
 # Tokens. A template may open a turn with a few, such as a think tag, that it leaves out later.
 _TURN_OPENING = 6
@@ -22,7 +23,7 @@ def changed_setup(earlier: Conversation, later: Conversation) -> str | None:
     """What differs between two requests, apart from their messages."""
     if earlier.model and later.model and earlier.model != later.model:
         return "model_changed"
-    stateful = later.previous_response_id is not None or earlier.previous_response_id is not None
+    stateful = later.is_stateful or earlier.is_stateful
     if earlier.instructions != later.instructions if stateful else earlier.system != later.system:
         return "system_prompt_changed"
     if earlier.tools != later.tools:
@@ -30,45 +31,55 @@ def changed_setup(earlier: Conversation, later: Conversation) -> str | None:
     return "template_changed" if earlier.template != later.template else None
 
 
+def ended_on_stop_string(choice: Choice) -> bool:
+    """Its ids then hold text that the client never saw, and lack the token that closes a turn."""
+    return choice.stop_string is not None or choice.finish_reason in ("stop_sequence", "word")
+
+
 class Drift(NamedTuple):
-    record: Record
+    call: Call
     echo: Digests | None
     at: int
 
-    def cause(self, lineage: Sequence[Reply]) -> str:
+    def cause(self, parent: Reply, lineage: Iterable[Reply]) -> str:
         """`lineage` is the parent, and then each earlier reply that is in its prompt."""
-        parent = lineage[0]
-        if self.at >= _start(parent):
+        if self.at >= parent.start:
             return self._within(parent, self.echo)
         if changed := self._changed_request(parent):
             return changed
         for reply in lineage:
-            if _start(reply) <= self.at < _start(reply) + len(reply.choice.token_ids or ()):
+            if reply.start <= self.at < reply.length:
                 return self._within(reply, None)
-            if 0 < _start(reply) - self.at <= _TURN_OPENING and reply.digests.reasoning:
+            if 0 < reply.start - self.at <= _TURN_OPENING and reply.digests.reasoning:
                 return "reasoning_dropped"
-        return "template_changed" if parent.record.conversation else "history_edited"
+        return "template_changed" if parent.answers else "history_edited"
 
     def _changed_request(self, parent: Reply) -> str | None:
-        earlier, later = parent.record.conversation, self.record.conversation
+        earlier, later = parent.answers, self.call.asked
         if earlier is None or later is None:
             return None
         if changed := changed_setup(earlier, later):
             return changed
         before = later.history if self.echo is later.prefill else later.before_echo
-        if before is None or self.echo is None or earlier.previous_response_id is not None:
+        if before is None or self.echo is None or earlier.is_stateful:
             return None  # the server holds the history
         if before.content != earlier.history.content:
-            return "history_edited"
+            seen, now = parent.draw.media, self.call.media
+            changed_media = seen and now is not None and now[: len(seen)] != seen
+            return "media_changed" if changed_media else "history_edited"
         return _changed_detail(earlier.history, before)
 
     def _within(self, reply: Reply, echo: Digests | None) -> str:
         """The ids part inside this reply."""
-        said, choice, offset = reply.digests, reply.choice, self.at - _start(reply)
+        said, choice, offset = reply.digests, reply.choice, self.at - reply.start
         if said.reasoning and ((echo and not echo.reasoning) or self._lacks_reasoning(reply)):
             return "reasoning_dropped"
         if echo and echo.reasoning != said.reasoning:
             return "reasoning_changed"
+        if ended_on_stop_string(reply.draw.choice):
+            return "stop_string"
+        if echo and echo.content != said.content:
+            return "history_edited"
         rewritten = echo and echo.arguments not in (None, said.arguments)
         prose = _tokens_for(len(choice.reasoning) + len(choice.text), choice)
         if (rewritten or _would_be_rewritten(choice)) and offset >= prose // 2:
@@ -79,13 +90,13 @@ class Drift(NamedTuple):
 
     def _lacks_reasoning(self, reply: Reply) -> bool:
         """Whether the reply parts at its start and ends early by about its reasoning's length."""
-        ids, prompt = reply.choice.token_ids, self.record.prompt_token_ids
-        if not ids or not prompt or self.at - _start(reply) > _TURN_OPENING:
+        ids, prompt = reply.choice.token_ids, self.call.prompt
+        if not ids or not prompt or self.at - reply.start > _TURN_OPENING:
             return False
         choice = reply.choice
         thought = choice.reasoning or choice.text.rpartition("</think>")[0]
         lost = max(2, _tokens_for(len(thought), choice) // 2)
-        window = prompt[_start(reply) : _start(reply) + max(0, len(ids) - lost)].tobytes()
+        window = prompt[reply.start : reply.start + max(0, len(ids) - lost)].tobytes()
         found = window.find(ids[-_TAIL:].tobytes())
         return found >= 0 and found % WIDTH == 0
 
@@ -98,10 +109,6 @@ def _changed_detail(earlier: Digests, later: Digests) -> str | None:
     if earlier.text != later.text:
         return "whitespace_changed"
     return "tool_call_ids_changed" if earlier.call_ids != later.call_ids else None
-
-
-def _start(reply: Reply) -> int:
-    return len(reply.prompt or ())
 
 
 def _tokens_for(characters: int, choice: Choice) -> int:

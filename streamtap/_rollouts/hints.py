@@ -1,61 +1,122 @@
 """Evidence that falls short of naming a parent together with all that led to it."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from .._core.digests import Conversation
-from .._core.record import Record
-from .replies import SILENCE, Clue, Reply, firm_clues, firm_keys, replies_of
+from .._wire.conversation.hashing import digest_turn
+from .._wire.conversation.reading import read_reply
+from .._wire.conversation.transcript import ModelTurn
+from .calls import Call
+from .replies import SILENCE, Clue, Reply, replies_of
+from .wording import DISTINCTIVE
 
-# Characters. A shorter reply, such as "Yes.", turns up in conversations that are not related.
-_DISTINCTIVE = 20
+
+def edited_clues(asked: Conversation) -> Iterator[Clue]:
+    """The clues that name the messages that a reply answered, and a reply that a client altered."""
+    if (echo := asked.echo) is None or asked.before_echo is None:
+        return
+    before = asked.before_echo.content
+    if asked.prefill is None:  # or the cuts are of that
+        yield from (Clue(("part", before, content), echo) for content in asked.cuts)
+    yield Clue(("part", before, echo.content), echo)
+    if echo.call_ids is not None:
+        yield Clue(("call ids", before, echo.call_ids), echo)
+
+
+def earlier_clues(asked: Conversation) -> Iterator[Clue]:
+    """The clues that name a reply which begins before the last model turn."""
+    return (Clue(("part", before, content), None) for before, content in asked.earlier_echoes)
+
+
+def edited_keys(reply: Reply) -> Iterator[Hashable]:
+    """The keys of both those kinds of clue. A client may keep only the calls, one, or the text."""
+    if reply.answers is None:
+        return
+    history, turn = reply.answers.history.content, read_reply(reply.choice)
+    yield "part", history, reply.digests.content
+    if turn.calls:
+        parts = [
+            ModelTurn(calls=turn.calls),
+            ModelTurn(turn.text, calls=turn.calls[:1]),
+            ModelTurn(turn.text),
+        ]
+        contents = {digest_turn(part).content for part in parts} - {SILENCE}
+        yield from (("part", history, content) for content in contents)
+        yield "call ids", history, reply.digests.call_ids
 
 
 def weak_clues(asked: Conversation, *, related: bool) -> Iterator[Clue]:
     """The clues that name a reply after other messages than those it answered, best first."""
     if asked.echo is not None and asked.echo.content != SILENCE:
-        yield Clue(_thread(asked, asked.echo.content, related), asked.echo)
+        yield Clue(_agent(asked, asked.echo.content, related), asked.echo)
         yield Clue(("anywhere", asked.echo.content), asked.echo)
 
 
 def weak_keys(reply: Reply, *, related: bool) -> Iterator[Hashable]:
     """The keys of the weak clues that name this reply."""
-    asked, choice, content = reply.record.conversation, reply.choice, reply.digests.content
+    asked, choice, content = reply.answers, reply.choice, reply.digests.content
     if content == SILENCE:
         return
     if asked is not None:
-        yield _thread(asked, content, related)
+        yield _agent(asked, content, related)
     size = len(choice.text) + sum(len(c.name) + len(c.arguments) for c in choice.tool_calls)
-    if size >= _DISTINCTIVE or (related and asked is None):
+    if size >= DISTINCTIVE or (related and asked is None):
         yield "anywhere", content
 
 
-def _thread(asked: Conversation, content: str, related: bool) -> Hashable:
+def _agent(asked: Conversation, content: str, related: bool) -> Hashable:
     """In one rollout the system prompt tells its agents apart; across many, the opening does."""
-    return "thread", asked.system if related else asked.opening, content
+    return "agent", asked.system if related else asked.opening, content
 
 
-class EarlierRequests:
-    """Tells a call whose model turns are few-shot examples from one whose parent is missing."""
+def previous_in_thread(calls: Iterable[Call]) -> dict[Call, list[Reply]]:
+    """For each call in a conversation that the server keeps, the replies of the call before it."""
+    threads: dict[str, list[Call]] = {}
+    for call in calls:
+        if call.asked is not None and call.asked.thread is not None:
+            threads.setdefault(call.asked.thread, []).append(call)
+    previous = {}
+    for thread in threads.values():
+        # Each call adds to the prompt, so its size orders them better than a clock does.
+        sizes = {call: len(call.prompt or ()) or _counted(call) for call in thread}
+        if all(sizes[call] for call in thread if call.draws):
+            thread.sort(key=sizes.__getitem__)
+        replies: list[Reply] = []
+        for call in thread:
+            previous[call] = replies
+            replies = [reply for reply in replies_of(call) if reply.whole] or replies
+    return previous
 
-    def __init__(self, *, related: bool) -> None:
+
+def _counted(call: Call) -> int:
+    return (call.record.usage and call.record.usage.prompt_tokens) or 0
+
+
+class Requests:
+    """Tells a call whose model turns are few-shot examples from one whose parent is missing.
+
+    Neither has a parent, so nothing that is trained on rests on this, and it may go by order.
+    """
+
+    def __init__(self, calls: Sequence[Call], *, related: bool) -> None:
         self._related = related
-        self._histories: set[str] = set()
+        self._histories = {call.asked.history.content for call in calls if call.asked}
         self._systems: set[str | None] = set()
         self._examples: set[Hashable] = set()
         self._some_unseen = False
 
-    def add(self, record: Record, *, is_root: bool) -> None:
-        if (asked := record.conversation) is None:
-            self._some_unseen |= record.status != "error"
+    def passed(self, call: Call, *, is_root: bool) -> None:
+        """Take note of each call, in the order in which they began."""
+        if (asked := call.asked) is None:
+            self._some_unseen |= call.record.status != "error"
             return
-        self._histories.add(asked.history.content)
         self._systems.add(asked.system)
         if is_root:
-            self._examples.add(_examples(asked))
+            self._examples.add(examples(asked))
 
     def has_examples_of(self, asked: Conversation) -> bool:
         """Whether a root had the same messages, up to and with the last model turn."""
-        return _examples(asked) in self._examples
+        return examples(asked) in self._examples
 
     def asked_for_echo_of(self, asked: Conversation) -> bool:
         """Whether a call was asked just what the last model turn answers."""
@@ -68,23 +129,5 @@ class EarlierRequests:
         return self._related and (self._some_unseen or asked.system in self._systems)
 
 
-def _examples(asked: Conversation) -> Hashable:
+def examples(asked: Conversation) -> Hashable:
     return asked.before_echo and asked.before_echo.content, asked.echo and asked.echo.content
-
-
-def content_keys(record: Record) -> tuple[set[Hashable], set[Hashable]]:
-    """What an unlabelled record offers and what it seeks, for splitting a ledger before linking.
-
-    Apart from tokens and `exchange`, one call's link rests on another only if it seeks a key that
-    the other offers.
-    """
-    offers: set[Hashable] = set()
-    seeks: set[Hashable] = set()
-    for reply in replies_of(record):
-        offers.update(firm_keys(reply), weak_keys(reply, related=False))
-    if (asked := record.conversation) is not None:
-        offers.add(asked.history.content)
-        seeks.update(clue.key for clue in (*firm_clues(asked), *weak_clues(asked, related=False)))
-        if asked.before_echo is not None:
-            seeks.update((asked.opening, asked.before_echo.content))
-    return offers, seeks

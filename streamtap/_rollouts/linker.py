@@ -1,185 +1,349 @@
 """Gives each call its link.
 
-The evidence is weighed in this order, and the first that speaks decides:
-1. The request names a reply and all that led to it, or names it by `previous_response_id`.
+Every reply is a candidate for every call, whichever began first. The evidence is weighed in this
+order, and the first that speaks decides:
+1. The request names a reply and all that led to it, or has the server look it up.
 2. The prompt starts with a reply's tokens, and the request shows no later turn in between.
 3. The request names a reply that was broken off, as in 1.
-4. The request echoes a reply after other messages than those that led to it.
+4. The request names the messages that a reply answered, and has that reply in another form.
+5. The request echoes a reply after other messages than those that led to it.
 
-Only `extends` merges tokens, and it is never given without comparing every one of them.
+Only `extends` merges tokens. It is never given without comparing every one of them, and the media
+that stand behind them.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
-from .._core.record import Record
-from .calls import trusted_prompt
+from .._core.digests import Conversation, Digests
+from . import hints
+from .calls import Call
 from .drift import Drift
-from .hints import EarlierRequests, weak_clues, weak_keys
 from .links import Kind, Link
-from .replies import Clue, Reply, ReplyIndex, firm_clues, firm_keys, replies_of
-from .trie import TokenTrie, shared_length
+from .replies import Clue, Replies, Reply, ReplyIndex, firm_clues, firm_keys, replies_of
+from .tokens import TokenIndex, shared_length, tokens_of
+from .twins import Twins
 
 
-def link_calls(records: Sequence[Record], *, related: bool) -> list[Link]:
-    """Link calls given in the order in which they began. `related`: they are of one rollout."""
-    linker = _Linker(related)
-    for record in records:
-        linker.add(record)
-    # A replayed call began when its file was read, which says little of when it was made.
-    for record in records:
-        if record.source is not None:
-            linker.reconsider(record)
-    return list(linker.links.values())
+def link_calls(calls: Sequence[Call], *, related: bool) -> list[Link]:
+    """A link for each call. `related`: they are known to be of one rollout."""
+    return _Linker(calls, related).links()
+
+
+class _Tie(NamedTuple):
+    """A link before its drift is explained, which takes the links of all its ancestors."""
+
+    kind: Kind
+    parent: Reply | None = None
+    echo: Digests | None = None
+    cause: str | None = None
+    named: Replies | None = None
+    """All the replies that its content fits."""
+
+
+_ROOT = _Tie("root")
+_AMBIGUOUS = _Tie("unresolved", cause="parent_ambiguous")
+_NOT_FOUND = _Tie("unresolved", cause="parent_not_found")
 
 
 class _Linker:
-    def __init__(self, related: bool) -> None:
-        self.links: dict[str, Link] = {}
-        self._related = related
-        self._parents: dict[str, Reply] = {}
-        self._by_content = ReplyIndex()
-        self._by_tokens: TokenTrie[Reply] = TokenTrie()
-        self._broken_off = ReplyIndex()
-        self._earlier = EarlierRequests(related=related)
+    def __init__(self, calls: Sequence[Call], related: bool) -> None:
+        self._calls, self._related = calls, related
+        self._replies = [reply for call in calls for reply in replies_of(call)]
+        self._whole = [reply for reply in self._replies if reply.whole]
+        self._by_tokens = TokenIndex(self._whole)
+        self._twins = Twins(related=related)
+        self._narrowed: dict[Hashable, Replies] = {}
+        self._ties: dict[Call, _Tie] = {}
+        self._above: dict[Call, Call] = {}
 
-    def add(self, record: Record) -> None:
-        link, parent = self._firm_link(record) or self._weak_link(record)
-        self._set(link, parent)
-        self._earlier.add(record, is_root=link.kind == "root")
-        for reply in replies_of(record):
-            self._remember(reply)
+    # Most rollouts need few of these, so each is made on first use.
 
-    def reconsider(self, record: Record) -> None:
-        """Look for a parent among the later calls too, unless an earlier one is as near."""
-        link, parent = self._firm_link(record) or (None, None)
-        if link is None or parent is None or self._descends(parent.record, record):
-            return
-        if self.links[record.id].kind != "extends" or (
-            link.kind == "extends" and _length(parent) > _length(self._parents[record.id])
+    @cached_property
+    def _by_content(self) -> ReplyIndex:
+        return _index(self._whole, firm_keys)
+
+    @cached_property
+    def _broken_off(self) -> ReplyIndex:
+        return _index((reply for reply in self._replies if not reply.whole), firm_keys)
+
+    @cached_property
+    def _by_part(self) -> ReplyIndex:
+        return _index(self._whole, hints.edited_keys)
+
+    @cached_property
+    def _by_echo(self) -> ReplyIndex:
+        return _index(self._whole, lambda reply: hints.weak_keys(reply, related=self._related))
+
+    @cached_property
+    def _previous_in_thread(self) -> dict[Call, list[Reply]]:
+        return hints.previous_in_thread(self._calls)
+
+    @cached_property
+    def _by_id(self) -> dict[str, Call]:
+        return {call.record.id: call for call in self._calls}
+
+    def links(self) -> list[Link]:
+        firm = {call: tie for call in self._calls if (tie := self._firm_tie(call))}
+        if not self._related:
+            firm |= dict.fromkeys(_crowded(firm), _AMBIGUOUS)
+        for call, tie in firm.items():
+            self._settle(call, tie)
+        if len(self._ties) < len(self._calls):
+            requests = hints.Requests(self._calls, related=self._related)
+            for call in self._calls:
+                if call not in self._ties and not self._settle(
+                    call, self._weak_tie(call, requests)
+                ):
+                    self._ties[call] = _ROOT
+                requests.passed(call, is_root=self._ties[call].kind == "root")
+        return [call.after or self._link(call, self._ties[call]) for call in self._calls]
+
+    def _settle(self, call: Call, tie: _Tie) -> bool:
+        """False if the parent descends from the call, which content alone can suggest."""
+        if tie.parent is not None:
+            if (top := self._top(tie.parent.call)) is call:
+                return False
+            self._above[call] = top
+        self._ties[call] = tie
+        return True
+
+    def _top(self, call: Call) -> Call:
+        """Its first ancestor, as far as links are settled."""
+        above = self._above
+        while call in above:
+            above[call] = above.get(above[call], above[call])
+            call = above[call]
+        return call
+
+    def _firm_tie(self, call: Call) -> _Tie | None:
+        if (after := call.after) is not None:
+            step = self._by_id[after.parent or ""]
+            position = [choice.index for choice in step.record.choices].index(
+                after.parent_choice or 0
+            )
+            return _Tie(after.kind, Reply(step, position))
+        named, echo = self._named(call)
+        proven = iter(()) if call.prompt is None else self._by_tokens.prefixes_of(call.prompt)
+        if named:
+            for twins in proven:
+                if own := self._both(twins, named, call) or self._within_turn(twins, call):
+                    return self._tie(call, own, echo, named, proven=True)
+            return self._tie(call, named, echo)
+        nearest = next(proven, None)
+        if nearest and (direct := self._narrow(nearest, call, _may_be_direct)):
+            own = self._narrow(direct, call, _saw_the_same) or direct
+            return self._tie(call, own, call.asked.echo if call.asked else None, proven=True)
+        return _ROOT if call.asked is None or _is_opening(call.asked) else None
+
+    def _named(self, call: Call) -> tuple[Replies, Digests | None]:
+        """The replies that the call's request names firmly, and its own copy of that turn."""
+        if (asked := call.asked) is None:
+            return {}, None
+        if asked.thread is not None and asked.previous_response_id is None:
+            previous = self._previous_in_thread[call]
+            calls = {reply.call for reply in previous}
+            return {reply: None for reply in self._whole if reply.call in calls}, None
+        for clue in firm_clues(asked):
+            named = self._by_content.named_by(clue)
+            if clue.echo is not None and clue.echo is asked.prefill:
+                named = self._narrow(named, call, _wrote_the_prefill)
+            if named:
+                return named, clue.echo
+        return {}, None
+
+    def _weak_tie(self, call: Call, requests: hints.Requests) -> _Tie:
+        if (asked := call.asked) is None:
+            return _ROOT
+        if tie := self._first_tie(call, self._broken_off, firm_clues(asked)):
+            return tie
+        if asked.previous_response_id is not None:
+            return _NOT_FOUND
+        if asked.echo is None or requests.has_examples_of(asked):
+            return _ROOT
+        # If a call was asked for this very turn, no other call's reply can stand in for it.
+        if requests.asked_for_echo_of(asked):
+            return self._first_tie(call, self._by_part, hints.edited_clues(asked)) or _NOT_FOUND
+        if asked.earlier_echoes and (
+            tie := self._first_tie(call, self._by_part, hints.earlier_clues(asked))
         ):
-            self._set(link, parent)
+            return tie
+        for clue in hints.weak_clues(asked, related=self._related):
+            named = self._by_echo.named_by(clue)
+            if len(named) <= _FEW:
+                named = {reply: None for reply in named if self._may_precede(reply, call, asked)}
+            if named:
+                return self._tie(call, named, clue.echo)
+        return _NOT_FOUND if requests.could_precede(asked) else _ROOT
 
-    def _set(self, link: Link, parent: Reply | None) -> None:
-        self.links[link.call] = link
-        if parent is not None:
-            self._parents[link.call] = parent
+    def _may_precede(self, reply: Reply, call: Call, asked: Conversation) -> bool:
+        """A reply is not the source of a few-shot example that its own conversation began with."""
+        first = self._top(reply.call).asked
+        began_with_it = first is not None and hints.examples(first) == hints.examples(asked)
+        return not began_with_it and _may_be_direct(reply, call)
 
-    def _descends(self, record: Record, ancestor: Record) -> bool:
-        while record is not ancestor and record.id in self._parents:
-            record = self._parents[record.id].record
-        return record is ancestor
-
-    def _firm_link(self, record: Record) -> tuple[Link, Reply | None] | None:
-        asked, proven = record.conversation, self._proven(record)
-        for clue in firm_clues(asked) if asked else ():
-            if named := self._by_content.named_by(clue):
-                for reply in proven:
-                    if clue.key in firm_keys(reply) or _turns_between(reply, record) == 0:
-                        return _link(record, "extends", reply), reply
-                return self._link_to_named(record, named, clue)
-        if proven and _may_be_direct(proven[0], record):
-            return _link(record, "extends", proven[0]), proven[0]
+    def _first_tie(self, call: Call, index: ReplyIndex, clues: Iterable[Clue]) -> _Tie | None:
+        for clue in clues:
+            if named := index.named_by(clue):
+                return self._tie(call, named, clue.echo)
         return None
 
-    def _weak_link(self, record: Record) -> tuple[Link, Reply | None]:
-        if (asked := record.conversation) is None:
-            return _link(record, "root"), None
-        for clue in firm_clues(asked):
-            if named := self._broken_off.named_by(clue):
-                return self._link_to_named(record, named, clue)
-        if asked.previous_response_id is not None:
-            return _link(record, "unresolved", cause="parent_not_found"), None
-        if asked.echo is None or self._earlier.has_examples_of(asked):
-            return _link(record, "root"), None
-        # If a call was asked for this very turn, no other call's reply can stand in for it.
-        if not self._earlier.asked_for_echo_of(asked):
-            for clue in weak_clues(asked, related=self._related):
-                named = self._by_content.named_by(clue)
-                if len(named) > 1 or (named and _may_be_direct(named[0], record)):
-                    return self._link_to_named(record, named, clue)
-        if self._earlier.could_precede(asked):
-            return _link(record, "unresolved", cause="parent_not_found"), None
-        return _link(record, "root"), None
+    def _tie(
+        self,
+        call: Call,
+        candidates: Replies,
+        echo: Digests | None,
+        named: Replies | None = None,
+        *,
+        proven: bool = False,
+    ) -> _Tie:
+        if (parent := self._twins.choose(candidates, call)) is None:
+            return _AMBIGUOUS
+        if call.prompt is None or not parent.exact:
+            return _Tie("unproven", parent)
+        if not proven and not call.prompt.tobytes().startswith(tokens_of(parent.draw)):
+            return _Tie("drifted", parent, echo)
+        if (same := _saw_the_same(parent, call)) is None:
+            return _Tie("unproven", parent)
+        if same:
+            return _Tie("extends", parent, named=named)
+        has_media = parent.draw.media or call.media
+        return _Tie("drifted", parent, cause="media_changed" if has_media else "history_edited")
 
-    def _link_to_named(
-        self, record: Record, named: tuple[Reply, ...], clue: Clue
-    ) -> tuple[Link, Reply | None]:
-        if len(named) > 1:
-            return _link(record, "unresolved", cause="parent_ambiguous"), None
-        parent, prompt = named[0], trusted_prompt(record)
-        if prompt is None or not parent.exact:
-            return _link(record, "unproven", parent), parent
-        at = shared_length(parent.tokens(), prompt.tobytes())
-        if at == _length(parent):
-            return _link(record, "extends", parent), parent
-        cause = Drift(record, clue.echo, at).cause(self._lineage(parent))
-        return _link(record, "drifted", parent, at, cause), parent
+    def _both(self, twins: Replies, named: Replies, call: Call) -> Replies:
+        """The replies that tokens prove and that content names."""
+        if len(twins) == 1:
+            return twins if next(iter(twins)) in named else {}
+        if (key := (id(twins), id(named))) not in self._narrowed:
+            few, many = sorted((twins, named), key=len)
+            self._narrowed[key] = {reply: None for reply in few if reply in many}
+        return self._narrowed[key]
 
-    def _proven(self, record: Record) -> list[Reply]:
-        """The replies whose tokens the prompt starts with, longest first."""
-        prompt, asked = trusted_prompt(record), record.conversation
-        if prompt is None:
-            return []
-        response_id = asked and asked.previous_response_id
-        call_ids = asked and asked.echo and asked.echo.call_ids
-        return [
-            twins.get(response_id or call_ids) or twins[None]
-            for twins in self._by_tokens.prefixes_of(prompt.tobytes())
-        ]
+    def _within_turn(self, twins: Replies, call: Call) -> Replies:
+        """Replies that came after the one that the request names, and yet are no turn of it."""
+        return self._narrow(self._narrow(twins, call, _is_within_turn), call, _saw_the_same)
 
-    def _lineage(self, reply: Reply) -> list[Reply]:
+    def _narrow(
+        self, replies: Replies, call: Call, test: Callable[[Reply, Call], bool | None]
+    ) -> Replies:
+        """Equal requests get the very same set back, so that `Twins` can deal its members out."""
+        if len(replies) < 2:
+            return replies if all(test(reply, call) for reply in replies) else {}
+        if (key := (id(replies), test, call.media, _as_tested(call.asked))) not in self._narrowed:
+            self._narrowed[key] = {reply: None for reply in replies if test(reply, call)}
+        return self._narrowed[key]
+
+    def _link(self, call: Call, tie: _Tie) -> Link:
+        if (parent := tie.parent) is None:
+            return Link(call=call.record.id, kind=tie.kind, cause=tie.cause)
+        at, cause = None, tie.cause
+        if tie.kind == "drifted" and cause is None and call.prompt is not None:
+            at = shared_length(tokens_of(parent.draw), call.prompt.tobytes())
+            cause = Drift(call, tie.echo, at).cause(parent, self._lineage(parent))
+        return Link(
+            call=call.record.id,
+            kind=tie.kind,
+            parent=parent.call.record.id,
+            parent_choice=parent.choice.index,
+            diverges_at=at,
+            cause=cause,
+        )
+
+    def _lineage(self, reply: Reply | None) -> Iterator[Reply]:
         """A reply, and then each earlier one whose tokens are in its prompt."""
-        lineage = [reply]
-        while self.links[call := lineage[-1].record.id].kind == "extends":
-            lineage.append(self._parents[call])
-        return lineage
-
-    def _remember(self, reply: Reply) -> None:
-        if not reply.whole:
-            for key in firm_keys(reply):
-                self._broken_off.add(key, reply)
-            return
-        for key in (*firm_keys(reply), *weak_keys(reply, related=self._related)):
-            self._by_content.add(key, reply)
-        if reply.exact and reply.choice.token_ids:
-            # Of replies with the very same tokens the first is taken, unless an id names another.
-            twins = self._by_tokens.values_at(reply.tokens())
-            for name in (None, reply.record.response_id, reply.digests.call_ids):
-                twins.setdefault(name, reply)
+        while reply is not None:
+            yield reply
+            tie = self._ties[reply.call]
+            reply = tie.parent if tie.kind == "extends" else None
 
 
-def _link(
-    record: Record,
-    kind: Kind,
-    parent: Reply | None = None,
-    diverges_at: int | None = None,
-    cause: str | None = None,
-) -> Link:
-    return Link(
-        call=record.id,
-        kind=kind,
-        parent=parent.record.id if parent else None,
-        parent_choice=parent.choice.index if parent else None,
-        diverges_at=diverges_at,
-        cause=cause,
-    )
+_FEW = 64
+"""An echo that fits more replies than this is ambiguous, without a look at each."""
 
 
-def _length(reply: Reply) -> int:
-    return len(reply.prompt or ()) + len(reply.choice.token_ids or ())
+def _index(replies: Iterable[Reply], keys: Callable[[Reply], Iterable[Hashable]]) -> ReplyIndex:
+    return ReplyIndex((key, reply) for reply in replies for key in keys(reply))
 
 
-def _turns_between(reply: Reply, record: Record) -> int | None:
+def _crowded(ties: dict[Call, _Tie]) -> Iterator[Call]:
+    """Calls that extend a reply which may only look like their own parent.
+
+    Two episodes say "ls", and one of them samples it in other pieces. Its next prompt is tokenised
+    afresh, and so starts with the other episode's tokens. Then one reply has two children and the
+    other has none, and nothing shows which child is whose.
+    """
+    children = Counter(tie.parent for tie in ties.values())
+    has_orphan: dict[int, bool] = {}
+    for call, tie in ties.items():
+        if tie.parent is not None and tie.named is not None and children[tie.parent] > 1:
+            if id(tie.named) not in has_orphan:
+                of_several = len({reply.call for reply in tie.named}) > 1
+                has_orphan[id(tie.named)] = of_several and not all(children[r] for r in tie.named)
+            if has_orphan[id(tie.named)]:
+                yield call
+
+
+def _is_opening(asked: Conversation) -> bool:
+    return asked.echo is None and asked.prefill is None and asked.previous_response_id is None
+
+
+def _as_tested(asked: Conversation | None) -> Hashable:
+    """All that the tests below read of a request."""
+    if asked is None:
+        return None
+    contents = (asked.before_echo, asked.history if asked.prefill else None, asked.prefill)
+    state = asked.previous_response_id, asked.thread
+    return asked.turns, asked.opening, state, *(part and part.content for part in contents)
+
+
+def _turns_between(reply: Reply, call: Call) -> int | None:
     """How many more model turns the call's request has than the reply's had, if both show."""
-    earlier, later = reply.record.conversation, record.conversation
-    if not earlier or not later or earlier.previous_response_id or later.previous_response_id:
+    earlier, later = reply.answers, call.asked
+    if not earlier or not later or earlier.is_stateful or later.is_stateful:
         return None
     return later.turns - earlier.turns
 
 
-def _may_be_direct(reply: Reply, record: Record) -> bool:
-    """False if the request shows a later turn than this reply, or names another by its id."""
-    named = record.conversation and record.conversation.previous_response_id
-    if named and reply.record.conversation and reply.record.response_id not in (None, named):
-        return False
-    return (_turns_between(reply, record) or 0) <= 1
+def _may_be_direct(reply: Reply, call: Call) -> bool:
+    """False if the request shows a later turn than this reply, or names another by an id."""
+    earlier, later = reply.answers, call.asked
+    if earlier and later:
+        named, own = later.previous_response_id, reply.call.record.response_id
+        if (named and own not in (None, named)) or (
+            later.thread and later.thread != earlier.thread
+        ):
+            return False
+    return (_turns_between(reply, call) or 0) <= 1
+
+
+def _is_within_turn(reply: Reply, call: Call) -> bool:
+    return reply.answers is None or _turns_between(reply, call) == 0
+
+
+def _wrote_the_prefill(reply: Reply, call: Call) -> bool:
+    """A reply that adds no text to a prefill has that prefill's digest, and did not write it."""
+    prefill = reply.answers and reply.answers.prefill
+    return not prefill or prefill.content != reply.digests.content
+
+
+def _saw_the_same(parent: Reply, call: Call) -> bool | None:
+    """Whether equal ids stand for equal media in the two prompts. `None` if that cannot be told."""
+    earlier, later = parent.draw.media, call.media
+    if call.asked is not None and call.asked.is_stateful:
+        return True  # the server holds the earlier media, and the request has only the new
+    if earlier is not None and later is not None:
+        return later[: len(earlier)] == earlier
+    if earlier == () or later == ():
+        return True
+    if parent.answers is None or call.asked is None:
+        return None if earlier or later else True
+    # The first release kept no digests of media, but they are a part of its digests of messages.
+    asked, turns = call.asked, _turns_between(parent, call)
+    before = (
+        asked.before_echo if turns == 1 else asked.history if asked.prefill and turns == 0 else None
+    )
+    if before is None:
+        return asked.opening == parent.answers.opening
+    return before.content == parent.answers.history.content

@@ -1,24 +1,43 @@
 """The exact tokens that a request continues, for a proxy to put before the new messages.
 
-No tokens prove the parent yet, so content alone must leave no doubt: anything that differs in what
-the model is to see gives no prefix. A client may only have left out or reworded what an echo loses.
+No tokens prove the parent yet, so content alone must leave no doubt. A client may have left out
+reasoning, trimmed a reply's ends, respelt a tool call's JSON, or renamed call ids throughout. Any
+other difference gives no prefix, as the old ids would hide it from the model.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from .._core.digests import Conversation
 from .._core.packed import TokenIds
 from .._core.record import Record
-from .._wire.conversation.fingerprint import fingerprint
+from .._wire.conversation.fingerprint import UNDIGESTIBLE, digest_conversation
 from .._wire.conversation.reading import read_request
 from .._wire.conversation.transcript import ModelTurn, Transcript
 from .._wire.request import Request
-from .calls import calls_of
-from .drift import changed_setup
-from .replies import SILENCE, Clue, Reply, ReplyIndex, firm_clues, firm_keys, replies_of
+from .calls import ABORTS, Draw
+from .changes import Echo, changed_rendering, hidden_change
+from .drift import ended_on_stop_string
+from .exchanges import calls_of
+from .keys import echo_key, needed_keys, offered_keys, response_key, turn_key
+from .replies import SILENCE, Clue, Reply, ReplyIndex, firm_keys, replies_of, turn_keys
+from .tokens import tokens_of
+
+__all__ = ["Match", "Prefix", "PrefixSearch", "find_prefix", "needed_keys", "offered_keys"]
+
+# The finish reasons of a reply whose ids do not end in the token that closes a turn.
+_LEFT_OPEN = (
+    None,
+    *ABORTS,
+    "length",
+    "limit",
+    "max_tokens",
+    "MAX_TOKENS",
+    "incomplete",
+    "repetition",
+)
 
 
 class Prefix(Struct, frozen=True, kw_only=True):
@@ -31,7 +50,9 @@ class Prefix(Struct, frozen=True, kw_only=True):
     new_items: list[Any] = []
     """The request's messages or input items after the parent's turn: what is left to render."""
     parent: str | None = None
+    """The id of the parent's record."""
     parent_choice: int | None = None
+    """The `index` of the choice that is continued."""
     reason: str | None = None
     """Why there is no prefix. A stable code."""
 
@@ -39,54 +60,128 @@ class Prefix(Struct, frozen=True, kw_only=True):
         return self.token_ids is not None
 
 
+class Match(NamedTuple):
+    """A prefix, with what a splice must know of its parent."""
+
+    prefix: Prefix
+    draw: Draw | None = None
+    call_ids_changed: bool = False
+    """Whether the client renamed a call id, which some templates print."""
+
+
+class PrefixSearch:
+    """Reads a request once, and then decides its prefix from the records that may be its parent.
+
+    Attributes:
+        keys: Those records are the ones that offer any of these, and all that those need.
+        hint: A record that offers this key only makes a `parent_not_found` more precise.
+        media: The digests of the request's media.
+    """
+
+    def __init__(
+        self, request: Mapping[str, Any] | bytes | str, *, engine_strips_billing: bool = False
+    ) -> None:
+        self._body = Request(request).body or {}
+        self._strips_billing = engine_strips_billing
+        self._read = _read(self._body)
+        self._echoes = _echoes(*self._read) if self._read else []
+        self.keys = tuple(turn_key(e.before.content, e.digests.content) for e in self._echoes)
+        self.hint: str | None = None
+        self.media: tuple[str, ...] = ()
+        if self._read is not None:
+            asked = self._read[1]
+            self.media = asked.media or ()
+            self.hint = echo_key(asked.echo.content) if asked.echo else None
+            if asked.previous_response_id is not None:
+                self.keys += (response_key(asked.previous_response_id),)
+
+    def among(self, records: Iterable[Record]) -> Prefix:
+        return self.match(records).prefix
+
+    def match(self, records: Iterable[Record]) -> Match:
+        if self._read is None:
+            return _refusal("no_conversation")
+        transcript, asked = self._read
+        if asked.thread is not None:
+            return _refusal("server_holds_history")  # and anyone may have added to it
+        replies = [reply for call in calls_of(records) for reply in replies_of(call) if reply.whole]
+        index = ReplyIndex((key, reply) for reply in replies for key in firm_keys(reply))
+        for echo in self._echoes:
+            for key in turn_keys(asked, echo.before.content, echo.digests.content):
+                if named := index.named_by(Clue(key, echo.digests)):
+                    return self._decide(list(named), echo, transcript, asked)
+        if named := index.named_by(Clue(("response", asked.previous_response_id), None)):
+            return self._decide(list(named), None, transcript, asked)
+        return _refusal(_why_none(asked, replies))
+
+    def _decide(
+        self, named: list[Reply], echo: Echo | None, transcript: Transcript, asked: Conversation
+    ) -> Match:
+        changes = [self._change_since(reply, echo, asked) for reply in named]
+        unchanged = [reply for reply, change in zip(named, changes, strict=True) if change is None]
+        if not unchanged:
+            return _refusal(changes[0])
+        parent, *rivals = unchanged
+        if not all(rival.same_as(parent) for rival in rivals):
+            return _refusal("parent_ambiguous")
+        if not parent.exact:
+            return _refusal("parent_not_exact")
+        if ended_on_stop_string(parent.draw.choice):
+            return _refusal("stop_string")
+        new_items = transcript.items[echo.turn.end if echo else 0 :]
+        continues = echo is not None and not new_items and not _opens_new_turn(self._body)
+        if continues and parent.draw.choice.finish_reason not in _LEFT_OPEN:
+            return _refusal("parent_closed")
+        prefix = Prefix(
+            token_ids=TokenIds.frombytes(tokens_of(parent.draw)),
+            prompt_length=parent.start,
+            new_items=new_items,
+            parent=parent.call.record.id,
+            parent_choice=parent.choice.index,
+        )
+        return Match(prefix, parent.draw, echo is not None and echo.renames_calls_of(parent))
+
+    def _change_since(self, parent: Reply, echo: Echo | None, asked: Conversation) -> str | None:
+        if (earlier := parent.answers) is None:
+            return "parent_request_missing"
+        changed = changed_rendering(earlier, asked, strips_billing=self._strips_billing)
+        return changed or (hidden_change(parent, earlier, echo) if echo else None)
+
+
 def find_prefix(request: Mapping[str, Any] | bytes | str, records: Iterable[Record]) -> Prefix:
     """Look for the request's parent among `records`, which hold both sides of each exchange."""
-    body = Request(request).body
-    asked = fingerprint(body, ())
-    if body is None or asked is None or (transcript := read_request(body)) is None:
-        return Prefix(reason="no_conversation")
-    replies = [r for call in calls_of(records) for r in replies_of(call.record) if r.whole]
-    index = ReplyIndex()
-    for reply in replies:
-        for key in firm_keys(reply):
-            index.add(key, reply)
-    for clue in firm_clues(asked):
-        if named := index.named_by(clue):
-            if reason := _objection(named, clue, asked):
-                return Prefix(reason=reason)
-            return _prefix(named[0], transcript.items[_turn_end(transcript, clue, asked) :])
-    return Prefix(reason=_why_none(asked, replies))
+    return PrefixSearch(request).among(records)
 
 
-def _objection(named: tuple[Reply, ...], clue: Clue, asked: Conversation) -> str | None:
-    if len(named) > 1:
-        return "parent_ambiguous"
-    (parent,) = named
-    if (earlier := parent.record.conversation) is None:
-        return "parent_request_missing"
-    if changed := changed_setup(earlier, asked):
-        return changed
-    if clue.echo and clue.echo.reasoning not in (None, parent.digests.reasoning):
-        return "reasoning_changed"
-    return None if parent.exact else "parent_not_exact"
+def _read(body: Mapping[str, Any]) -> tuple[Transcript, Conversation] | None:
+    try:
+        if (transcript := read_request(body)) is not None:
+            return transcript, digest_conversation(body, transcript, ())
+    except UNDIGESTIBLE:
+        pass
+    return None
 
 
-def _turn_end(transcript: Transcript, clue: Clue, asked: Conversation) -> int:
-    """The index of the first request item after the turn that the clue is of."""
-    if clue.echo is None:
-        return 0
-    ends = [entry.end for entry in transcript.entries if isinstance(entry, ModelTurn)]
-    return ends[-1] if clue.echo is asked.prefill else ends[asked.turns - 1]
+def _echoes(transcript: Transcript, asked: Conversation) -> list[Echo]:
+    """The turns of the request that may be its parent's reply, the later first."""
+    echoes, history = [], transcript.history
+    if transcript.prefill and asked.prefill and asked.prefill.content != SILENCE:
+        echoes.append(Echo(transcript.prefill, asked.prefill, history, asked.history))
+    turns = [(at, entry) for at, entry in enumerate(history) if isinstance(entry, ModelTurn)]
+    if asked.echo and asked.before_echo:
+        at, turn = turns[-1]
+        echoes.append(Echo(turn, asked.echo, history[:at], asked.before_echo))
+    return echoes
 
 
-def _prefix(parent: Reply, new_items: list[Any]) -> Prefix:
-    return Prefix(
-        token_ids=TokenIds.frombytes(parent.tokens()),
-        prompt_length=len(parent.prompt or ()),
-        new_items=new_items,
-        parent=parent.record.id,
-        parent_choice=parent.choice.index,
-    )
+def _opens_new_turn(request: Mapping[str, Any]) -> bool:
+    """Engines differ on a request that ends in the model's message, unless it says which."""
+    continues = request.get("continue_final_message")
+    return not continues and request.get("add_generation_prompt", continues is False) is True
+
+
+def _refusal(reason: str | None) -> Match:
+    return Match(Prefix(reason=reason))
 
 
 def _why_none(asked: Conversation, replies: list[Reply]) -> str:
@@ -94,5 +189,5 @@ def _why_none(asked: Conversation, replies: list[Reply]) -> str:
         return "parent_not_found" if asked.previous_response_id else "first_turn"
     for reply in replies:
         if reply.digests.content == asked.echo.content != SILENCE:
-            return "history_edited" if reply.record.conversation else "parent_request_missing"
+            return "history_edited" if reply.answers else "parent_request_missing"
     return "parent_not_found"

@@ -1,63 +1,72 @@
 """The replies that a call could continue, and the search for the one that it names by content."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from .._core.digests import Conversation, Digests
-from .._core.packed import TokenIds
-from .._core.record import Choice, Record
 from .._wire.conversation.hashing import digest_turn
 from .._wire.conversation.reading import read_reply
 from .._wire.conversation.transcript import ModelTurn
-from .calls import trusted_prompt
+from .calls import Call, messages_of, side_of
 
 SILENCE = digest_turn(ModelTurn()).content
 """The content of a turn with no text and no tool call, such as one cut off while reasoning."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Reply:
     """One choice, as a later call would continue it."""
 
-    record: Record
-    choice: Choice
-    digests: Digests
-    prompt: TokenIds | None
+    __slots__ = ("_digests", "answers", "call", "choice", "draw", "exact", "length", "position")
+
+    def __init__(self, call: Call, position: int) -> None:
+        self.call, self.position = call, position
+        self.choice = choice = call.record.choices[position]
+        self.draw = draw = call.draws[position]
+        self.answers = asked = messages_of(call.record)
+        """The request that it answers, if that has messages."""
+        self.exact = draw.prompt is not None and choice.verdict == "exact"
+        """Whether every token up to the end of this reply is known."""
+        self.length = len(draw.prompt or ()) + len(choice.token_ids or ())
+        self._digests = asked.replies[position] if asked and position < len(asked.replies) else None
+
+    @property
+    def digests(self) -> Digests:
+        if self._digests is None:
+            self._digests = digest_turn(read_reply(self.choice))
+        return self._digests
 
     @property
     def whole(self) -> bool:
-        return self.record.status == "complete"
+        return self.call.record.status == "complete"
 
     @property
-    def exact(self) -> bool:
-        """Whether every token up to the end of this reply is known."""
-        return self.prompt is not None and self.choice.verdict == "exact"
-
-    def tokens(self) -> bytes:
-        return b"".join(ids.tobytes() for ids in (self.prompt, self.choice.token_ids) if ids)
+    def start(self) -> int:
+        return len(self.draw.prompt or ())
 
     def same_as(self, other: "Reply") -> bool:
-        """Whether it makes no difference which of the two is taken for the parent."""
-        a, b = self.choice, other.choice
-        if self.exact != other.exact or a.token_ids != b.token_ids or self.prompt != other.prompt:
+        """Whether a prompt that continues one of the two continues the other just as well."""
+        a, b = self.draw, other.draw
+        if self.exact != other.exact or a.choice.token_ids != b.choice.token_ids:
+            return False
+        if a.prompt != b.prompt or (a.media or ()) != (b.media or ()):
             return False
         return self.exact or self._as_written() == other._as_written()
 
     def _as_written(self) -> object:
-        asked, said = self.record.conversation, self.digests
+        asked, said = self.answers, self.digests
         context = asked and (asked.history.content, asked.system, asked.tools)
         return context, said.text, said.reasoning, said.arguments, self.choice.extras
 
 
-def replies_of(record: Record) -> Iterator[Reply]:
-    """Nothing for a reply that a proxy did not serve to its end: no client is known to have it."""
-    if record.status != "complete" and record.labels.get("side") == "served":
-        return
-    stored = record.conversation.replies if record.conversation else ()
-    for position, choice in enumerate(record.choices):
-        digests = stored[position] if position < len(stored) else digest_turn(read_reply(choice))
-        yield Reply(record, choice, digests, trusted_prompt(record, choice))
+Replies = dict[Reply, None]
+"""A set that keeps its order."""
+
+
+def replies_of(call: Call) -> list[Reply]:
+    """Those that a client is known to have. One that a proxy served only in part is not."""
+    if call.is_step or (call.record.status != "complete" and side_of(call.record) == "served"):
+        return []
+    return [Reply(call, at) for at, draw in enumerate(call.draws) if draw.delivered]
 
 
 class Clue(NamedTuple):
@@ -70,50 +79,53 @@ class Clue(NamedTuple):
 
 def firm_clues(asked: Conversation) -> Iterator[Clue]:
     """The clues that name a reply together with all the messages before it, best first."""
-    if asked.prefill is not None and asked.prefill.content != SILENCE:
-        yield from (Clue(key, asked.prefill) for key in _keys(asked, asked.history, asked.prefill))
+    if (prefill := asked.prefill) is not None and prefill.content != SILENCE:
+        for content in (prefill.content, *asked.cuts):
+            yield from (
+                Clue(key, prefill) for key in turn_keys(asked, asked.history.content, content)
+            )
     if asked.echo is not None and asked.before_echo is not None:
-        yield from (Clue(key, asked.echo) for key in _keys(asked, asked.before_echo, asked.echo))
+        for key in turn_keys(asked, asked.before_echo.content, asked.echo.content):
+            yield Clue(key, asked.echo)
     if asked.previous_response_id is not None:
         yield Clue(("response", asked.previous_response_id), None)
 
 
-def firm_keys(reply: Reply) -> Iterator[Hashable]:
+def firm_keys(reply: Reply) -> list[Hashable]:
     """The keys of the firm clues that name this reply."""
-    if (asked := reply.record.conversation) is not None:
-        yield from _keys(asked, asked.history, reply.digests)
-    if reply.record.response_id is not None:
-        yield "response", reply.record.response_id
+    asked, response_id = reply.answers, reply.call.record.response_id
+    keys = [] if asked is None else turn_keys(asked, asked.history.content, reply.digests.content)
+    names_itself = asked is not None and asked.previous_response_id == response_id
+    return keys if response_id is None or names_itself else [*keys, ("response", response_id)]
 
 
-def _keys(asked: Conversation, history: Digests, turn: Digests) -> Iterator[Hashable]:
-    yield "context", asked.system, asked.tools, history.content, turn.content
-    yield "history", history.content, turn.content
+def turn_keys(asked: Conversation, history: str, turn: str) -> list[Hashable]:
+    return [("context", asked.system, asked.tools, history, turn), ("history", history, turn)]
 
 
 class ReplyIndex:
     """Replies by key. Each look-up takes constant time, however many retries share a key."""
 
-    def __init__(self) -> None:
-        self._rivals: dict[Hashable, tuple[Reply, ...]] = {}
+    def __init__(self, entries: Iterable[tuple[Hashable, Reply]]) -> None:
+        self._by_key: dict[Hashable, Replies] = {}
+        self._by_detail: dict[Hashable, dict[Hashable, Replies]] = {}
+        for key, reply in entries:
+            self._by_key.setdefault(key, {})[reply] = None
 
-    def add(self, key: Hashable, reply: Reply) -> None:
-        for detail in _details(reply.digests):
-            rivals = self._rivals.get((key, detail), ())
-            # Two that differ are enough to show that there is doubt.
-            if not rivals or (len(rivals) == 1 and not reply.same_as(rivals[0])):
-                self._rivals[key, detail] = (*rivals, reply)
-
-    def named_by(self, clue: Clue) -> tuple[Reply, ...]:
-        """None, the one (the first of those that are the same), or two if the clue is ambiguous."""
-        for detail in _details(clue.echo):
-            if rivals := self._rivals.get((clue.key, detail)):
-                return rivals
-        return ()
+    def named_by(self, clue: Clue) -> Replies:
+        named = self._by_key.get(clue.key, {})
+        if len(named) < 2 or clue.echo is None:
+            return named
+        if clue.key not in self._by_detail:
+            by_detail = self._by_detail.setdefault(clue.key, {})
+            for reply in named:
+                for detail in _details(reply.digests):
+                    by_detail.setdefault(detail, {})[reply] = None
+        found = map(self._by_detail[clue.key].get, _details(clue.echo))
+        return next(filter(None, found), named)
 
 
-def _details(turn: Digests | None) -> Iterator[tuple[str | None, str | None]]:
+def _details(turn: Digests) -> list[Hashable]:
     """What can tell retries apart if the client kept it, from the most to the least telling."""
-    call_ids, reasoning = (turn.call_ids, turn.reasoning) if turn else (None, None)
-    pairs = [(call_ids, reasoning), (None, reasoning), (call_ids, None), (None, None)]
-    return iter(dict.fromkeys(pairs) if reasoning else dict.fromkeys(pairs[2:]))
+    pairs = [(turn.call_ids, turn.reasoning), (None, turn.reasoning), (turn.call_ids, None)]
+    return [pair for pair in pairs if any(pair)]

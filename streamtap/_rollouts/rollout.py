@@ -1,13 +1,21 @@
 """Groups calls into rollouts."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
+from .._core.episodes import EpisodeState, EpisodeStatus, episode_of
 from .._core.record import Record
-from .calls import Call, calls_of
+from .admission import Admission, admission_of
+from .calls import Call, Draw, is_hole
+from .exchanges import calls_of
 from .linker import link_calls
 from .links import Link
-from .samples import Admission, LeftOut, Sample, build_samples, find_left_out
+from .recordings import count_lookalikes, repeats
+from .samples import Branches, LeftOut, Sample, Segment
+
+# Two reads of a ledger can give two states of one episode. It moves only from left to right.
+_PROGRESS = ("open", "finished", "failed")
 
 
 class Rollout:
@@ -17,67 +25,192 @@ class Rollout:
         id: Its `rollout` label, or for calls without one, the id of the first.
         labels: The labels that all its calls share.
         records: One for each call, in the order in which they began. A call through a proxy has
-            the id and content of its served side, and the tokens of its upstream side.
+            the id and content of its served side, and the tokens and model of its upstream side.
         links: One for each of `records`.
         complete: False if a call began whose record was never stored.
+        status: `open`, `finished` or `failed`; `None` if it is only a label, and no episode.
+        group: The group that its episode was opened with.
+        reward: The reward that was given with no name and for no single call, or `None`.
+        rewards: All of them, by name. One for a single call is under `name@call`.
     """
 
-    def __init__(self, calls: Sequence[Call], links: Sequence[Link]) -> None:
-        self._calls = calls
+    def __init__(
+        self, calls: Sequence[Call], links: Sequence[Link], episode: EpisodeState | None = None
+    ) -> None:
+        self._calls, self._episode = calls, episode
         self.records: list[Record] = [call.record for call in calls]
         self.links: list[Link] = list(links)
-        self.labels: dict[str, str] = _shared_labels(self.records)
-        self.id: str = self.labels.get("rollout", self.records[0].id)
-        self.complete: bool = not any(call.lost for call in calls)
+        shared = _shared_labels(self.records)
+        self.labels: dict[str, str] = dict(episode.labels) if episode and not calls else shared
+        self.id: str = episode.id if episode else self.labels.get("rollout", self.records[0].id)
+        self.complete: bool = _is_complete(calls, episode)
+        self.status: EpisodeStatus | None = episode.status if episode else None
+        self.group: str | None = episode.group if episode else None
+        self.reward: float | None = episode.reward if episode else None
+        self.rewards: dict[str, float] = dict(episode.rewards) if episode else {}
 
     def samples(
-        self, *, include_aborted: bool = False, include_unverified: bool = False
+        self,
+        *,
+        include_aborted: bool = False,
+        include_unverified: bool = False,
+        include_unaligned: bool = False,
+        models: Iterable[str] | None = None,
     ) -> list[Sample]:
-        """One sample for each branch that has something to train on.
+        """One sample for each branch, and each model in it, that has something to train on.
 
-        Each token of an `exact` and aligned choice is unmasked in one sample, in the context that
-        it was sampled in. `left_out` names the other choices.
+        Each token that is trained on is unmasked in one sample, in the context that it was sampled
+        in. `left_out` names the other choices.
+
+        Args:
+            include_aborted: Also train on replies that were stopped from outside.
+            include_unverified: Also train on ids for which the server sent no count.
+            include_unaligned: Also train on ids with no logprobs to trust. They get NaN.
+            models: Train only on these models, by the names that `Sample.model` has.
         """
-        return build_samples(
-            self._calls, self.links, Admission(include_aborted, include_unverified)
+        admission = admission_of(
+            include_aborted=include_aborted,
+            include_unverified=include_unverified,
+            include_unaligned=include_unaligned,
+            models=models,
         )
+        return self._branches(admission).samples()
 
     def left_out(
-        self, *, include_aborted: bool = False, include_unverified: bool = False
+        self,
+        *,
+        include_aborted: bool = False,
+        include_unverified: bool = False,
+        include_unaligned: bool = False,
+        models: Iterable[str] | None = None,
     ) -> list[LeftOut]:
-        """The choices that `samples` does not train on, each with the reason."""
-        return list(find_left_out(self._calls, Admission(include_aborted, include_unverified)))
+        """The choices that `samples` does not train on with these options, each with the reason."""
+        admission = admission_of(
+            include_aborted=include_aborted,
+            include_unverified=include_unverified,
+            include_unaligned=include_unaligned,
+            models=models,
+        )
+        return self._branches(admission).left_out
 
     def __repr__(self) -> str:
         return f"Rollout(id={self.id!r}, calls={len(self.links)}, complete={self.complete})"
 
+    # For the rest of the package.
 
-def rollouts(records: Iterable[Record]) -> list[Rollout]:
+    def _select(self, admission: Admission) -> tuple[list[Sample], list[LeftOut]]:
+        branches = self._branches(admission)
+        return branches.samples(), branches.left_out
+
+    def _final_sample(self, admission: Admission) -> Sample | None:
+        """For a trainer that takes one row for each rollout."""
+        return self._branches(admission).last_sample()
+
+    def _draw(self, part: Segment | LeftOut) -> Draw:
+        """The engine's own record of a choice."""
+        if (found := self._by_id.get(part.call)) and part.choice in (
+            c.index for c in found[0].record.choices
+        ):
+            return found[0].draw(part.choice)
+        unserved = (draw for call in self._calls for draw in call.unserved)
+        return next(
+            d for d in unserved if (d.record.id, d.choice.index) == (part.call, part.choice)
+        )
+
+    def _media(self, sample: Sample) -> list[str]:
+        """The digests of the media in a sample's prompt, in order."""
+        call, link = self._by_id[sample.calls[-1]]
+        media = list(self._draw(sample.segments[-1]).media or ())
+        while call.asked is not None and call.asked.is_stateful and link.parent is not None:
+            within_one_reply = call.after is not None
+            call, link = self._by_id[link.parent]
+            if not within_one_reply:
+                media[:0] = call.media or ()
+        return media
+
+    def _labels(self, sample: Sample) -> dict[str, str]:
+        return _shared_labels([self._by_id[call][0].record for call in sample.calls])
+
+    @property
+    def _lookalikes(self) -> int:
+        return count_lookalikes(self.records)
+
+    @cached_property
+    def _by_id(self) -> dict[str, tuple[Call, Link]]:
+        return {link.call: (call, link) for call, link in zip(self._calls, self.links, strict=True)}
+
+    def _branches(self, admission: Admission) -> Branches:
+        objections = {}
+        if (episode := self._episode) is not None:
+            if episode.status != "finished":
+                objections = dict.fromkeys(self._calls, f"episode_{episode.status}")
+            objections |= {call: "after_end" for call in self._calls if _is_late(call, episode)}
+        return Branches(self._calls, self.links, admission, objections)
+
+
+def rollouts(records: Iterable[Record], episodes: Iterable[EpisodeState] = ()) -> list[Rollout]:
     """Group records, given in any order, by their `rollout` label, and link the calls of each.
 
     Records without that label are grouped by their links. Rollouts are in the order they began.
     """
+    by_label: dict[str | None, list[Call]] = defaultdict(list)
     calls = calls_of(records)
-    by_label: dict[str | None, list[Record]] = defaultdict(list)
     for call in calls:
-        by_label[call.record.labels.get("rollout")].append(call.record)
-    links = {
-        link.call: link
-        for label, group in by_label.items()
-        for link in link_calls(group, related=label is not None)
-    }
+        by_label[call.record.labels.get("rollout")].append(call)
+    carried = (episode_of(record) for call in calls for record in call.sides)
+    states = _latest([*episodes, *filter(None, carried)])
+    if len(by_label) > 1:
+        for call in repeats(sorted(calls, key=lambda call: _claim(call, states))):
+            call.is_repeat = True
+            call.copies += 1
+    found = list(_by_links(by_label.pop(None, [])))
+    for label, group in by_label.items():
+        episode = states.pop(label or "", None)
+        found.append(Rollout(group, _links(group, episode), episode))
+    found += (Rollout([], [], episode) for episode in states.values() if not episode.pruned)
+    return sorted(found, key=_beginning)
+
+
+def _latest(states: Iterable[EpisodeState]) -> dict[str, EpisodeState]:
+    latest: dict[str, EpisodeState] = {}
+    for state in states:
+        known = latest.setdefault(state.id, state)
+        if known is not state and _PROGRESS.index(state.status) > _PROGRESS.index(known.status):
+            latest[state.id] = state
+    return latest
+
+
+def _claim(call: Call, states: dict[str, EpisodeState]) -> int:
+    """Of two rollouts that have one call, that with the lower number trains on it."""
+    if (episode := states.get(call.record.labels.get("rollout", ""))) is None:
+        return 1 if "rollout" in call.record.labels else 2
+    return 0 if episode.status == "finished" and not _is_late(call, episode) else 3
+
+
+def _links(calls: Sequence[Call], episode: EpisodeState | None) -> list[Link]:
+    """The end fixes an episode, so a later call is never a parent or a twin within it."""
+    links = link_calls(calls, related=True)
+    in_time = [call for call in calls if not _is_late(call, episode)] if episode else calls
+    if len(in_time) == len(calls):
+        return links
+    fixed = {link.call: link for link in link_calls(in_time, related=True)}
+    return [fixed.get(link.call, link) for link in links]
+
+
+def _by_links(calls: Sequence[Call]) -> Iterator[Rollout]:
+    links = link_calls(calls, related=False) if calls else []
+    parents = {link.call: link.parent for link in links}
     roots: dict[str, str] = {}
-    groups: dict[tuple[str, str], list[Call]] = defaultdict(list)
-    for call in calls:
-        label = call.record.labels.get("rollout")
-        key = ("root", _root(call.record.id, links, roots)) if label is None else ("label", label)
-        groups[key].append(call)
-    return [Rollout(group, [links[call.record.id] for call in group]) for group in groups.values()]
+    trees: dict[str, list[tuple[Call, Link]]] = defaultdict(list)
+    for call, link in zip(calls, links, strict=True):
+        trees[_root(link.call, parents, roots)].append((call, link))
+    for tree in trees.values():
+        yield Rollout([call for call, _ in tree], [link for _, link in tree])
 
 
-def _root(call: str, links: dict[str, Link], known: dict[str, str]) -> str:
+def _root(call: str, parents: dict[str, str | None], known: dict[str, str]) -> str:
     path = []
-    while call not in known and (parent := links[call].parent) is not None:
+    while call not in known and (parent := parents[call]) is not None:
         path.append(call)
         call = parent
     root = known.get(call, call)
@@ -85,9 +218,34 @@ def _root(call: str, links: dict[str, Link], known: dict[str, str]) -> str:
     return root
 
 
+def _is_late(call: Call, episode: EpisodeState) -> bool:
+    """By the client's side of it, as a proxy's upstream record may be stored a moment later."""
+    for records in (call.fronts, call.sides):
+        if own := [record.id for record in records if record.labels.get("rollout") == episode.id]:
+            return all(map(episode.is_after_end, own))
+    return episode.status != "open"
+
+
+def _is_complete(calls: Sequence[Call], episode: EpisodeState | None) -> bool:
+    holes = [
+        record.id for call in calls for record in call.sides if record.findings and is_hole(record)
+    ]
+    if episode is None or episode.status == "open":
+        return not holes
+    return not episode.missing and not any(
+        id in episode.calls or id in episode.running for id in holes
+    )
+
+
+def _beginning(rollout: Rollout) -> tuple[float, str]:
+    if rollout.records:
+        return rollout.records[0].started_at, rollout.records[0].id
+    return rollout._episode.started_at if rollout._episode else 0.0, rollout.id
+
+
 def _shared_labels(records: Sequence[Record]) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in records[0].labels.items()
-        if name not in ("exchange", "side") and all(r.labels.get(name) == value for r in records)
-    }
+    shared = dict(records[0].labels) if records else {}
+    for record in records:
+        if not shared.items() <= record.labels.items():
+            shared = {name: v for name, v in shared.items() if record.labels.get(name) == v}
+    return {name: value for name, value in shared.items() if name not in ("exchange", "side")}

@@ -4,28 +4,38 @@ A sample's ids are one choice's prompt and completion, as the engine reported th
 it extends are already in that prompt, so merging only sets the mask: nothing is spliced.
 """
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from msgspec import Struct
 
 from .._core.errors import UsageError
 from .._core.packed import Logprobs, TokenIds
 from .._core.record import Choice
-from .calls import Call, trusted_prompt
+from .admission import NOT_THE_POLICYS, Admission, has_logprobs
+from .calls import Call, Draw
 from .links import Link
 
 _NUMBERED = re.compile(r"[A-Za-z_ -]*([0-9]{1,18})")
+_NAN = Logprobs([math.nan]).tobytes()
+
+_Key = tuple[str, int]
+"""A call's id and a choice's index."""
 
 
 class Segment(Struct, frozen=True):
     """Where one choice's tokens are in a sample: from `start` up to, but not including, `end`."""
 
     call: str
+    """The record's id."""
     choice: int
+    """The choice's `index`."""
     start: int
+    """The position of its first sampled token."""
     end: int
+    """The position after its last."""
     trained: bool
     """False if they are masked here: they are left out, or another sample has them."""
 
@@ -34,10 +44,13 @@ class LeftOut(Struct, frozen=True):
     """A choice that no sample trains on."""
 
     call: str
+    """The record's id."""
     choice: int
+    """The choice's `index`."""
     reason: str
-    """A verdict other than `exact`, or `aborted`, `empty`, `misaligned`, `prompt_missing`,
-    `prompt_miscounted` or `not_served`."""
+    """A verdict other than `exact`, or `aside`, `other_model`, `after_end`, `episode_open`,
+    `episode_failed`, `not_served`, `duplicate`, `not_sampled`, `aborted`, `empty`,
+    `misaligned`, `prompt_missing` or `prompt_miscounted`."""
     tokens: int
     """How many of its ids were recorded."""
 
@@ -48,14 +61,18 @@ class Sample(Struct, frozen=True, kw_only=True):
     calls: list[str]
     """The ids of its calls, first to last."""
     token_ids: TokenIds
+    """The last call's prompt ids, and then its completion ids."""
     loss_mask: list[int]
     """1 for a sampled token that is trained on in this sample, else 0."""
     logprobs: Logprobs
-    """0.0 where masked."""
+    """0.0 where masked, and NaN for a choice that only `include_unaligned` let in."""
     weight_versions: list[str | None]
     """`None` where masked or unknown."""
     segments: list[Segment]
     """One for each call."""
+    model: str | None = None
+    """The model that sampled every token that is trained on, by the upstream response's name for
+    it, or else its request's. A turn of another model is masked."""
 
     def policy_age(
         self, current: int | str, *, steps: Mapping[str, int] | None = None
@@ -69,110 +86,152 @@ class Sample(Struct, frozen=True, kw_only=True):
         return [None if version is None else ages[version] for version in self.weight_versions]
 
 
+def step_of(version: str) -> int | None:
+    """The number in a weight version such as `7`, `v7` or `step-7`."""
+    numbered = _NUMBERED.fullmatch(version) if isinstance(version, str) else None
+    return int(numbered[1]) if numbered else None
+
+
 def _step(version: str, steps: Mapping[str, int] | None) -> int:
     if steps is not None and version in steps:
         return steps[version]
-    if isinstance(version, str) and (numbered := _NUMBERED.fullmatch(version)):
-        return int(numbered[1])
+    if (step := step_of(version)) is not None:
+        return step
     raise UsageError(f"The weight version {version!r} has no step number; give it one in `steps`")
 
 
-class Admission(NamedTuple):
-    """Which choices are trained on besides the exact and aligned ones of calls not aborted."""
-
-    aborted: bool
-    unverified: bool
-
-    def takes_ids_of(self, choice: Choice) -> bool:
-        return choice.verdict == "exact" or (self.unverified and choice.verdict == "unverified")
-
-    def objection(self, call: Call, choice: Choice) -> str | None:
-        if not self.takes_ids_of(choice):
-            return choice.verdict
-        if call.aborted(choice) and not self.aborted:
-            return "aborted"
-        if not choice.token_ids:
-            return "empty"
-        if not choice.aligned:
-            return "misaligned"
-        if trusted_prompt(call.record, choice) is None:
-            return "prompt_miscounted" if choice.prompt_token_ids else "prompt_missing"
-        return None
-
-
-class _Node(NamedTuple):
+@dataclass(slots=True, eq=False)
+class _Node:
     """A choice whose every token is known."""
 
     call: str
-    choice: Choice
+    index: int
+    draw: Draw
     prompt: TokenIds
-    trainable: bool
-    parent: tuple[str | None, int | None] | None
+    reason: str | None
+    """Why it is not trained on."""
+    parent: "_Node | None" = None
 
-    @property
-    def key(self) -> tuple[str, int]:
-        return self.call, self.choice.index
-
-
-def build_samples(
-    calls: Sequence[Call], links: Sequence[Link], admission: Admission
-) -> list[Sample]:
-    nodes: dict[object, _Node] = {n.key: n for n in _nodes(calls, links, admission)}
-    continued = {node.parent for node in nodes.values()}
-    leaves = [node for key, node in nodes.items() if key not in continued]
-    untrained = {key for key, node in nodes.items() if node.trainable}
-    samples = {}
-    # Shared tokens go to the first branch that has them. One that adds nothing comes last, so it
-    # is a sample only if no other branch has its tokens.
-    for leaf in sorted(leaves, key=lambda node: not node.trainable):
-        branch = [leaf]
-        while branch[-1].parent in nodes:
-            branch.append(nodes[branch[-1].parent])
-        if trained := untrained.intersection(node.key for node in branch):
-            untrained -= trained
-            samples[leaf.key] = _sample(branch[::-1], trained)
-    return [samples[leaf.key] for leaf in leaves if leaf.key in samples]
+    def branch(self) -> Iterator["_Node"]:
+        """Itself, and then each choice that it extends."""
+        node: _Node | None = self
+        while node is not None:
+            yield node
+            node = node.parent
 
 
-def find_left_out(calls: Sequence[Call], admission: Admission) -> Iterator[LeftOut]:
-    for call in calls:
-        for choice in call.record.choices:
-            if reason := admission.objection(call, choice):
-                yield LeftOut(call.record.id, choice.index, reason, len(choice.token_ids or ()))
-        for attempt, choice in call.unserved:
-            yield LeftOut(attempt.id, choice.index, "not_served", len(choice.token_ids or ()))
+class Branches:
+    """The choices of a rollout as trees, along its `extends` links."""
+
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        links: Sequence[Link],
+        admission: Admission,
+        of_episode: Mapping[Call, str],
+    ) -> None:
+        self.left_out: list[LeftOut] = []
+        self._links, self._admission = links, admission
+        self._of_policy: list[_Key] = []
+        nodes: dict[object, _Node] = {}
+        extending: list[tuple[_Node, Link]] = []
+        for call, link in zip(calls, links, strict=True):
+            for choice, draw in zip(call.record.choices, call.draws, strict=True):
+                if reason := admission.objection(call, draw, of_episode.get(call)):
+                    self._leave_out(link.call, choice, reason)
+                if reason not in NOT_THE_POLICYS:
+                    self._of_policy.append((link.call, choice.index))
+                if draw.prompt is not None and admission.takes_ids_of(choice):
+                    node = _Node(link.call, choice.index, draw, draw.prompt, reason)
+                    nodes[link.call, choice.index] = node
+                    if link.kind == "extends":
+                        extending.append((node, link))
+            for draw in call.unserved:
+                reason = admission.objection(call, draw, None)
+                self._leave_out(draw.record.id, draw.choice, reason or "not_served")
+        for node, link in extending:
+            node.parent = nodes.get((link.parent, link.parent_choice))
+        self._own = [node for node in nodes.values() if node.reason not in NOT_THE_POLICYS]
+
+    def samples(self) -> list[Sample]:
+        """One for each branch and model that has something to train on."""
+        leaves = self._leaves()
+        samples, claimed = {}, set[tuple[_Node, str | None]]()
+        # Shared tokens go to the first branch that has them. One that adds nothing comes last, so
+        # it is a sample only if no other branch has its tokens.
+        for leaf in sorted(leaves, key=lambda node: node.reason is not None):
+            model, trained = leaf.draw.model, set()
+            for node in leaf.branch():
+                if (node, model) in claimed:
+                    break
+                claimed.add((node, model))
+                if node.reason is None and node.draw.model == model:
+                    trained.add(node)
+            if trained:
+                samples[leaf] = _sample(leaf, trained, self._admission)
+        return [samples[leaf] for leaf in leaves if leaf in samples]
+
+    def last_sample(self) -> Sample | None:
+        """The branch that ends the episode, with all its model's tokens, shared or not.
+
+        Links show which calls were followed by another. Only among the rest does order decide. If
+        the last call is left out, its branch ends at the nearest one before it that is not.
+        """
+        links = {link.call: link for link in self._links}
+        followed: set[str] = set()
+        for call, _ in self._of_policy:
+            while (parent := links[call].parent) is not None and parent not in followed:
+                followed.add(call := parent)
+        ends = [key for key in self._of_policy if key[0] not in followed]
+        trainable = {(node.call, node.index): node for node in self._own if node.reason is None}
+        keys: list[_Key] = [key for key in ends if key[0] == ends[-1][0]]
+        while keys and not any(key in trainable for key in keys):
+            link = links[keys[0][0]]
+            keys = [] if link.parent is None else [(link.parent, link.parent_choice or 0)]
+        if (last := next((trainable[key] for key in keys if key in trainable), None)) is None:
+            return None
+        own = (node for node in last.branch() if node.draw.model == last.draw.model)
+        return _sample(last, {node for node in own if node.reason is None}, self._admission)
+
+    def _leaves(self) -> list[_Node]:
+        """The choices that no later choice of the same model extends."""
+        continued: set[tuple[_Node, str | None]] = set()
+        for own in self._own:
+            node, model = own.parent, own.draw.model
+            while node is not None and (node, model) not in continued:
+                continued.add((node, model))
+                node = node.parent
+        return [node for node in self._own if (node, node.draw.model) not in continued]
+
+    def _leave_out(self, call: str, choice: Choice, reason: str) -> None:
+        self.left_out.append(LeftOut(call, choice.index, reason, len(choice.token_ids or ())))
 
 
-def _nodes(calls: Sequence[Call], links: Sequence[Link], admission: Admission) -> Iterator[_Node]:
-    for call, link in zip(calls, links, strict=True):
-        parent = (link.parent, link.parent_choice) if link.kind == "extends" else None
-        for choice in call.record.choices:
-            prompt = trusted_prompt(call.record, choice)
-            if prompt is not None and admission.takes_ids_of(choice):
-                trainable = admission.objection(call, choice) is None
-                yield _Node(call.record.id, choice, prompt, trainable, parent)
-
-
-def _sample(branch: list[_Node], trained: set[object]) -> Sample:
-    token_ids = branch[-1].prompt + (branch[-1].choice.token_ids or ())
-    mask, logprobs = [0] * len(token_ids), [0.0] * len(token_ids)
-    versions: list[str | None] = [None] * len(token_ids)
+def _sample(leaf: _Node, trained: set[_Node], admission: Admission) -> Sample:
+    token_ids = leaf.prompt + (leaf.draw.choice.token_ids or ())
+    size, width = len(token_ids), len(_NAN)
+    mask, logprobs = [0] * size, bytearray(width * size)
+    versions: list[str | None] = [None] * size
     segments = []
-    for node in branch:
-        start = len(node.prompt)
-        end = start + len(node.choice.token_ids or ())
-        segments.append(Segment(*node.key, start, end, node.key in trained))
-        if node.key in trained:
-            mask[start:end] = [1] * (end - start)
-            logprobs[start:end] = node.choice.logprobs or ()
-            versions[start:end] = _versions(node.choice, end - start)
+    for node in reversed(list(leaf.branch())):
+        choice, start = node.draw.choice, len(node.prompt)
+        count = len(choice.token_ids or ())
+        end = start + count
+        segments.append(Segment(node.call, node.index, start, end, node in trained))
+        if node in trained:
+            mask[start:end] = [1] * count
+            real = None if admission.unaligned and not has_logprobs(choice) else choice.logprobs
+            logprobs[width * start : width * end] = _NAN * count if real is None else real.tobytes()
+            if choice.weight_versions:
+                versions[start:end] = _versions(choice, count)
     return Sample(
-        calls=[node.call for node in branch],
+        calls=[segment.call for segment in segments],
         token_ids=token_ids,
         loss_mask=mask,
-        logprobs=Logprobs(logprobs),
+        logprobs=Logprobs.frombytes(bytes(logprobs)),
         weight_versions=versions,
         segments=segments,
+        model=leaf.draw.model,
     )
 
 

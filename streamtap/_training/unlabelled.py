@@ -9,18 +9,16 @@ import pickle
 from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from zlib import crc32
 
 from .._core.record import Record
 from .._ledger.source import scratch_database
-from .._rollouts.hints import content_keys
-from .._rollouts.replies import replies_of
-from .._rollouts.trie import WIDTH
+from .._rollouts.keys import content_keys, kin_keys
+from .._rollouts.tokens import WIDTH
 
 _SCHEMA = """
-    CREATE TABLE records (number INTEGER PRIMARY KEY, exchange, root, pickled);
-    CREATE INDEX by_exchange ON records (exchange) WHERE exchange IS NOT NULL;
+    CREATE TABLE records (number INTEGER PRIMARY KEY, root, pickled);
     CREATE TABLE offers (key, number, PRIMARY KEY (key, number)) WITHOUT ROWID;
     CREATE TABLE sought (key PRIMARY KEY, number) WITHOUT ROWID
 """
@@ -32,27 +30,28 @@ class Unlabelled:
         self._joined_to = array("q")
         self._last_ids: defaultdict[int, set[int]] = defaultdict(set)
         """For each length that a prompt and its reply have, the ids that such ones end in."""
-        self._has_exchanges = False
 
     def add_all(self, records: Iterable[Record]) -> None:
         for record in records:
-            number, exchange = len(self._joined_to), _exchange(record)
+            number = len(self._joined_to)
             self._joined_to.append(number)
-            self._has_exchanges |= exchange is not None
-            row = (number, exchange, pickle.dumps(record))
-            self._database.execute("INSERT INTO records VALUES (?, ?, NULL, ?)", row)
+            row = (number, pickle.dumps(record))
+            self._database.execute("INSERT INTO records VALUES (?, NULL, ?)", row)
             offers = [(hash(key), number) for key in self._offers(record)]
             self._database.executemany("INSERT OR IGNORE INTO offers VALUES (?, ?)", offers)
 
     def take_other_sides(self, labelled: Iterable[Record]) -> list[Record]:
-        """Remove and return the records that share an exchange with one of `labelled`."""
-        taken = []
-        exchanges = dict.fromkeys(map(_exchange, labelled)) if self._has_exchanges else {}
-        for exchange in exchanges:
-            query = "FROM records WHERE exchange = ?"
-            taken += self._database.execute(f"SELECT pickled {query}", [exchange]).fetchall()
-            self._database.execute(f"DELETE {query}", [exchange])
-        return [pickle.loads(pickled) for (pickled,) in taken]
+        """Remove and return the other sides and recordings of the calls of `labelled`."""
+        if not self._joined_to:
+            return []
+        taken: list[Record] = []
+        query = "FROM records WHERE number IN (SELECT number FROM offers WHERE key = ?)"
+        for record in chain(labelled, taken):  # `taken` grows meanwhile, tier after tier
+            for key in map(hash, kin_keys(record)):
+                if rows := self._database.execute(f"SELECT pickled {query}", [key]).fetchall():
+                    taken += (pickle.loads(pickled) for (pickled,) in rows)
+                    self._database.execute(f"DELETE {query}", [key])
+        return taken
 
     def sets(self) -> Iterator[list[Record]]:
         execute = self._database.execute
@@ -71,20 +70,19 @@ class Unlabelled:
 
     def _offers(self, record: Record) -> Iterator[Hashable]:
         yield from content_keys(record)[0]
-        if (exchange := _exchange(record)) is not None:
-            yield exchange
-        for reply in replies_of(record):
-            if reply.exact and (ids := reply.choice.token_ids):
-                tokens = reply.tokens()
+        yield from kin_keys(record)
+        for choice in record.choices:
+            if (prompt := choice.prompt_token_ids) and (ids := choice.token_ids):
+                tokens = prompt.tobytes() + ids.tobytes()
                 self._last_ids[len(tokens) // WIDTH].add(ids[-1])
                 yield len(tokens), crc32(tokens)
 
     def _seeks(self, record: Record) -> Iterator[Hashable]:
         yield from content_keys(record)[1]
-        if (exchange := _exchange(record)) is not None:
-            yield exchange
-        for prompt in {record.prompt_token_ids, *(c.prompt_token_ids for c in record.choices)}:
-            ids, packed = (prompt.tolist(), memoryview(prompt.tobytes())) if prompt else ([], b"")
+        yield from kin_keys(record)
+        prompts = (record.prompt_token_ids, *(choice.prompt_token_ids for choice in record.choices))
+        for distinct in {prompt.tobytes() for prompt in prompts if prompt}:
+            packed, ids = memoryview(distinct), memoryview(distinct).cast("i")
             for length, last_ids in self._last_ids.items():
                 if length <= len(ids) and ids[length - 1] in last_ids:
                     yield length * WIDTH, crc32(packed[: length * WIDTH])
@@ -107,8 +105,3 @@ class Unlabelled:
             joined_to[number] = joined_to[joined_to[number]]
             number = joined_to[number]
         return number
-
-
-def _exchange(record: Record) -> bytes | None:
-    exchange = record.labels.get("exchange")
-    return None if exchange is None else exchange.encode("utf-8", "surrogatepass")

@@ -159,13 +159,13 @@ def test_labels_keep_rollouts_apart_whatever_their_tokens_say():
 
 class TestThroughAProxy:
     def sides(self, conversation, served, sampled, exchange):
-        """The proxy serves Messages, and shows other text than the engine sampled."""
+        """The proxy serves Messages, which has no ids."""
         labels = {"exchange": exchange}
         front = ask(conversation, served, path=MESSAGES, labels=labels | {"side": "served"})
         return front, ask(conversation, sampled, labels=labels | {"side": "upstream"})
 
     def test_content_is_the_served_sides_and_tokens_are_upstreams(self):
-        served, upstream = self.sides([HI], "Shown.", "Sampled.", "1")
+        served, upstream = self.sides([HI], "Shown.", " Shown.\n", "1")
         later = self.sides([HI, said("Shown."), MORE], "x", "x", "2")
         (rollout,) = streamtap.rollouts([*later, upstream, served])
         assert [link.call for link in rollout.links] == [served.id, later[0].id]

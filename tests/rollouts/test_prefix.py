@@ -1,11 +1,7 @@
-import httpx
-import openai
 import pytest
 
 import streamtap
-from examples import prefix_proxy
-from streamtap.testing import StubEngine, StubReply
-from tests.engines.serving import serve
+from streamtap.testing import StubReply
 from tests.ledger.test_failures import StalledSink
 
 from .agent import ask, said, system, thinking, user
@@ -63,35 +59,3 @@ def test_any_doubt_gives_nothing_but_the_reason(ledger, replies, messages, reaso
         ledger.write(ask([HI], reply))
     prefix = ledger.prefix({"messages": messages}, rollout="r")
     assert (bool(prefix), prefix.token_ids, prefix.reason) == (False, None, reason)
-
-
-def converse_through_the_example(ledger, supply, stream):
-    stub = httpx.ASGITransport(StubEngine(thinking("The fox.", "Let me think about it.")))
-    engine = httpx.AsyncClient(transport=stub, base_url="http://stub")
-    template = prefix_proxy.render_for_stub, prefix_proxy.parse_for_stub
-    items = []
-    with serve(prefix_proxy.proxy(engine, ledger, *template, supply=supply)) as url:
-        client = openai.OpenAI(
-            base_url=f"{url}/v1", api_key="-", default_headers={"x-rollout": "7"}
-        )
-        for question in ("Who?", "Why?", "When?"):
-            items.append(user(question))
-            reply = client.responses.create(model="stub", input=items, stream=stream)
-            reply = list(reply)[-1].response if stream else reply
-            assert [item.type for item in reply.output] == ["reasoning", "message"]
-            items.append(reply.output[1].model_dump(exclude_none=True))
-    (rollout,) = streamtap.rollouts(streamtap.read(ledger.path))
-    return rollout
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_with_supply_a_client_that_omits_reasoning_makes_one_sample(ledger, stream):
-    (sample,) = converse_through_the_example(ledger, True, stream).samples()
-    trained = [id for id, on in zip(sample.token_ids, sample.loss_mask, strict=True) if on]
-    assert StubEngine.decode(trained) == "<think>Let me think about it.</think>The fox.<|end|>" * 3
-
-
-def test_without_supply_it_drifts(ledger):
-    rollout = converse_through_the_example(ledger, False, False)
-    assert [(x.kind, x.cause) for x in rollout.links[1:]] == [("drifted", "reasoning_dropped")] * 2
-    assert len(rollout.samples()) == 3

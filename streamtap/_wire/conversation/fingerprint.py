@@ -88,10 +88,12 @@ def _digests_before(places: set[int], transcript: Transcript) -> dict[int, Diges
 
 
 def _digest_prompt(request: Mapping[str, Any], choices: Sequence[Choice]) -> Conversation:
-    """A text or token prompt has no turns. Its ids say all there is to know of it, but for media."""
+    """A text or token prompt has no turns. Its ids say all there is to know, but for media."""
     media = tuple(media_beside_prompt(request))
     by_prompt = media_by_prompt(request) if media else []
-    by_choice = [by_prompt[at * len(by_prompt) // len(choices)] for at in range(len(choices)) if by_prompt]
+    by_choice = [
+        by_prompt[at * len(by_prompt) // len(choices)] for at in range(len(choices)) if by_prompt
+    ]
     return Conversation(
         version=VERSION,
         history=Digests(""),

@@ -58,7 +58,9 @@ def media_by_prompt(request: Mapping[str, Any]) -> list[tuple[str, ...]]:
     media: list[tuple[str, ...]] = [()] * len(batch)
     for name in _BESIDE_PROMPT:
         given = request.get(name)
-        each = given if isinstance(given, list) and len(given) == len(batch) else [given] * len(batch)
+        each = (
+            given if isinstance(given, list) and len(given) == len(batch) else [given] * len(batch)
+        )
         media = [(*old, *map(_digest, _flat(new))) for old, new in zip(media, each, strict=True)]
     return media
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._core.record import Choice
+from ..dialects import REQUEST_FIELDS
 from .transcript import Input, Invocation, ModelTurn, Transcript
 
 Fields = Mapping[str, Any]
@@ -43,12 +44,12 @@ _OF_TOOL = _UNSEEN | {"function", "custom", "name", "description", "parameters",
 
 def read_request(request: Fields) -> Transcript | None:
     """`None` for a request that is not a conversation, such as a text or token prompt."""
-    items = _first(request, "messages", "input", "contents")
+    items = _first(request, *REQUEST_FIELDS.conversation)
     previous = _string(request.get("previous_response_id")) or None
     if not isinstance(items, str | list | tuple) and previous is None:
         return None
     transcript = Transcript(_listed(items), previous)
-    system = _first(request, "instructions", "system", "systemInstruction", "system_instruction")
+    system = _first(request, *REQUEST_FIELDS.system)
     transcript.instructions = _text_of(_fields(system).get("parts", system))
     for tool in _listed(_first(request, "tools", "functions")):
         _read_tool(transcript, tool)
@@ -94,7 +95,9 @@ def _read_item(transcript: Transcript, item: Fields, position: int) -> None:
         entries += inputs
     for part in inputs:
         if part.role == "image" or not isinstance(part.content, str):
-            transcript.media.append({"image": part.content} if part.role == "image" else part.content)
+            transcript.media.append(
+                {"image": part.content} if part.role == "image" else part.content
+            )
 
 
 def _read_model_item(turn: ModelTurn, item: Fields, kind: str) -> None:
@@ -144,7 +147,10 @@ def _reasoning_beside(message: Fields) -> str:
 def _read_call(turn: ModelTurn, value: Any) -> None:
     outer = _fields(value)
     call = _fields(_first(outer, "function", "custom")) or outer
-    id, arguments = _string(_first(outer, "call_id", "id")), _first(call, "arguments", "input", "args")
+    id, arguments = (
+        _string(_first(outer, "call_id", "id")),
+        _first(call, "arguments", "input", "args"),
+    )
     turn.calls.append(Invocation(id, _string(call.get("name")), arguments))
     if other := _other_fields(outer, _OF_CALL) | _other_fields(call, _OF_CALL):
         turn.unknown.append(other)
@@ -164,11 +170,13 @@ def _read_input_item(transcript: Transcript, item: Fields, role: str, kind: str)
         inputs += (Input("image", image) for image in _listed(item.get("images")))  # Ollama
         other = _other_fields(item, _OF_INPUT)
         return _laid_out(inputs, kind, other) if other or kind not in ("", "message") else inputs
-    return [Input("item", _without_bookkeeping(item), (_unknown_item(item),), kind.endswith("_output"))]
+    return [
+        Input("item", _without_bookkeeping(item), (_unknown_item(item),), kind.endswith("_output"))
+    ]
 
 
 def _result(transcript: Transcript, role: str, item: Fields, content: Any) -> list[Input]:
-    """Two results that change places with each other's call ids are a change. A renamed id is not."""
+    """Two results that swap their call ids are a change. An id renamed throughout is not."""
     id = _string(_first(item, "tool_call_id", "call_id", "tool_use_id"))
     answers = transcript.call_numbers.get(id, "unknown")
     other = _other_fields(item, _OF_RESULT)

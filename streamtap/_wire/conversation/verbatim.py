@@ -68,7 +68,7 @@ def reasoning_by_turn(entries: Iterable[Input | ModelTurn]) -> list[str]:
 
 
 def split_turn(turn: ModelTurn) -> tuple[str, str]:
-    """Its reasoning and its text. If it has reasoning of its own, think tags in the text are text."""
+    """Its reasoning and its text. Beside reasoning of its own, think tags in the text are text."""
     reasoning = "".join(turn.reasoning)
     return (reasoning, "".join(turn.text)) if reasoning else turn.reasoning_and_text()
 

@@ -1,0 +1,76 @@
+"""Why a choice is not trained on."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .._core.errors import UsageError
+from .._core.labels import is_aside
+from .._core.record import Choice
+from .._wire.sampling import not_sampled
+from ..stages._reconcile.alignment import _HIGHEST
+from .calls import Call, Draw
+
+NOT_THE_POLICYS = frozenset({"aside", "other_model", "after_end", "not_served"})
+"""The reasons that keep a choice out of the episode, and not only out of the loss."""
+
+
+class Admission(NamedTuple):
+    """Which choices are trained on, besides or among the exact and aligned ones that finished."""
+
+    aborted: bool = False
+    unverified: bool = False
+    unaligned: bool = False
+    models: frozenset[str] | None = None
+
+    def takes_ids_of(self, choice: Choice) -> bool:
+        return choice.verdict == "exact" or (self.unverified and choice.verdict == "unverified")
+
+    def objection(self, call: Call, draw: Draw, of_episode: str | None) -> str | None:
+        """`of_episode` is what the state of its episode has against the call, if anything."""
+        choice = draw.choice
+        if is_aside(call.record.labels) or is_aside(draw.record.labels):
+            return "aside"
+        if self.models is not None and draw.model not in self.models:
+            return "other_model"
+        if of_episode is not None:
+            return of_episode
+        if not draw.delivered:
+            return "not_served"
+        if call.is_repeat:
+            return "duplicate"
+        if not self.takes_ids_of(choice):
+            return choice.verdict
+        if not_sampled(draw.record, choice):
+            return "not_sampled"
+        if draw.aborted and not self.aborted:
+            return "aborted"
+        if not choice.token_ids:
+            return "empty"
+        if not (self.unaligned or has_logprobs(choice)):
+            return "misaligned"
+        if draw.prompt is None:
+            return "prompt_miscounted" if any(choice.prompt_token_ids or ()) else "prompt_missing"
+        return None
+
+
+def admission_of(
+    *,
+    include_aborted: bool = False,
+    include_unverified: bool = False,
+    include_unaligned: bool = False,
+    models: Iterable[str] | None = None,
+) -> Admission:
+    """From the options that users give."""
+    names = None
+    if models is not None:
+        is_list = isinstance(models, Iterable) and not isinstance(models, str | bytes)
+        listed = list(models) if is_list else []
+        if not is_list or not all(isinstance(name, str | None) for name in listed):
+            raise UsageError(f"models must be a list of names, such as ['policy'], not {models!r}")
+        names = frozenset(listed)
+    return Admission(include_aborted, include_unverified, include_unaligned, names)
+
+
+def has_logprobs(choice: Choice) -> bool:
+    """The first release called raw logits aligned, so the values are looked at again."""
+    return choice.aligned and max(choice.logprobs or (0,)) <= _HIGHEST

@@ -1,0 +1,197 @@
+"""Finds the records that are of one and the same call.
+
+A call is recorded twice where a client and its server are both tapped, where proxies stand in
+tiers, and where a log is replayed again. Equal tokens do not show that: a model can well give the
+same reply twice. The server's own id for the response does.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from zlib import crc32
+
+from .._core.errors import UsageError
+from .._core.record import Choice, Record
+from .calls import Call, began, has_ids, is_hole, messages_of, side_of
+from .wording import begins_like, says_the_same
+
+# A UUID, or a long run of letters and digits.
+_RANDOM_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}|[0-9A-Za-z]{16,}")
+
+
+def distinct(records: Iterable[Record]) -> list[Record]:
+    """Each record once, and a begin mark only if its record is not there."""
+    if isinstance(records, str | bytes) or not isinstance(records, Iterable):
+        raise UsageError(
+            f"Expected records, as `streamtap.read(path)` gives them, not {type(records).__name__}"
+        )
+    by_id: dict[str, Record] = {}
+    for record in records:
+        if not isinstance(record, Record):
+            raise UsageError(f"Expected records, but one is {type(record).__name__}")
+        if record.id not in by_id or is_hole(by_id[record.id]):
+            by_id[record.id] = record
+    return sorted(by_id.values(), key=began)
+
+
+def by_call(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """The recordings of each call, the one that holds the most first."""
+    by_response: dict[str | None, list[Record]] = defaultdict(list)
+    for record in records:
+        by_response[record.response_id].append(record)
+    for named_alike in by_response.values():
+        if len(named_alike) == 1:
+            yield named_alike
+        else:
+            yield from _sort_out(named_alike)
+
+
+def recording_keys(record: Record) -> Iterator[tuple[Hashable, ...]]:
+    """Two records can be of one call only if they share one of these."""
+    if with_ids := has_ids(record):
+        counted = record.usage and record.usage.prompt_tokens
+        ids = b"".join(choice.token_ids.tobytes() for choice in record.choices if choice.token_ids)
+        yield (
+            "tokens",
+            record.response_id,
+            len(record.prompt_token_ids or ()) or counted,
+            crc32(ids),
+        )
+    asked = messages_of(record)
+    if record.response_id is not None and (asked or side_of(record) or not with_ids):
+        yield "asked", record.response_id, asked and asked.history.content
+
+
+def repeats(calls: Iterable[Call]) -> Iterator[Call]:
+    """The calls that an earlier one of these is too, though they are of different rollouts.
+
+    A cache can serve one reply to two episodes, and a log can be replayed under two labels. Only a
+    random response id shows that, as two servers that number theirs can give twins the same one.
+    """
+    by_response: dict[str, list[Record]] = defaultdict(list)
+    for call in calls:
+        record = call.draws[0].record if call.draws and call.draws[0].delivered else None
+        if record is None or record.response_id is None:
+            continue
+        earlier = by_response[record.response_id]
+        if not earlier:
+            earlier.append(record)
+        elif _is_random(record.response_id) and has_ids(record):
+            if any(_same_draws(record, other) for other in earlier):
+                yield call
+            else:
+                earlier.append(record)
+
+
+def _is_random(response_id: str) -> bool:
+    return any(len(set(run)) >= 6 for run in _RANDOM_ID.findall(response_id))  # not 0000001
+
+
+def count_lookalikes(records: Iterable[Record]) -> int:
+    """Calls with no response id that repeat another's tokens and logprobs: twins, or copies."""
+    firsts: dict[Hashable, Record] = {}
+    count = 0
+    for record in records:
+        if record.response_id is None and has_ids(record):
+            first = firsts.setdefault(next(recording_keys(record)), record)
+            count += first is not record and _same_draws(first, record)
+    return count
+
+
+def fullness(record: Record) -> tuple[bool, ...]:
+    """How much a recording holds. A tier may strip the ids, the logprobs or the prompt."""
+    choices = record.choices
+    return (
+        has_ids(record),
+        all(choice.verdict == "exact" for choice in choices),
+        all(choice.aligned for choice in choices),
+        all(choice.prompt_token_ids for choice in choices),
+        any(choice.weight_versions for choice in choices),
+        record.status == "complete",
+        record.conversation is not None,
+    )
+
+
+def _sort_out(records: list[Record]) -> list[list[Record]]:
+    """Some servers number their responses, and start again at 1. So the rest must agree too."""
+    calls: list[list[Record]] = []
+    by_key: dict[Hashable, list[list[Record]]] = defaultdict(list)
+    for record in sorted(records, key=fullness, reverse=True):
+        keys = list(recording_keys(record))
+        known = (call for key in keys for call in by_key[key] if _belongs(record, call))
+        if (call := next(known, None)) is None:
+            calls.append(call := [])
+        for key in keys:
+            if not call or all(call is not other for other in by_key[key]):
+                by_key[key].append(call)
+        call.append(record)
+    return calls
+
+
+def _belongs(record: Record, call: list[Record]) -> bool:
+    if record.response_id is None and not _may_be_unnamed_copy(record, call):
+        return False
+    if not _is_copy(record, call[0]):
+        return False
+    # A label is the user's word for whose call this is, and is not overruled.
+    rollout = record.labels.get("rollout")
+    return rollout is None or all(r.labels.get("rollout", rollout) == rollout for r in call)
+
+
+def _may_be_unnamed_copy(record: Record, call: list[Record]) -> bool:
+    """With no response id: the same place in the same log, or the two ends of one connection."""
+    if record.source is not None:
+        return record.source == call[0].source
+    return len(call) == 1 and _are_two_ends(record, call[0])
+
+
+def _is_copy(record: Record, fuller: Record) -> bool:
+    if _were_asked_apart(record, fuller):
+        return False
+    if _are_two_ends(record, fuller) and "truncated" in (record.status, fuller.status):
+        # The client's end of a stream that it left, or that broke after it had left the server.
+        part, whole = (record, fuller) if record.status == "truncated" else (fuller, record)
+        return all(map(begins_like, whole.choices, part.choices)) and _prompts_agree(record, fuller)
+    if len(record.choices) != len(fuller.choices) or record.status != fuller.status:
+        return False
+    if has_ids(record):
+        return _same_draws(record, fuller)
+    return bool(record.choices) and all(map(says_the_same, record.choices, fuller.choices))
+
+
+def _are_two_ends(one: Record, other: Record) -> bool:
+    """A server's record and a client's, and not the front and the back of one proxy."""
+    sides = [side_of(one), side_of(other)]
+    return sides.count("served") == 1 and one.labels.get("exchange") != other.labels.get("exchange")
+
+
+def _were_asked_apart(one: Record, other: Record) -> bool:
+    """A proxy may rewrite a request. With none between them, two requests are two calls."""
+    if side_of(one) or side_of(other) or one.conversation is None or other.conversation is None:
+        return False
+    a, b = one.conversation, other.conversation
+    other_media = a.media is not None and b.media is not None and a.media != b.media
+    return other_media or (a.history.content, a.model) != (b.history.content, b.model)
+
+
+def _same_draws(one: Record, other: Record) -> bool:
+    pairs = list(zip(one.choices, other.choices, strict=False))
+    same_size = len(one.choices) == len(other.choices)
+    return same_size and all(_same_draw(a, b) for a, b in pairs) and _prompts_agree(one, other)
+
+
+def _same_draw(a: Choice, b: Choice) -> bool:
+    return (
+        a.token_ids == b.token_ids
+        and _agree(a.logprobs, b.logprobs)
+        and _agree(a.weight_versions, b.weight_versions)
+    )
+
+
+def _prompts_agree(one: Record, other: Record) -> bool:
+    pairs = zip(one.choices, other.choices, strict=False)
+    return all(_agree(a.prompt_token_ids, b.prompt_token_ids) for a, b in pairs)
+
+
+def _agree(a: object, b: object) -> bool:
+    return a is None or b is None or a == b
