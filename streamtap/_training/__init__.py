@@ -2,6 +2,8 @@
 
 from .auditing import audit
 from .exporting import export
+from .feed import Group, follow
+from .loading import rollouts
 from .summary import Summary
 
-__all__ = ["Summary", "audit", "export"]
+__all__ = ["Group", "Summary", "audit", "export", "follow", "rollouts"]

@@ -7,10 +7,13 @@ from contextlib import closing
 from math import inf, nan
 from pathlib import Path
 
+from .._core.errors import UsageError
 from .._core.packed import Logprobs, TokenIds
 from .._core.record import Alternative, Choice, Extra, Finding, Record, RoutedExperts, WeightSpan
 from .._ledger import Ledger, Sink
 from .._ledger.marks import mark_for
+from .._ledger.sink import EpisodeSink
+from .._training import follow
 
 
 class SinkSuite(ABC):
@@ -64,6 +67,25 @@ class SinkSuite(ABC):
                 ids = [record.id for record in sink.read(None)]
                 assert len(ids) == len(set(ids)), "a call was read twice"
         _expect(self._read(tmp_path), records)
+
+    def test_it_holds_episodes_or_episode_says_that_it_cannot(self, tmp_path: Path) -> None:
+        sink = self.open(tmp_path)
+        with Ledger(sink, strict=True, commit_timeout=60) as ledger:
+            try:
+                ledger.episode(rollout="open")
+            except UsageError:
+                assert not isinstance(sink, EpisodeSink), "it has the methods for episodes"
+                return
+            for name in ("b", "c", "a"):
+                with ledger.episode(rollout=name, group="\ud83e'\"") as episode:
+                    ledger.write(_plain(name, rollout=name))
+                    episode.reward(0.5)
+        with closing(self.open(tmp_path)) as sink:
+            (group,) = follow(sink, group_size=3, timeout=0)
+            found = [(one.id, one.reward, len(one.records)) for one in group.rollouts]
+            assert found == [("b", 0.5, 1), ("c", 0.5, 1), ("a", 0.5, 1)], f"followed {found}"
+            again = list(follow(sink, group_size=1, timeout=0, after=group.cursor))
+            assert not again, "episodes must be read in the same order each time"
 
     def _write(self, folder: Path, marks: list[Record], records: list[Record]) -> None:
         with closing(self.open(folder)) as sink:
