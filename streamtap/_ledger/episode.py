@@ -37,8 +37,8 @@ from .episode_state import (
     merged_start,
     tagged,
 )
+from .errors import log
 from .notes import Note
-from .writer import log
 
 if TYPE_CHECKING:
     from .ledger import Ledger
@@ -268,7 +268,7 @@ class Episode:
                 if any(reward in end.rewards for end in bodies(End, notes)):
                     return
                 raise self._too_late()
-            if reward in latest(bodies(Reward, notes)):
+            if reward in latest([reward, *bodies(Reward, notes)]):
                 return
             # Another process had given this reward before, and ours has to replace it.
 

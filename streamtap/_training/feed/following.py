@@ -10,6 +10,8 @@ from typing import Self
 from ..._core.errors import UsageError
 from ..._ledger import Sink
 from ..._ledger.reading import StrPath, as_path
+from ..._ledger.sink import EpisodeSink
+from ..._ledger.store import Store
 from ..._rollouts import Rollout
 from .follower import Follower
 
@@ -135,12 +137,21 @@ def follow(
     _check_seconds("timeout", timeout)
     _check_seconds("abandon_after", abandon_after)
     follower = Follower(
-        path if isinstance(path, Sink) else as_path(path),
+        _with_episodes(path) if isinstance(path, Sink) else as_path(path),
         after=after,
         group_size=group_size,
         abandon_after=abandon_after,
     )
     return Following(follower, math.inf if timeout is None else timeout)
+
+
+def _with_episodes(sink: Sink) -> Sink:
+    if not isinstance(sink, EpisodeSink | Store):
+        raise UsageError(
+            f"{type(sink).__name__} cannot hold episodes, so there is nothing to follow: "
+            "it needs the methods write_episodes and read_episodes"
+        )
+    return sink
 
 
 def _is_positive(number: object) -> bool:

@@ -28,15 +28,19 @@ def silent_seconds(cursor: Cursor, episode: str, entries: int, ledger: Path | No
 
 
 def _unchanged_seconds(ledger: Path) -> float:
-    """It goes by `ctime`, which the storage sets itself: a copy keeps its source's `mtime`."""
-    is_folder = ledger.is_dir()
     try:
-        with tempfile.TemporaryFile(dir=ledger if is_folder else ledger.parent) as new:
-            storages_time = os.fstat(new.fileno()).st_ctime
-        files = ledger.iterdir() if is_folder else [ledger, Path(f"{ledger}-wal")]
-        # Readers make hidden files and empty logs, which say nothing of the writers.
-        found = [file.stat() for file in files if file.is_file() and file.name[0] != "."]
-        changed = max(max(stat.st_ctime, stat.st_mtime) for stat in found if stat.st_size)
+        with tempfile.TemporaryFile(dir=ledger if ledger.is_dir() else ledger.parent) as new:
+            storages_time = os.fstat(new.fileno()).st_mtime
+        return max(storages_time - max(_times_of_change(ledger)), 0.0)
     except (OSError, ValueError):
         return 0.0
-    return max(storages_time - changed, 0.0)
+
+
+def _times_of_change(ledger: Path) -> list[float]:
+    """Readers make hidden files and empty logs, which say nothing of the writers."""
+    if ledger.is_dir():
+        found = [file.stat() for file in ledger.iterdir() if not file.name.startswith(".")]
+        # A file from another host can keep that host's `mtime`. Its `ctime` is when it arrived.
+        return [max(stat.st_mtime, stat.st_ctime) for stat in found]
+    found = [file.stat() for file in (ledger, Path(f"{ledger}-wal")) if file.exists()]
+    return [stat.st_mtime for stat in found if stat.st_size]
