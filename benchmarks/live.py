@@ -1,4 +1,4 @@
-"""500 concurrent streams through `examples/proxy.py`: its CPU and event-loop stalls, tapped or not.
+"""500 concurrent streams through a plain proxy: its CPU and event-loop stalls, tapped or not.
 
 The proxy runs in a process of its own, so its CPU time holds the tap and the ledger's writer thread
 and nothing else. The engine and the clients are bare sockets in this process. The engine sends one
@@ -20,9 +20,10 @@ from typing import NamedTuple
 import uvicorn
 
 import streamtap
-from examples import proxy
 
-MODES = {"no tap": 0, "example proxy": 1}  # records per call
+from . import plain_proxy as proxy
+
+MODES = {"no tap": 0, "TapMiddleware": 1}  # records per call
 PROMPT_TOKENS = 1000
 EVENTS_A_TURN = 3
 TICK = 0.02
@@ -194,7 +195,7 @@ def compare(streams, tokens, rounds):
         stalls = "".join(f"{stall * 1e3:9.1f}" for stall in result[1:])
         print(f"{name:20}{per_event:14.1f}{added:8.1%}{'':15}{stalls}")
     spread = ", ".join(f"{run[1].cpu / run[0].cpu - 1:.1%}" for run in runs)
-    print(f"Target: the example proxy adds at most 15%. It added {spread}.")
+    print(f"Target: the tap adds at most 12%. It added {spread}.")
 
 
 def main():

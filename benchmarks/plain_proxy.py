@@ -1,16 +1,8 @@
-"""A recording proxy: put it between any agent and a vLLM server, and change neither.
+"""The proxy that people write, on httpx and Starlette: what `live` adds a tap to."""
 
-    python examples/proxy.py http://127.0.0.1:8000 runs/ --port 9000
-
-It asks the engine for token ids, relays each reply as it is, and stores a record of it. Calls that
-send the same `X-Rollout` header form one rollout. It needs httpx, starlette and uvicorn.
-"""
-
-import argparse
 from contextlib import asynccontextmanager
 
 import httpx
-import uvicorn
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, StreamingResponse
@@ -89,15 +81,3 @@ def pick(headers, names):
 
 def failure(status, message):
     return JSONResponse({"error": {"message": message}}, status)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="A proxy that records each call's tokens.")
-    parser.add_argument("upstream", help="the engine's URL, without /v1")
-    parser.add_argument("ledger", help="a directory, or a file ending in .db")
-    parser.add_argument("--engine", default="vllm")
-    parser.add_argument("--port", type=int, default=9000)
-    args = parser.parse_args()
-    with streamtap.Ledger(args.ledger) as ledger:
-        app = recorded(relay(connect(args.upstream), args.engine), ledger)
-        uvicorn.run(app, host="127.0.0.1", port=args.port)
