@@ -1,4 +1,4 @@
-"""Feeds a capture a few kilobytes at a time. The user still gets each chunk at once.
+"""Feeds a capture many events at a time. The user still gets each chunk at once.
 
 Between two events of a live stream the CPU's caches go cold, and a capture then takes several times
 as long as it does in a run of events. A chunk is put off only if it cannot hold the terminal event.
@@ -6,37 +6,41 @@ as long as it does in a run of events. A chunk is put off only if it cannot hold
 
 from ..stages._capture import Capture
 
-_MIN_BYTES = 8192
+_MIN_BYTES = 32 << 10
 
 
 class Batch:
-    __slots__ = ("_can_wait", "_capture", "_held", "_limit", "_size")
+    __slots__ = ("_capture", "_held", "_limit", "_room")
 
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self._held: list[bytes] = []
-        self._size = 0
-        self._can_wait = False
+        self._room = 0  # how many more bytes may be put off
         # An engine steps all its streams together, and they should not all fall due together.
         self._limit = _MIN_BYTES + hash(capture._begin_mark.id) % _MIN_BYTES
 
-    def add(self, chunk: bytes) -> bool:
-        """Return whether the capture has now been fed."""
+    def hold(self, chunk: object) -> bool:
+        """Put the chunk off, if it can be. For nearly every event, this is all that a tap does.
+
+        It needs no lock. Another thread can only end the call, and then no later chunk matters.
+        """
         # Only while each chunk ends an event is `[DONE]` sure to lie within one.
-        whole = chunk.endswith(b"\n\n")
-        if self._can_wait and whole and b"[DONE]" not in chunk:
-            self._held.append(chunk)
-            self._size += len(chunk)
-            if self._size < self._limit:
+        if type(chunk) is bytes and len(chunk) < self._room and chunk.endswith(b"\n\n"):
+            if chunk.find(b"[DONE]") >= 0:  # `in` is slower: it first tries it as an integer
                 return False
-            self.flush()
-        else:
-            self.flush()
-            self._capture.feed(chunk)
-            self._can_wait = whole and self._capture._waits_for_done
-        return True
+            self._held.append(chunk)
+            self._room -= len(chunk)
+            return True
+        return False
+
+    def feed(self, chunk: bytes) -> None:
+        """Feed the capture what was put off, and `chunk`."""
+        held, self._held, self._room = self._held, [], 0
+        if held or chunk:
+            self._capture.feed(b"".join([*held, chunk]) if held else chunk)
+        capture = self._capture
+        if chunk.endswith(b"\n\n") and capture._record is None and capture._waits_for_done:
+            self._room = self._limit
 
     def flush(self) -> None:
-        if self._held:
-            held, self._held, self._size = self._held, [], 0
-            self._capture.feed(b"".join(held))
+        self.feed(b"")

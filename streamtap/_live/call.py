@@ -11,7 +11,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -118,19 +118,25 @@ class LiveCall:
         self._decode = decoder_for(content_encoding)
         self._plain = self._decode is None and self._raw_body is None
 
+    def shortcut(self) -> Callable[[object], bool] | None:
+        """A function that takes most chunks in `feed`'s place, and says whether it did."""
+        return self._batch.hold if self._plain else None
+
     def add_fault(self, fault: Fault) -> None:
         if self.record is None:
             self._capture._add_fault(fault)
 
     def feed(self, chunk: object) -> bool:
         """Take the next chunk. If this returns true, wait before you release it."""
+        if self._plain and self._batch.hold(chunk):
+            return False
         with self._lock:
             if not self._open:
                 return False
             try:
-                data = chunk if self._plain and type(chunk) is bytes else self._prepare(chunk)
-                if not self._batch.add(data):
+                if self._batch.hold(data := self._prepare(chunk)):
                     return False
+                self._batch.feed(data)
             except Undecodable as reason:
                 self.end(BODY_UNDECODABLE.fault(f"The body cannot be decoded: {reason}"))
             except Exception as error:

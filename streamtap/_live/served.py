@@ -43,6 +43,7 @@ class ServedCall:
         self._steering = False  # the request is being read for a plan, so the call cannot begin
         self._refused = False  # this response is dropped, and another plan will be tried
         self._rewriter: Rewriter | None = None
+        self._hold: Callable[[object], bool] | None = None
         self._unsent: int | None = None  # of the `Content-Length`
 
     async def run_steered(self, app: App, scope: Scope) -> None:
@@ -82,7 +83,12 @@ class ServedCall:
         return message
 
     async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
+        if (hold := self._hold) and message.get("more_body") and hold(message.get("body")):
+            if self._rewriter is None:
+                await self._send(message)
+            elif body := self._rewriter.feed(message["body"]):
+                await self._send({**message, "body": body})
+        elif message["type"] == "http.response.start":
             self._refused = self._pending.fall_back(message["status"])
             if not self._refused:
                 await self._send(self._start(message))
@@ -96,6 +102,7 @@ class ServedCall:
     async def finish(self, error: BaseException | None) -> None:
         if self._listener is not None:
             self._listener.stop()
+            self._listener = None  # it refers back to this, which would keep the record in memory
         call = self._settle()
         call.end(error)
         if not isinstance(error, GeneratorExit):  # a coroutine that is being collected
@@ -150,6 +157,7 @@ class ServedCall:
         self._settle().start_response(status, encoding)
         length = header(headers, b"content-length")
         self._unsent = int(length) if length.isdecimal() else None
+        self._hold = self._begin().shortcut() if self._unsent is None else None
         content_type = header(headers, b"content-type")
         self._rewriter = rewriter_for(self._pending.plan, status, content_type, encoding)
         if self._rewriter is not None:
