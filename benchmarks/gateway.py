@@ -124,7 +124,10 @@ async def chat(http, url, messages):
     text, start, first = "", time.perf_counter(), None
     async with http.post(url + CHAT, data=request, raise_for_status=True) as reply:
         async for line in reply.content:
-            for choice in json.loads(line[6:])["choices"] if line.startswith(b"data: {") else ():
+            event = json.loads(line[6:]) if line.startswith(b"data: {") else {"choices": []}
+            if "choices" not in event:
+                raise SystemExit(f"{url} sent {event}")
+            for choice in event["choices"]:
                 text += choice["delta"].get("content") or ""
             if text and first is None:
                 first = time.perf_counter() - start
