@@ -9,6 +9,7 @@ Records become calls:
     recordings  Which records are of one and the same call.
     exchanges   Puts a proxy's served and upstream sides together, through any number of tiers.
     sources     Which upstream reply a served reply came from.
+    joining     Gives the one the tokens of the other.
     wording     Whether two replies say the same.
 Calls are linked:
     replies     The replies that a later call could continue, found by content.
@@ -23,12 +24,24 @@ Linked calls become samples:
     rollout     One episode's calls, links and samples.
 And beside these:
     prefix      The parent's tokens, for a request that has not been sent yet.
+    changes     What those tokens would hide from the model.
     keys        Finds the few records that any of this needs, in a ledger too large to read.
 """
 
 from .links import Link
 from .prefix import Prefix
-from .rollout import Rollout, rollouts
+from .recordings import is_random
+from .rollout import Rollout, mark_repeats, rollouts
 from .samples import LeftOut, Sample, Segment
 
-__all__ = ["LeftOut", "Link", "Prefix", "Rollout", "Sample", "Segment", "rollouts"]
+__all__ = [
+    "LeftOut",
+    "Link",
+    "Prefix",
+    "Rollout",
+    "Sample",
+    "Segment",
+    "is_random",
+    "mark_repeats",
+    "rollouts",
+]

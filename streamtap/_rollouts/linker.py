@@ -12,7 +12,6 @@ Only `extends` merges tokens. It is never given without comparing every one of t
 that stand behind them.
 """
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -88,7 +87,7 @@ class _Linker:
     def links(self) -> list[Link]:
         firm = {call: tie for call in self._calls if (tie := self._firm_tie(call))}
         if not self._related:
-            firm |= dict.fromkeys(_crowded(firm), _AMBIGUOUS)
+            firm |= dict.fromkeys(_contested(firm), _AMBIGUOUS)
         for call, tie in firm.items():
             self._settle(call, tie)
         if len(self._ties) < len(self._calls):
@@ -267,21 +266,20 @@ def _index(replies: Iterable[Reply], keys: Callable[[Reply], Iterable[Hashable]]
     return ReplyIndex((key, reply) for reply in replies for key in keys(reply))
 
 
-def _crowded(ties: dict[Call, _Tie]) -> Iterator[Call]:
+def _contested(ties: dict[Call, _Tie]) -> Iterator[Call]:
     """Calls that extend a reply which may only look like their own parent.
 
     Two episodes say "ls", and one of them samples it in other pieces. Its next prompt is tokenised
-    afresh, and so starts with the other episode's tokens. Then one reply has two children and the
-    other has none, and nothing shows which child is whose.
+    afresh, and so starts with the other episode's tokens. That leaves its own reply with no child.
     """
-    children = Counter(tie.parent for tie in ties.values())
-    has_orphan: dict[int, bool] = {}
+    parents = {tie.parent for tie in ties.values()}
+    has_childless: dict[int, bool] = {}
     for call, tie in ties.items():
-        if tie.parent is not None and tie.named is not None and children[tie.parent] > 1:
-            if id(tie.named) not in has_orphan:
+        if tie.named is not None:
+            if id(tie.named) not in has_childless:
                 of_several = len({reply.call for reply in tie.named}) > 1
-                has_orphan[id(tie.named)] = of_several and not all(children[r] for r in tie.named)
-            if has_orphan[id(tie.named)]:
+                has_childless[id(tie.named)] = of_several and not parents.issuperset(tie.named)
+            if has_childless[id(tie.named)]:
                 yield call
 
 

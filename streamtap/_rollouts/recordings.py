@@ -76,14 +76,15 @@ def repeats(calls: Iterable[Call]) -> Iterator[Call]:
         earlier = by_response[record.response_id]
         if not earlier:
             earlier.append(record)
-        elif _is_random(record.response_id) and has_ids(record):
+        elif is_random(record.response_id) and has_ids(record):
             if any(_same_draws(record, other) for other in earlier):
                 yield call
             else:
                 earlier.append(record)
 
 
-def _is_random(response_id: str) -> bool:
+def is_random(response_id: str) -> bool:
+    """Whether no other response can have this id."""
     return any(len(set(run)) >= 6 for run in _RANDOM_ID.findall(response_id))  # not 0000001
 
 

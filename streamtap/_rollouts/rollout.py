@@ -160,15 +160,31 @@ def rollouts(records: Iterable[Record], episodes: Iterable[EpisodeState] = ()) -
     carried = (episode_of(record) for call in calls for record in call.sides)
     states = _latest([*episodes, *filter(None, carried)])
     if len(by_label) > 1:
-        for call in repeats(sorted(calls, key=lambda call: _claim(call, states))):
-            call.is_repeat = True
-            call.copies += 1
+        _mark(repeats(sorted(calls, key=lambda call: _claim(call, states))))
     found = list(_by_links(by_label.pop(None, [])))
     for label, group in by_label.items():
         episode = states.pop(label or "", None)
         found.append(Rollout(group, _links(group, episode), episode))
     found += (Rollout([], [], episode) for episode in states.values() if not episode.pruned)
     return sorted(found, key=_beginning)
+
+
+def mark_repeats(rollout: Rollout, earlier: Iterable[Rollout]) -> None:
+    """Leave out of `rollout` the calls that one of `earlier`, already handed out, trains on."""
+    trained = [
+        call
+        for other in earlier
+        for call in other._calls
+        if (episode := other._episode) and _claim(call, {episode.id: episode}) == 0
+    ]
+    own = set(rollout._calls)
+    _mark(call for call in repeats([*trained, *rollout._calls]) if call in own)
+
+
+def _mark(repeated: Iterable[Call]) -> None:
+    for call in repeated:
+        call.copies += not call.is_repeat
+        call.is_repeat = True
 
 
 def _latest(states: Iterable[EpisodeState]) -> dict[str, EpisodeState]:
