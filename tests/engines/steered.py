@@ -4,12 +4,15 @@ import json
 from dataclasses import dataclass
 
 import anyio
+import httpx2
 
 import streamtap
 from streamtap._engines import FindPrefix, SideReply, Steering
 from streamtap.testing import StubEngine, StubReply
 
 from .calls import CHAT, Exchange
+
+_JSON = {"content-type": "application/json"}
 
 
 def stub(reply=None):
@@ -55,7 +58,7 @@ class Host:
     def __init__(self, server, ledger=None, ask="vllm", supply=False, strict=True):
         self.server, self.ledger, self.rollout = server, ledger, "r"
         self.steering = Steering(ask, supply, strict)
-        self.paths = []
+        self.paths, self.calls = [], []
 
     def post(self, path, request, chunk_size=None):
         plan = self._plan(path, json.dumps(request).encode())
@@ -79,7 +82,17 @@ class Host:
             size = chunk_size or len(body)
             pieces = [rewriter.feed(body[at : at + size]) for at in range(0, len(body), size)]
             body = b"".join(pieces) + rewriter.close()
-        return Done(status, body, record, json.loads(plan.body))
+        self.calls.append(Done(status, body, record, json.loads(plan.body)))
+        return self.calls[-1]
+
+    def client(self):
+        """An HTTP client for the SDKs, whose requests come here."""
+
+        def handle(request):
+            done = self.post(request.url.path, json.loads(request.content), chunk_size=61)
+            return httpx2.Response(done.status, content=done.body, headers=_JSON)
+
+        return httpx2.Client(transport=httpx2.MockTransport(handle))
 
     def chat(self, *messages, **fields):
         return self.post(CHAT, {"model": "stub", "messages": list(messages), **fields})
