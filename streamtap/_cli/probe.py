@@ -9,8 +9,10 @@ from collections.abc import Iterator
 import msgspec
 
 from .._core.errors import UsageError
-from .._probe.probe import Report, Result, probe
+from .._probe.probe import Report, probe
 from .._probe.server import KEY_VARIABLE, Server
+from .._probe.training import Steered
+from .._probe.trials import Result
 
 _IDS = {
     "exact": "every id arrived this time",
@@ -18,6 +20,11 @@ _IDS = {
     "partial": "ids were lost",
     "conflict": "its ids contradict each other or the count",
     "absent": "no ids",
+}
+_LOGPROBS = {
+    "before_temperature": "Logprobs come before temperature.",
+    "after_temperature": "Logprobs come after temperature.",
+    None: "Whether logprobs come before or after temperature could not be found out.",
 }
 
 
@@ -47,11 +54,17 @@ def run(args: argparse.Namespace) -> int:
 def _lines(report: Report) -> Iterator[str]:
     yield f"{report.url} runs {report.engine or 'an unknown engine'}, with model {report.model}."
     yield _conclusion(report)
+    yield f"Samples {'can' if report.samples else 'cannot'} be had with ask=."
+    yield "Supply works." if report.supply else "Supply does not work."
+    yield _LOGPROBS[report.logprobs]
+    if report.steered:
+        yield ""
+    yield from map(_steered_line, report.steered)
     for result in report.endpoints:
         yield ""
         yield f"{_name(result)}: {_outcome(result)}"
         if result.error is None and result.caveat:
-            yield f"    It {result.caveat}."
+            yield textwrap.indent(textwrap.fill(f"It {result.caveat}.", 96), "    ")
         if result.verdict not in (None, "absent"):
             yield f"    flags: {json.dumps(result.flags)}"
     for paragraph in [*report.advice, *_usage(report)]:
@@ -72,7 +85,13 @@ def _conclusion(report: Report) -> str:
     return f"{no} on streams. Every id arrives only from {paths}, not streamed."
 
 
-def _name(result: Result) -> str:
+def _steered_line(api: Steered) -> str:
+    samples = "samples" if api.samples else f"no samples ({api.why_no_samples})"
+    supply = "supply" if api.supply else f"no supply ({api.why_no_supply})"
+    return f"With ask=, {_name(api)}: {samples}; {supply}"
+
+
+def _name(result: Result | Steered) -> str:
     return f"{result.path}, {'streamed' if result.stream else 'not streamed'}"
 
 

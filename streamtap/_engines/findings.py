@@ -13,5 +13,5 @@ FLAGS_REFUSED = FindingKind(
 )
 RENDER_UNAVAILABLE = FindingKind(
     "render_unavailable",
-    "To give samples, Messages and Responses need vLLM started with --enable-scale-out.",
+    "Without it, Messages and Responses cannot go through Chat, and may give no sample.",
 )

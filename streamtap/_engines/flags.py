@@ -83,6 +83,7 @@ def impose_flags(
     flags.pop("detokenize", None)  # TensorRT-LLM would send no text
     if endpoint == COMPLETIONS and engine == "vllm" and body.get("echo"):
         del flags["return_token_ids"]  # vLLM would leave the echo out of the text
+        flags["return_tokens_as_token_ids"] = True
     if "logprobs" in own:
         flags.pop("return_tokens_as_token_ids", None)  # the caller reads those labels
         if "top_logprobs" not in body:

@@ -66,6 +66,8 @@ class Hider:
         )
         if request.get("n_probs") and engine == "llamacpp":  # its own way to ask for them
             self._logprobs = False
+        if self._logprobs and request.get("echo") and request.get("prompt_logprobs") is None:
+            self._choice_fields.append("prompt_logprobs")
         if endpoint == OLLAMA and self._logprobs:
             self._event_fields.append("logprobs")
         self._usage = "include_usage" in added

@@ -62,8 +62,3 @@ def fields_of(reply: SideReply | None) -> Json:
     except Unreadable:
         return {}
     return value if isinstance(value, dict) else {}
-
-
-def lacks_route(reply: SideReply | None) -> bool:
-    """Whether asking again is pointless. vLLM says 403 for a route that is switched off."""
-    return reply is not None and reply.status in (403, 404, 405, 501)

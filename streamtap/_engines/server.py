@@ -1,5 +1,6 @@
 """What is known of one server, and the requests that have it render and detokenise."""
 
+import re
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from .endpoints import CHAT, root_of
-from .needs import Fetch, Json, SideReply, SideRequest, Steps, fields_of, lacks_route
+from .needs import Fetch, Json, SideReply, SideRequest, Steps, fields_of
 
 # How `owned_by` begins in each engine's list of models.
 _OWNERS = {
@@ -19,6 +20,7 @@ _OWNERS = {
     "nvidia": "dynamo",
     "library": "ollama",
 }
+_UNKNOWN_MODEL = re.compile(rb'"param": ?"model"')
 _MEMORY_SECONDS = 60  # a server can be started again, with other flags or as another engine
 
 # All that vLLM's `/tokenize` reads of a Chat request.
@@ -47,7 +49,8 @@ class Knowledge:
     """`None` until the server has said what it serves, or that it will not."""
     engine_seen: str | None = None
     """The engine that signed a reply. A router writes its own list of models."""
-    missing_routes: set[str] = field(default_factory=set)
+    without_render_route: set[str] = field(default_factory=set)
+    """The models whose Chat requests only `/tokenize` renders."""
     took_flags: dict[Hashable, bool] = field(default_factory=dict)
     """The kinds of request that have succeeded with flags, and whether with that for spans too."""
 
@@ -58,7 +61,7 @@ class Knowledge:
         if self.models is not None:
             return
         (reply,) = yield Fetch((SideRequest("GET", f"{root}/v1/models"),))
-        if reply is None or not (reply.status == 200 or lacks_route(reply)):
+        if reply is None or reply.status not in (200, 404, 405):
             return  # it may be starting, or this one caller's key may be wrong
         entries = fields_of(reply).get("data")
         self.models = {
@@ -107,51 +110,54 @@ class Renderer:
         self.own: Rendering | None = None
         """The rendering of the caller's request, once `render` has been given that."""
         self.tried = False
-
-    @property
-    def available(self) -> bool:
-        """Chat can do without the render route, as `/tokenize` takes its messages."""
-        return self.endpoint == CHAT or self._route not in self.known.missing_routes
+        self.lacks_route = False
+        """Whether the last request failed because the server has no such route."""
+        self.rejected = False
+        """Whether the server found fault with the caller's request itself."""
 
     def render(self, request: Json, others: Sequence[Json] = ()) -> Steps[list[list[int]] | None]:
         """The prompt ids for the caller's request and then for the others; `None` if any fails."""
         self.tried = True
-        bodies = [request, *others]
-        replies: list[SideReply | None] = []
-        if self.engine == "vllm" and self._route not in self.known.missing_routes:
-            replies = yield Fetch(tuple(_post(self._route, _unstreamed(b)) for b in bodies))
-            if lacks_route(replies[0]):
-                self.known.missing_routes.add(self._route)
-                replies = []
-        if not replies and self.endpoint == CHAT:
-            adapt = _for_vllm_tokenize if self.engine == "vllm" else _unstreamed
-            replies = yield Fetch(tuple(_post(f"{self.root}/tokenize", adapt(b)) for b in bodies))
+        bodies, model = (
+            [_unstreamed(body) for body in (request, *others)],
+            str(request.get("model")),
+        )
+        if self.engine == "sglang":
+            replies = yield from self._post(f"{self.root}/tokenize", bodies)
+        elif self.endpoint == CHAT and model in self.known.without_render_route:
+            replies = yield from self._tokenize(bodies)
+        else:
+            replies = yield from self._post(self._route, bodies)
+            if self.endpoint == CHAT and self.lacks_route:
+                self.known.without_render_route.add(model)
+                replies = yield from self._tokenize(bodies)
+        self.rejected = not self.lacks_route and bool(replies[0] and 400 <= replies[0].status < 429)
         answers = [fields_of(reply) for reply in replies]
         ids = [_ids(answer.get("token_ids") or answer.get("tokens")) for answer in answers]
-        if ids and ids[0]:
+        if ids[0]:
             context = answers[0].get("parse_context") or answers[0].get("reasoning_parser_kwargs")
             options = context.get("chat_template_kwargs") if isinstance(context, dict) else None
             self.own = Rendering(ids[0], options if isinstance(options, dict) else {})
-        return ids if ids and all(ids) else None
+        return ids if all(ids) else None
 
     def detokenize(self, model: object, *runs: Sequence[int]) -> Steps[list[str] | None]:
         """The text of each run of ids, special tokens included, or `None` if any fails."""
-        path = f"{self.root}/detokenize"
-        if path in self.known.missing_routes:
-            return None
         fields: Json = {"model": model} if model else {}
         if self.engine == "sglang":
             fields["skip_special_tokens"] = False
-        replies = yield Fetch(tuple(_post(path, {**fields, "tokens": list(run)}) for run in runs))
-        if lacks_route(replies[0]):
-            self.known.missing_routes.add(path)
+        bodies = [{**fields, "tokens": list(run)} for run in runs]
+        replies = yield from self._post(f"{self.root}/detokenize", bodies)
         key = "text" if self.engine == "sglang" else "prompt"
         texts: list[Any] = [fields_of(reply).get(key) for reply in replies]
         return texts if all(isinstance(text, str) for text in texts) else None
 
-    @property
-    def can_detokenize(self) -> bool:
-        return f"{self.root}/detokenize" not in self.known.missing_routes
+    def _tokenize(self, bodies: list[Json]) -> Steps[list[SideReply | None]]:
+        return self._post(f"{self.root}/tokenize", [_for_vllm_tokenize(body) for body in bodies])
+
+    def _post(self, path: str, bodies: list[Json]) -> Steps[list[SideReply | None]]:
+        replies: list[SideReply | None] = yield Fetch(tuple(_post(path, body) for body in bodies))
+        self.lacks_route = _lacks_route(replies[0])
+        return replies
 
 
 def llamacpp_prompt(endpoint: str, path: str, request: Json) -> Steps[list[int]]:
@@ -171,6 +177,13 @@ def llamacpp_prompt(endpoint: str, path: str, request: Json) -> Steps[list[int]]
 
 def _post(path: str, body: Json) -> SideRequest:
     return SideRequest("POST", path, msgspec.json.encode(body))
+
+
+def _lacks_route(reply: SideReply | None) -> bool:
+    """vLLM says 403 for a route that is switched off, and 404 also for a model that it lacks."""
+    if reply is None or reply.status not in (403, 404, 405, 501):
+        return False
+    return _UNKNOWN_MODEL.search(reply.body) is None
 
 
 def _ids(value: object) -> list[int]:

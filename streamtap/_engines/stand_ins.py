@@ -8,7 +8,7 @@ turn shows as a difference from the real rendering.
 
 from typing import Any
 
-from .items import SYSTEM_ROLES, TEXT_PARTS, is_models, items_key, items_of
+from .items import SYSTEM_ROLES, TEXT_PARTS, call_ids, is_models, items_key, items_of
 from .needs import Json
 
 _REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
@@ -59,12 +59,26 @@ class StandIns:
         roles = [item["role"] for item in self._history if item.get("role") in SYSTEM_ROLES]
         history = [{"role": role, "content": marker} for role in [*roles[:1], "user"]]
         echo = [_replaced_item(item, reply) for item in self.echo]
+        if not any(map(_shows, echo)):
+            # Most templates drop old reasoning, and the seam would then reach back past the turn.
+            echo = _with_text(echo, reply)
         return {**body, items_key(body): [*history, *echo, *new]}
 
 
 def _texts(item: Json) -> list[str]:
     content = item.get("content") or ""
     return [content] if isinstance(content, str) else [str(p.get("text", "")) for p in content]
+
+
+def _shows(item: Json) -> bool:
+    """Whether an item of the model's has text or a tool call."""
+    return item.get("type") != "reasoning" and bool(any(_texts(item)) or list(call_ids(item)))
+
+
+def _with_text(echo: list[Json], text: str) -> list[Json]:
+    if echo and echo[-1].get("role") == "assistant":
+        return [*echo[:-1], {**echo[-1], "content": text}]
+    return [*echo, {"role": "assistant", "content": text}]
 
 
 def _described(tool: Any, marker: str) -> Any:
@@ -89,7 +103,7 @@ def _replaced_item(item: Json, marker: str) -> Json:
     content = item.get("content")
     if content and isinstance(content, list):
         item["content"] = [_replaced_part(part, marker) for part in content]
-    elif content or not (item.get("tool_calls") or item.get("type") == "reasoning"):
+    elif content:
         item["content"] = marker
     return item
 

@@ -28,6 +28,8 @@ from .supply import TAKES_IDS, spliced_prompt
 
 logger = logging.getLogger("streamtap")
 
+_MAX_SERVERS = 1024  # a client whose base URL names the rollout has a new root for each one
+
 
 class Steering:
     """The options of one client or app, and what it has learnt of each server. Thread-safe."""
@@ -127,12 +129,9 @@ class Steering:
         return known
 
     def _log_once(self, fault: Fault) -> None:
-        if fault.finding.code not in self._logged:
-            self._logged.add(fault.finding.code)
+        if fault.finding.message not in self._logged:
+            self._logged.add(fault.finding.message)
             logger.warning("%s", fault.finding.message)
-
-
-_MAX_SERVERS = 1024  # a client whose base URL names the rollout has a new root for each one
 
 
 def _flagged(untouched: Plan, request: Json, engine: str, endpoint: str, known: Knowledge) -> Plan:
@@ -162,11 +161,15 @@ def _flagged(untouched: Plan, request: Json, engine: str, endpoint: str, known: 
 
 def _through_chat(native: Plan, request: Json, renderer: Renderer) -> Plan:
     if renderer.own is None:
-        if renderer.available:
-            fault = RENDER_UNAVAILABLE.fault("The server failed to render the request in time")
+        if renderer.rejected:
+            return native  # so that the caller hears why, in its own dialect
+        if renderer.lacks_route:
+            fault = RENDER_UNAVAILABLE.fault(
+                "The server has no render route. Start vLLM with --enable-scale-out"
+            )
         else:
-            fault = RENDER_UNAVAILABLE.fault("The server has no route that renders this request")
-        return replace(native, faults=(fault,))
+            fault = RENDER_UNAVAILABLE.fault("The server's render route failed, or was too slow")
+        return _with_fault(native, fault)
     chat = through_chat.chat_request(renderer.endpoint, request, renderer.own.template_options)
     fields, _ = impose_flags(chat, "vllm", CHAT, weight_versions=True)
     return replace(
@@ -177,6 +180,11 @@ def _through_chat(native: Plan, request: Json, renderer: Renderer) -> Plan:
         make_filter=partial(through_chat.reply_filter, renderer.endpoint, request),
         fallback=native,
     )
+
+
+def _with_fault(plan: Plan, fault: Fault) -> Plan:
+    fallback = plan.fallback and _with_fault(plan.fallback, fault)
+    return replace(plan, faults=(*plan.faults, fault), fallback=fallback)
 
 
 def _llamacpp_renders(endpoint: str, request: Json) -> bool:

@@ -124,7 +124,7 @@ def _rest(
         variants["parent"] = stand_ins.parent()
     renderings = yield from renderer.render(request, list(variants.values()))
     if renderings is None:
-        raise Refusal("render_failed" if renderer.available else "render_unavailable")
+        raise Refusal("render_unavailable" if renderer.lacks_route else "render_failed")
     real, rendered = renderings[0], dict(zip(variants, renderings[1:], strict=True))
 
     # The engine made the parent's prompt itself. If rendering gives other ids for the same request,
@@ -152,7 +152,7 @@ def _check_cut(
     texts = yield from renderer.detokenize(request.get("model"), opening, sampled)
     if texts is None:
         # With no tools there is nothing to hold back, and what the parsers gave has been checked.
-        if renderer.can_detokenize or request.get("tools"):
+        if not renderer.lacks_route or request.get("tools"):
             raise Refusal("render_failed")
         return
     _check_blocks("".join(texts))

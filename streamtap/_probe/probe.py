@@ -7,31 +7,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .._core.json import Unreadable, loads
-from .._core.record import Record, Verdict
+from .._core.record import Record
 from .._engines.flags import with_token_flags
+from .._engines.server import engine_of_owner
 from ..stages._capture import Capture
 from .server import ProbeError, Server
-from .trials import ADVICE, CHAT, COMPLETIONS, TRIALS, Trial
+from .training import LogprobsMode, Steered, logprobs_mode, try_steering
+from .trials import ADVICE, CHAT, COMPLETIONS, TRIALS, Result, Trial
 
-# How `owned_by` begins in each engine's list of models.
-_OWNERS = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llamacpp", "tensorrt": "tensorrt-llm"}
 _UNPROVEN = "may drop tokens on harder text, as nothing is known of this engine"
-
-
-class Result(Struct, frozen=True, kw_only=True):
-    """What one endpoint gave, streamed or not."""
-
-    path: str
-    stream: bool
-    flags: dict[str, Any]
-    exact: bool = False
-    """Whether exact capture can be relied on here, which takes more than one `exact` verdict."""
-    verdict: Verdict | None = None
-    aligned: bool = False
-    prompt_ids: bool = False
-    weight_versions: bool = False
-    caveat: str | None = None
-    error: str | None = None
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -41,6 +25,11 @@ class Report(Struct, frozen=True, kw_only=True):
     exact: bool
     endpoints: list[Result]
     advice: list[str]
+    samples: bool
+    """Whether some API gives all that a sample needs, with `ask=`."""
+    supply: bool
+    logprobs: LogprobsMode | None
+    steered: list[Steered]
 
 
 class _Model(NamedTuple):
@@ -55,6 +44,7 @@ def probe(server: Server, model: str | None = None) -> Report:
     results = [prober.run(trial, engine) for trial in TRIALS[engine]]
     if all(result.error for result in results):
         raise ProbeError(f"{server.url} failed every request for token data: {results[0].error}")
+    steered = try_steering(server, served.name, engine, results)
     return Report(
         url=server.url,
         engine=engine,
@@ -62,6 +52,10 @@ def probe(server: Server, model: str | None = None) -> Report:
         exact=any(result.exact for result in results),
         endpoints=results,
         advice=ADVICE.get(engine or "", []),
+        samples=any(api.samples for api in steered),
+        supply=any(api.supply for api in steered),
+        logprobs=logprobs_mode(server, served.name),
+        steered=steered,
     )
 
 
@@ -91,8 +85,7 @@ class _Prober:
     def identify(self, owner: str) -> str | None:
         """A reply is the better witness: a gateway writes its own list of models."""
         record = self._first_reply()
-        listed = (engine for start, engine in _OWNERS.items() if owner.startswith(start))
-        return record.engine or next(listed, None) or self._identify_by_flags()
+        return record.engine or engine_of_owner(owner) or self._identify_by_flags()
 
     def run(self, trial: Trial, engine: str | None) -> Result:
         flags = _flags(trial, engine, spans=True)
@@ -102,6 +95,8 @@ class _Prober:
             fewer = _flags(trial, engine, spans=False)
             if record.http_status in (400, 422) and fewer != flags:  # vLLM's Rust front end
                 result, record = replace(result, flags=fewer), self._call(trial, fewer)
+            if trial.must_end:
+                record = self._ended(trial, result.flags, record)
         except ProbeError as error:
             return replace(result, error=str(error))
         if failure := self._failure(record):
@@ -112,11 +107,18 @@ class _Prober:
             result,
             exact=choice.verdict == "exact" and not (trial.lossy or unproven),
             verdict=choice.verdict,
-            aligned=choice.aligned,
+            aligned=choice.aligned and not (trial.must_end and choice.finish_reason == "length"),
             prompt_ids=choice.prompt_token_ids is not None,
             weight_versions=choice.weight_versions is not None,
             caveat=_UNPROVEN if unproven and choice.verdict == "exact" else trial.caveat,
         )
+
+    def _ended(self, trial: Trial, flags: Mapping[str, Any], record: Record) -> Record:
+        """If the model talks on, its last token is made an end token. Greedy, it comes again."""
+        choice = record.choices[0] if record.choices else None
+        if choice is None or choice.finish_reason != "length" or not choice.token_ids:
+            return record
+        return self._call(trial, {**flags, "stop_token_ids": [choice.token_ids[-1]]})
 
     def _first_reply(self) -> Record:
         """With no flags, which no engine refuses. A base model has no chat endpoint."""

@@ -1,4 +1,7 @@
-"""HTTP for the probe. It talks to one server, follows no redirect, and never shows the key."""
+"""HTTP for `probe` and `verify`.
+
+It talks to one server, follows no redirect, and never shows the key.
+"""
 
 import ipaddress
 import re
@@ -21,7 +24,7 @@ _VISIBLE_ASCII = re.compile(r"[!-~]*")
 
 
 class ProbeError(Error):
-    """The server gave no answer that the probe can use."""
+    """The server gave no answer that can be used."""
 
 
 class Answer(NamedTuple):
@@ -30,10 +33,13 @@ class Answer(NamedTuple):
 
 
 class Server:
-    def __init__(self, url: str, *, api_key: str = "", timeout: float) -> None:
+    def __init__(
+        self, url: str, *, api_key: str = "", timeout: float, max_body: int = MAX_BODY
+    ) -> None:
         self.url = base_url(url)
         self._key = api_key.strip()
         self._timeout = timeout
+        self._max_body = max_body
         if not _VISIBLE_ASCII.fullmatch(self._key):
             raise UsageError(f"{KEY_VARIABLE} holds a space or a character that no key has")
         # With only these handlers, every status is returned and nothing is followed.
@@ -53,7 +59,7 @@ class Server:
         deadline = time.monotonic() + self._timeout
         try:
             with self._opener.open(request, timeout=self._timeout) as response:
-                status, reply = response.status, _read(response, deadline)
+                status, reply = response.status, _read(response, deadline, self._max_body)
         except (OSError, HTTPException, ValueError) as error:
             raise ProbeError(f"no answer from {self.url}{path}: {self._cause(error)}") from error
         if self._key and status >= 300:  # before a long error page is cut, perhaps inside the key
@@ -63,7 +69,7 @@ class Server:
     def explain(self, status: int) -> str | None:
         """What to do about a status that says nothing of the engine."""
         if 300 <= status < 400:
-            return "it redirects, and the probe does not follow; give the URL that it leads to"
+            return "it redirects, and streamtap does not follow; give the URL that it leads to"
         if status == 401:
             return f"it refused the key in {KEY_VARIABLE}" if self._key else f"set {KEY_VARIABLE}"
         return None
@@ -109,13 +115,13 @@ def proxies_for(url: str) -> dict[str, str]:
     return {} if local else urllib.request.getproxies()
 
 
-def _read(response: HTTPResponse, deadline: float) -> bytes:
+def _read(response: HTTPResponse, deadline: float, max_body: int) -> bytes:
     """The socket's timeout would not stop a server that sends keep-alives for ever."""
     body = bytearray()
     while chunk := response.read1(2**16):
         body += chunk
-        if len(body) > MAX_BODY:
-            raise OSError(f"it sent over {MAX_BODY >> 20} MiB for a tiny request")
+        if len(body) > max_body:
+            raise OSError(f"it sent over {max_body >> 20} MiB in one reply")
         if time.monotonic() > deadline:
             raise TimeoutError
     return bytes(body)

@@ -3,6 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
+from .._core.record import Verdict
+
 _TOKENS = 8
 _MESSAGES = [{"role": "user", "content": "Hi"}]
 
@@ -15,6 +19,8 @@ class Trial(NamedTuple):
     """A loss that is known of this endpoint, whether or not this reply shows it."""
     lossy: bool = False
     """Whether that loss is of ids. An exact reply is then only luck."""
+    must_end: bool = False
+    """Whether only a reply that ends by itself shows the loss."""
 
     def streamed(self, caveat: str | None = None) -> "Trial":
         return self._replace(stream=True, caveat=caveat or self.caveat)
@@ -23,14 +29,39 @@ class Trial(NamedTuple):
         return self._replace(caveat=caveat, lossy=True)
 
 
+class Result(Struct, frozen=True, kw_only=True):
+    """What one endpoint gave, streamed or not."""
+
+    path: str
+    stream: bool
+    flags: dict[str, Any]
+    exact: bool = False
+    """Whether exact capture can be relied on here, which takes more than one `exact` verdict."""
+    verdict: Verdict | None = None
+    aligned: bool = False
+    prompt_ids: bool = False
+    weight_versions: bool = False
+    caveat: str | None = None
+    error: str | None = None
+
+
 CHAT = Trial("/v1/chat/completions", {"messages": _MESSAGES, "max_tokens": _TOKENS})
 COMPLETIONS = Trial("/v1/completions", {"prompt": "Hi", "max_tokens": _TOKENS})
-_RESPONSES = Trial("/v1/responses", {"input": "Hi", "max_output_tokens": _TOKENS, "store": False})
+MESSAGES = Trial("/v1/messages", CHAT.body)
+RESPONSES = Trial("/v1/responses", {"input": "Hi", "max_output_tokens": _TOKENS, "store": False})
 _VLLM_GENERATE = Trial(
     "/inference/v1/generate", {"token_ids": [11, 12], "sampling_params": {"max_tokens": _TOKENS}}
 )
 _SGLANG_GENERATE = Trial(
     "/generate", {"text": "Hi", "sampling_params": {"max_new_tokens": _TOKENS}}
+)
+_SGLANG_CHAT_STREAM = Trial(
+    CHAT.path,
+    {"messages": [{"role": "user", "content": "Say OK."}], "max_tokens": 32, "temperature": 0},
+    stream=True,
+    caveat="drops the logprob of every token that adds no text, such as the end token, "
+    "unless the server is started with a parser (--tool-call-parser)",
+    must_end=True,
 )
 
 # llama.cpp looks exact on plain text. This grammar forces a character (an Egyptian hieroglyph)
@@ -47,9 +78,9 @@ def _both_ways(*trials: Trial) -> list[Trial]:
 
 
 TRIALS: dict[str | None, list[Trial]] = {
-    "vllm": _both_ways(CHAT, COMPLETIONS, _VLLM_GENERATE, _RESPONSES),
+    "vllm": _both_ways(CHAT, COMPLETIONS, _VLLM_GENERATE, RESPONSES),
     "sglang": [
-        CHAT.streamed("without a parser, drops the logprob of every token that adds no text"),
+        _SGLANG_CHAT_STREAM,
         CHAT,
         *_both_ways(COMPLETIONS, _SGLANG_GENERATE),
     ],
@@ -68,8 +99,9 @@ TRIALS: dict[str | None, list[Trial]] = {
 
 ADVICE = {
     "vllm": [
-        "/v1/messages carries no ids, and `include_reasoning: false` hides them on chat.",
-        "The logprobs mode (--logprobs-mode) is not on the wire; check how the server was started.",
+        "With flags alone, /v1/messages carries no ids, and `include_reasoning: false` hides them "
+        "on chat. `ask=` deals with both.",
+        "--logprobs-mode processed_logprobs gives logprobs after temperature.",
     ],
     "sglang": [
         "/v1/responses and /v1/messages carry no ids.",

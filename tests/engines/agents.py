@@ -93,7 +93,9 @@ class MessagesAgent(Agent):
         )
 
     def results(self, result):
-        blocks = [{"type": "tool_result", "tool_use_id": id, "content": result} for id in self.call_ids]
+        blocks = [
+            {"type": "tool_result", "tool_use_id": id, "content": result} for id in self.call_ids
+        ]
         return [{"role": "user", "content": blocks}]
 
 

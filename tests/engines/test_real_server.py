@@ -56,14 +56,17 @@ def chat(model, tmp_path):
     def run(*, extra=None, on_chunk=lambda count: None, weight_versions=False, **fields):
         body = {"model": model["id"], "messages": STORY, "stream": True, **fields}
         flagged = streamtap.with_token_flags(
-            body | (extra or {}), model["owned_by"], weight_versions=weight_versions
+            body | (extra or {}),
+            model["owned_by"],
+            weight_versions=weight_versions,
+            flags_only=True,
         )
         chunks = []
         with (
             streamtap.Ledger(tmp_path / "runs", strict=True) as ledger,
             streamtap.attach(openai.OpenAI(base_url=f"{URL}/v1", api_key=KEY), ledger) as client,
         ):
-            for chunk in client.chat.completions.create(**body, extra_body=flagged):
+            for chunk in client.chat.completions.create(**body, extra_body=(extra or {}) | flagged):
                 chunks.append(chunk)
                 on_chunk(len(chunks))
         *_, record = sorted(streamtap.read(tmp_path / "runs"), key=lambda r: r.started_at)

@@ -47,7 +47,8 @@ def test_a_template_that_moves_the_system_prompt_to_the_last_message_is_refused(
 
 
 def test_a_new_message_that_the_template_lifts_to_the_top_is_not_lost(ledger):
-    sorting = "messages|selectattr('role','eq','system')|list + messages|rejectattr('role','eq','system')|list"
+    system = "messages|selectattr('role', 'eq', 'system')|list"
+    sorting = f"{system} + {system.replace('select', 'reject')}"
     assert converse(ledger, chatml(sorting), [Turn(then=["user", "system"])]) == ["no_seam"]
 
 
@@ -57,7 +58,7 @@ def test_a_template_that_prints_no_new_text_is_refused(ledger):
 
 
 def test_a_closer_that_ends_only_the_users_message_is_not_taken_for_the_models(ledger):
-    source = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ '</s>' * (m.role == 'user') }}\n{% endfor %}"
+    source = "{% for m in messages %}{{ m.content }}{{ '</s>' * (m.role == 'user') }}:{% endfor %}"
     assert converse(ledger, compiled(source), [Turn()]) == ["closer_missing"]
 
 

@@ -1,0 +1,97 @@
+"""Unchanged SDK clients, through `streamtap serve`, on a real vLLM or SGLang.
+
+    STREAMTAP_LIVE_URL=http://127.0.0.1:8000 pytest -s tests/engines/test_real_gateway.py
+
+The chats need a template that keeps old replies as they are, and no reasoning parser.
+"""
+
+import collections
+import os
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import httpx
+import pytest
+
+import streamtap
+
+from .agents import ChatAgent
+
+URL = os.environ.get("STREAMTAP_LIVE_URL", "").rstrip("/").removesuffix("/v1")
+QUESTIONS = ["Invent a name for a new planet.", "Who lives there?", "Invent a word of theirs."]
+CHATS = 20
+
+pytestmark = pytest.mark.skipif(not URL, reason="STREAMTAP_LIVE_URL is not set")
+
+
+@contextmanager
+def gateway(path, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "streamtap", "serve", URL, path, "--port", str(port), *flags]
+    with subprocess.Popen(command) as process:
+        try:
+            while process.poll() is None:
+                with suppress(httpx.TransportError):
+                    httpx.get(f"http://127.0.0.1:{port}/health")
+                    break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
+@pytest.fixture(scope="module")
+def model():
+    return httpx.get(f"{URL}/v1/models", timeout=60).json()["data"][0]["id"]
+
+
+def chat(path, model, *flags):
+    """The rollouts, and each one's messages."""
+
+    def one(seed):
+        agent = ChatAgent(f"{url}/rollouts/{seed}", model, tools=False)
+        for question in QUESTIONS:
+            agent.say(question, limit=40, temperature=1, seed=seed)
+        return str(seed), agent.history
+
+    with gateway(path, *flags) as url, ThreadPoolExecutor(4) as pool:
+        histories = dict(pool.map(one, range(CHATS)))
+    rollouts = list(streamtap.rollouts(streamtap.read(path)))
+    links = collections.Counter(link.kind for rollout in rollouts for link in rollout.links)
+    records = list(streamtap.read(path))
+    endings = collections.Counter(record.choices[0].finish_reason for record in records)
+    print(flags, links, collections.Counter(record.supply for record in records), endings)
+    return rollouts, histories
+
+
+def test_no_chat_drifts_and_every_prompt_reads_as_the_engines_own(tmp_path, model):
+    def ask(path, **fields):
+        return httpx.post(URL + path, json={"model": model, **fields}, timeout=60).json()
+
+    def text(ids):
+        answer = ask("/detokenize", tokens=list(ids), skip_special_tokens=False)
+        return answer.get("prompt") or answer["text"]
+
+    rollouts, histories = chat(tmp_path / "runs", model)
+    assert len(rollouts) == CHATS
+    for rollout in rollouts:
+        assert [link.kind for link in rollout.links] == ["root", "extends", "extends"]
+        records = sorted(
+            streamtap.read(tmp_path / "runs", rollout=rollout.id), key=lambda r: r.started_at
+        )
+        (sample,) = rollout.samples()
+        assert sum(sample.loss_mask) == sum(r.usage.completion_tokens for r in records)
+        for turn, record in enumerate(records):
+            own = ask("/tokenize", messages=histories[rollout.id][: 2 * turn + 1])["tokens"]
+            assert text(record.prompt_token_ids) == text(own)
+
+
+def test_without_supply_the_prompts_are_the_engines_own(tmp_path, model):
+    """It prints how many links drift."""
+    chat(tmp_path / "runs", model, "--supply", "off")
+    assert {record.supply for record in streamtap.read(tmp_path / "runs")} == {None}
