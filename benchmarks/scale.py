@@ -1,6 +1,5 @@
 """Large and hostile input, and more workers. Each run is a process of its own. Linux only."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -8,7 +7,6 @@ import time
 from pathlib import Path
 
 from . import streams
-from .records import rollout, write
 
 # The kernel's figure for a child would include this process's own peak, so each reports its own.
 _REPORT_PEAK = """
@@ -63,29 +61,12 @@ def two_workers(folder, body):
     print(f"Replay of 600 files: {one:.1f} s by one worker, {two:.1f} s by two: {one / two:.2f}x")
 
 
-def growing_export(folder):
-    for file in ("runs", "runs.db"):
-        results = []
-        for rollouts in (1_000, 10_000):
-            path = folder / str(rollouts) / file
-            write(path, (c for n in range(rollouts) for c in rollout(str(n), 4, 300, 200)))
-            results.append(
-                min(measure(_COMMAND, "export", path, "-o", os.devnull) for _ in range(2))
-            )
-            report(f"Export of {rollouts:,} rollouts of 4 calls from {file}", *results[-1])
-        (short, small), (long, large) = results
-        print(
-            f"  ten times the ledger: {long / short:.1f}x the time, {large / small:.2f}x the memory"
-        )
-
-
 def main():
     body = b"".join(streams.vllm_chat(1000))
     hostile_streams()
     with tempfile.TemporaryDirectory() as folder:
         large_log(Path(folder), body)
         two_workers(Path(folder), body)
-        growing_export(Path(folder))
 
 
 if __name__ == "__main__":

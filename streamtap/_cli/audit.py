@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from collections.abc import Iterator
 
 import msgspec
@@ -9,17 +10,20 @@ import msgspec
 from .._training.auditing import audit
 from .._training.summary import Summary
 from .._view.text import count, percent, visible
-from ._common import complain
+from ._common import complain, say
 from ._jobs import add_job_arguments, executor_for
-from ._reasons import left_out
+from ._selection import add_selection_arguments, left_out, selection_of, warnings
 
 _TABLES = {
+    "episodes": "Episodes by status",
     "statuses": "Calls by status",
     "verdicts": "Choices by verdict",
     "findings": "Calls by finding",
     "links": "Links",
     "drift": "Drift by cause",
     "unresolved": "Unresolved links by reason",
+    "supply": "Calls by what came of supply",
+    "models": "Tokens by model",
     "weight_versions": "Tokens by weight version",
     "left_out_tokens": "Tokens that cannot be trained on",
 }
@@ -28,20 +32,46 @@ _TABLES = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ledger", metavar="LEDGER", help="a ledger's folder or .db file")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    parser.add_argument(
+        "--min-trainable",
+        type=_share,
+        metavar="SHARE",
+        help="exit with 1 if less than this share of the tokens, from 0 to 1, can be trained on",
+    )
+    add_selection_arguments(parser)
     add_job_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     with executor_for(args) as executor:
-        summary = audit(args.ledger, executor=executor)
+        summary = audit(args.ledger, **selection_of(args), executor=executor)
     if args.json:
         figures = msgspec.structs.asdict(summary) | {"trainable_share": summary.trainable_share}
         print(json.dumps(figures))
+        for line in warnings(summary):
+            say(line)
     else:
         print("\n".join(map(visible, _lines(summary))))
     for message in summary.damage:
         complain(message)
+    # A run that sampled nothing has nothing to train on, so it does not pass either.
+    if args.min_trainable and (summary.trainable_share or 0) < args.min_trainable:
+        complain(
+            f"only {summary.trainable_tokens:,} of {summary.sampled_tokens:,} tokens can be "
+            f"trained on, which is below --min-trainable {args.min_trainable:g}"
+        )
+        return 1
     return 0
+
+
+def _share(text: str) -> float:
+    try:
+        share = float(text)
+    except ValueError:
+        share = math.nan
+    if not 0 <= share <= 1:
+        raise argparse.ArgumentTypeError(f"expected a share from 0 to 1, such as 0.9, not {text!r}")
+    return share
 
 
 def _lines(summary: Summary) -> Iterator[str]:
@@ -60,6 +90,15 @@ def _lines(summary: Summary) -> Iterator[str]:
             yield ""
             yield title
             yield from (f"{number:>12,}  {key}" for key, number in table.items())
+    if summary.rewards:
+        yield ""
+        yield "Rewards of finished episodes"
+    for name, it in summary.rewards.items():
+        spread = f"from {it['min']:g} to {it['max']:g}"
+        yield f"{it['count']:>12,}  {name}: mean {it['mean']:g}, {spread}"
     if summary.left_out:
         yield ""
         yield from (f"An export leaves out {line}" for line in left_out(summary))
+    if summary.warnings:
+        yield ""
+        yield from warnings(summary)

@@ -1,22 +1,22 @@
-"""`streamtap export LEDGER`: write a ledger's training samples."""
+"""`streamtap export LEDGER`: write a ledger's training samples, or those that are new."""
 
 import argparse
 import sys
+from collections import Counter
+from collections.abc import Iterator
 
-from .._training.exporting import export
+from .._core.errors import UsageError
+from .._rollouts import Rollout
+from .._training.exporting import export, export_groups
+from .._training.feed import follow
 from .._training.formats import FORMATS
+from .._training.selection import policy_of
 from .._training.shapes import SHAPES
 from .._training.summary import Summary
 from .._view.text import count
-from ._common import complain, say
+from ._common import complain, listed, say
 from ._jobs import add_job_arguments, executor_for
-from ._reasons import left_out
-
-_INCLUDES = {
-    "incomplete": "rollouts in which a call's record is missing",
-    "aborted": "calls that the engine or the client stopped",
-    "unverified": "choices whose ids no count confirms",
-}
+from ._selection import add_selection_arguments, left_out, selection_of, warnings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,25 +26,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shape", choices=list(SHAPES), default="sample", help="the trainer to write rows for")
     add("--format", choices=list(FORMATS), help="default: parquet for a .parquet file, else jsonl")
     add("--temperature", type=float, metavar="T", help="the server's default, for prime-rl rows")
-    for name, what in _INCLUDES.items():
-        add(f"--include-{name}", action="store_true", help=f"also take {what}")
+    add_selection_arguments(parser)
     add_job_arguments(parser)
+    add = parser.add_argument_group(
+        "new episodes only",
+        "With --after or --group-size, write the groups that have ended, and print the next "
+        "cursor: on standard output, or as the last line of standard error if the rows go there.",
+    ).add_argument
+    add("--after", metavar="CURSOR", help="start where an earlier export stopped")
+    add("--group-size", type=int, metavar="N", help="how many episodes make a group")
+    add("--abandon-after", type=float, metavar="SECONDS", help="give up on silent episodes")
 
 
 def run(args: argparse.Namespace) -> int:
-    with executor_for(args) as executor:
-        summary = export(
-            args.ledger,
-            sys.stdout if args.output == "-" else args.output,
-            shape=args.shape,
-            format=args.format,
-            temperature=args.temperature,
-            include_incomplete=args.include_incomplete,
-            include_aborted=args.include_aborted,
-            include_unverified=args.include_unverified,
-            executor=executor,
-        )
-    _report(summary)
+    output = sys.stdout if args.output == "-" else args.output
+    form = {"shape": args.shape, "format": args.format, "temperature": args.temperature}
+    if args.after is None and args.group_size is None:
+        if args.abandon_after is not None:
+            raise UsageError("--abandon-after needs --after or --group-size")
+        with executor_for(args) as executor:
+            _report(export(args.ledger, output, **form, **selection_of(args), executor=executor))
+        return 0
+    feed = follow(
+        args.ledger,
+        group_size=args.group_size,
+        after=args.after,
+        abandon_after=args.abandon_after,
+        timeout=0,
+    )
+    dropped: Counter[str] = Counter()
+
+    def members() -> Iterator[list[Rollout]]:
+        for group in feed:
+            dropped.update(group.dropped.values())
+            yield list(group._all)
+
+    _report(export_groups(args.ledger, members(), output, policy_of(**selection_of(args)), **form))
+    if dropped:
+        say(f"Episodes dropped from their groups: {listed(dropped)}.")
+    # Last of all: whoever has the cursor may take it that the rows before it are safe.
+    print(feed._cursor(), file=sys.stderr if output is sys.stdout else sys.stdout)
     return 0
 
 
@@ -59,3 +80,5 @@ def _report(summary: Summary) -> None:
         say(f"Found {count(summary.incomplete_rollouts, 'incomplete rollout')}.")
     for line in left_out(summary):
         say(f"Left out {line}")
+    for line in warnings(summary):
+        say(line)

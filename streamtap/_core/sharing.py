@@ -8,7 +8,10 @@ beyond the end of its longest view, so no view changes.
 import weakref
 from collections import deque
 
+from msgspec.structs import replace
+
 from .packed import TokenIds
+from .record import Record
 
 _SMALL_BYTES = 4096  # below this, a view saves less than it costs to find
 _CONVERSATIONS = 32  # how many may take turns, as a rollout's subagents do
@@ -38,6 +41,16 @@ class SharedPrompts:
             buffer.used = len(ids)
         self._recent.appendleft(weakref.ref(buffer))
         return TokenIds._holding(memoryview(buffer)[: len(ids)].toreadonly().cast("i"))
+
+    def share_those_of(self, record: Record) -> Record:
+        """An equal record, whose prompts are shared."""
+
+        def shared(ids: TokenIds | None) -> TokenIds | None:
+            return self.share(ids.tobytes()) if isinstance(ids, TokenIds) else ids
+
+        choices = [replace(c, prompt_token_ids=shared(c.prompt_token_ids)) for c in record.choices]
+        prompt = shared(record.prompt_token_ids)
+        return replace(record, prompt_token_ids=prompt, choices=tuple(choices))
 
     def _take_related(self, ids: bytes) -> _Buffer | None:
         for at, reference in enumerate(self._recent):

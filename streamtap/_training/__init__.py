@@ -1,9 +1,10 @@
 """Work on a whole ledger, a few rollouts at a time, in one process or many."""
 
 from .auditing import audit
-from .exporting import export
+from .collating import collate
+from .exporting import export, rows
 from .feed import Group, follow
 from .loading import rollouts
 from .summary import Summary
 
-__all__ = ["Group", "Summary", "audit", "export", "follow", "rollouts"]
+__all__ = ["Group", "Summary", "audit", "collate", "export", "follow", "rollouts", "rows"]

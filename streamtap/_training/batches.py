@@ -1,46 +1,81 @@
 """Cuts a ledger into batches of whole rollouts, each small enough for one task."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import compress, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from .._core.record import Record
 from .._core.workers import batched
-from .._ledger import Shelf, index
+from .._ledger import Shelf, Sink, index
+from .._ledger.reading import read_shelves
 from .._rollouts import Rollout, rollouts
-from .unlabelled import Unlabelled
+from .partition import Partition
 
 _CALLS = 128
 
 
 class Part(NamedTuple):
-    """Calls that link to no others."""
+    """Calls that have nothing to do with any others."""
 
-    group: Shelf | None
-    """Those with a label, which the worker reads."""
+    shelves: list[Shelf]
+    """Those with a label, which the worker reads. Several, if they hold recordings of one call."""
     records: list[Record]
+    """Those with none."""
+
+    @property
+    def group(self) -> Shelf | None:  # until the view has moved
+        return self.shelves[0] if len(self.shelves) == 1 else None
 
 
-def rollouts_of(batch: list[Part]) -> Iterator[Rollout]:
-    for group, records in batch:
-        yield from rollouts([*(group.records() if group else ()), *records])
+def rollouts_of(batch: list[Part], *, display: bool = True) -> Iterator[Rollout]:
+    """Without `display`, records may lack `tokens` and `top_logprobs`."""
+    contents = read_shelves([shelf for part in batch for shelf in part.shelves], display=display)
+    for part in batch:
+        records, episodes = list(part.records), []
+        for labelled, episode in islice(contents, len(part.shelves)):
+            records += labelled
+            episodes += [episode] if episode else []
+        yield from rollouts(records, episodes)
 
 
-def batches(ledger: Path) -> Iterator[list[Part]]:
+def batches(ledger: Path | Sink) -> Iterator[list[Part]]:
     return batched(parts(ledger), _calls_in, _CALLS)
 
 
 def _calls_in(part: Part) -> int:
-    return len(part.records) + (part.group.calls if part.group else 0)
+    return len(part.records) + sum(shelf.calls or 1 for shelf in part.shelves)
 
 
-def parts(ledger: Path) -> Iterator[Part]:
-    with closing(Unlabelled()) as unlabelled:
-        for group in index(ledger):
-            if group.rollout is None:
-                unlabelled.add_all(group.records())
+def parts(ledger: Path | Sink) -> Iterator[Part]:
+    """Those with a label in the order of its first use, and then the others."""
+    with closing(Partition()) as partition:
+        shelves = index(ledger)
+        for shelf in shelves:
+            if shelf.rollout is None:  # it comes first
+                for record in shelf.records():
+                    partition.add_unlabelled(record)
+            elif shelf.shared or partition.has_unnamed_kin:
+                yield from _with_their_kin([shelf, *shelves], partition)
             else:
-                yield Part(group, unlabelled.take_other_sides(group.records()))
-        for records in unlabelled.sets():
-            yield Part(None, records)
+                yield Part([shelf], [])
+        for records in partition.rest():
+            yield Part([], records)
+
+
+def _with_their_kin(shelves: list[Shelf], partition: Partition) -> Iterator[Part]:
+    """Any later shelf may be kin to the first, so all that may have kin are read before it goes."""
+    may_have_kin = [bool(shelf.shared or partition.has_unnamed_kin) for shelf in shelves]
+    contents = read_shelves(list(compress(shelves, may_have_kin)), display=False)
+    numbers = [
+        partition.add_rollout(next(contents)[0] if read else (), shelf.shared)
+        for shelf, read in zip(shelves, may_have_kin, strict=True)
+    ]
+    partition.settle_kin()
+    sets: defaultdict[int, list[Shelf]] = defaultdict(list)
+    for shelf, number in zip(shelves, numbers, strict=True):
+        sets[partition.root(number)].append(shelf)
+    for root, members in sets.items():
+        yield Part(members, partition.take(root))

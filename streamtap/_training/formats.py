@@ -1,13 +1,16 @@
 """Rows as JSON Lines or Parquet. A worker encodes each row, and one process writes them."""
 
 import json
+import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import orjson
 
 from .._core.errors import UsageError
-from .shapes import Row
+from .._core.workers import batched
+from .shapes import Row, Shape
 
 _ROW_GROUP_BYTES = 16 << 20
 
@@ -15,79 +18,92 @@ _ROW_GROUP_BYTES = 16 << 20
 class JsonLines:
     binary = False
 
-    def __init__(self, file: BinaryIO, columns: dict[str, str]) -> None:
+    def __init__(self, file: BinaryIO, shape: Shape) -> None:
         self._file = file
 
     @staticmethod
-    def encode(row: Row, columns: dict[str, str]) -> bytes:
-        return _json(row) + b"\n"
+    def encode(row: Row, shape: Shape, *, has_nan: bool) -> bytes:
+        return _json(row, has_nan) + b"\n"
 
     def write(self, rows: Sequence[bytes]) -> None:
         self._file.write(b"".join(rows))
+
+    def finish(self) -> None:
+        pass
 
     def close(self) -> None:
         pass
 
 
 class Parquet:
+    """The file has an optional column only if some row has it.
+
+    That is known only after the last row, and a Parquet writer needs its columns before the
+    first. So the rows wait in a temporary file.
+    """
+
     binary = True
 
-    def __init__(self, file: BinaryIO, columns: dict[str, str]) -> None:
-        self._arrow, parquet = _pyarrow()
+    def __init__(self, file: BinaryIO, shape: Shape) -> None:
+        self._arrow, self._parquet = _pyarrow()
         arrow = self._arrow
         types = {
             **dict.fromkeys(("string", "json"), arrow.string()),
             "int": arrow.int64(),
+            "float": arrow.float64(),
             "ints": arrow.list_(arrow.int32()),
             "floats": arrow.list_(arrow.float64()),
             "bools": arrow.list_(arrow.bool_()),
             "strings": arrow.list_(arrow.string()),
         }
+        columns = shape.columns | shape.optional
+        self._file, self._used = file, set(shape.columns)
         self._schema = arrow.schema([(name, types[kind]) for name, kind in columns.items()])
-        self._writer = parquet.ParquetWriter(file, self._schema, compression="zstd")
-        self._held: list[Any] = []
-        self._held_bytes = 0
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it)
+        options = arrow.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+        self._waiting = arrow.ipc.new_stream(self._spool, self._schema, options=options)
 
     @staticmethod
-    def encode(row: Row, columns: dict[str, str]) -> Row:
+    def encode(row: Row, shape: Shape, *, has_nan: bool) -> Row:
         """Parquet has no empty or open-ended object, and no lone surrogate."""
-        encoded = dict(row)
-        for name, kind in columns.items():
+        encoded, columns = dict(row), shape.columns | shape.optional
+        for name, value in row.items():
+            kind = None if value is None else columns[name]
             if kind == "json":
-                encoded[name] = _json(row[name]).decode()
+                encoded[name] = _json(value, has_nan).decode()
             elif kind == "string":
-                encoded[name] = _storable(row[name])
+                encoded[name] = _storable(value)
             elif kind == "strings":
-                storable = {text: text and _storable(text) for text in set(row[name])}
-                encoded[name] = [storable[text] for text in row[name]]
+                storable = {text: text and _storable(text) for text in set(value)}
+                encoded[name] = [storable[text] for text in value]
         return encoded
 
     def write(self, rows: Sequence[Row]) -> None:
-        self._held.append(self._arrow.Table.from_pylist(list(rows), self._schema))
-        self._held_bytes += self._held[-1].nbytes
-        if self._held_bytes >= _ROW_GROUP_BYTES:
-            self._flush()
+        self._used.update(*rows)
+        self._waiting.write_table(self._arrow.Table.from_pylist(list(rows), self._schema))
+
+    def finish(self) -> None:
+        self._waiting.close()
+        self._spool.seek(0)
+        schema = self._arrow.schema([it for it in self._schema if it.name in self._used])
+        parts = (part.select(schema.names) for part in self._arrow.ipc.open_stream(self._spool))
+        with self._parquet.ParquetWriter(self._file, schema, compression="zstd") as writer:
+            for group in batched(parts, lambda part: part.nbytes, _ROW_GROUP_BYTES):
+                writer.write_table(self._arrow.Table.from_batches(group))
 
     def close(self) -> None:
-        try:
-            self._flush()
-        finally:
-            self._writer.close()
-
-    def _flush(self) -> None:
-        held, self._held, self._held_bytes = self._held, [], 0
-        if held:
-            self._writer.write_table(self._arrow.concat_tables(held))
+        self._spool.close()
 
 
 FORMATS: dict[str, type[JsonLines] | type[Parquet]] = {"jsonl": JsonLines, "parquet": Parquet}
 
 
-def _json(value: Any) -> bytes:
-    try:
-        return orjson.dumps(value)
-    except TypeError:  # a lone surrogate in a label
-        return json.dumps(value, separators=(",", ":")).encode()
+def _json(value: Any, has_nan: bool) -> bytes:
+    # orjson writes NaN as null, which a trainer's list of floats refuses.
+    if not has_nan:
+        with suppress(TypeError):  # a lone surrogate in a label
+            return orjson.dumps(value)
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def _storable(text: str) -> str:

@@ -1,131 +1,263 @@
 """A sample as the row that each trainer takes.
 
 Where a trainer splits a sample into prompt and response, the response begins at the first token
-that is trained on. Rewards are the user's to add.
+that is trained on.
 """
 
+from base64 import b64encode
 from collections.abc import Callable
-from contextlib import suppress
+from hashlib import sha256
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+from .._core.episodes import MAIN_REWARD
 from .._core.errors import UsageError
-from .._rollouts import Rollout, Sample
+from .._core.numbers import little_endian
+from .._core.packed import TokenIds
+from .._core.values import text_to_bytes
+from .._rollouts import Rollout
+from .._rollouts.samples import step_of
+from .replay_data import Experts, Masks, routed_experts, sampling_masks
+from .selection import Branch, Turn
 
 Row = dict[str, Any]
 
-
-class Context(NamedTuple):
-    rollout: Rollout
-    temperature: float | None
-    """For calls whose request named none."""
+# The engines' words for a reply that was stopped before the model had ended it.
+_CUTS = (
+    *("length", "limit", "max_tokens", "MAX_TOKENS", "max_output_tokens", "incomplete"),
+    *("model_length", "model_context_window_exceeded", "repetition"),
+)
+_GREEDY = 1e-5  # vLLM takes any temperature below this for 0
 
 
 class Shape(NamedTuple):
-    row: Callable[[Sample, Context], Row]
+    row: Callable[[Branch, float | None], Row]
+    """It is also given the temperature of calls whose request named none."""
     columns: dict[str, str]
     """Each field's type, in the words of `formats`."""
+    optional: dict[str, str] = {}
+    """The fields that only some rows have."""
 
 
-def _plain(sample: Sample, context: Context) -> Row:
-    return {
-        **_origin(sample, context),
+def _plain(branch: Branch, temperature: float | None) -> Row:
+    sample, rollout = branch.sample, branch.rollout
+    row = {
+        **_origin(branch),
+        "reward": rollout.reward,
+        "rewards": dict(rollout.rewards),
+        "model": sample.model,
+        "sampling": [dict(turn.settings) for turn in branch.turns],
+        "media": list(branch.media),
         "token_ids": sample.token_ids.tolist(),
         "loss_mask": sample.loss_mask,
         "logprobs": sample.logprobs.tolist(),
         "weight_versions": sample.weight_versions,
     }
+    if experts := _experts(branch, row):
+        row["routed_experts"] = experts.tolist()
+    if masks := _masks(branch, row):
+        row |= {"sampling_mask": masks.ids.tolist(), "sampling_mask_counts": masks.counts}
+    return row
 
 
-def _trl(sample: Sample, context: Context) -> Row:
-    split = _prompt_length(sample)
+def _trl(branch: Branch, temperature: float | None) -> Row:
+    sample, split = branch.sample, _prompt_length(branch)
     return {
         "prompt_ids": sample.token_ids[:split].tolist(),
         "completion_ids": sample.token_ids[split:].tolist(),
         "logprobs": sample.logprobs[split:].tolist(),
         "env_mask": sample.loss_mask[split:],
-        **_key(sample, context),
+        "reward": branch.rollout.reward,
+        "group": branch.rollout.group,
+        **_key(branch),
     }
 
 
-def _verl(sample: Sample, context: Context) -> Row:
-    split, extra = _prompt_length(sample), _origin(sample, context)
-    with suppress(UsageError):  # a version such as "default" has no step
-        if steps := [-age for age in set(sample.policy_age(0)) if age is not None]:
-            extra |= {"min_global_steps": min(steps), "max_global_steps": max(steps)}
+def idle_trl_row(rollout: Rollout) -> Row:
+    """Holds a rollout's place and trains nothing. TRL fails on an empty prompt or completion."""
     return {
+        "prompt_ids": [0],
+        "completion_ids": [0],
+        "logprobs": [0.0],
+        "env_mask": [0],
+        "reward": rollout.reward,
+        "group": rollout.group,
+        "rollout": rollout.id,
+        "calls": [],
+        "choices": [],
+    }
+
+
+def _verl(branch: Branch, temperature: float | None) -> Row:
+    sample, rollout, split = branch.sample, branch.rollout, _prompt_length(branch)
+    steps = [_step(version) for version in _versions(branch)] or [0]
+    extra = _origin(branch) | {
+        # verl casts these to int at every step, so they cannot be left out.
+        "min_global_steps": min(steps),
+        "max_global_steps": max(steps),
+        "reward_extra_info": _named_rewards(rollout),
+    }
+    if rollout.group is not None:
+        extra["uid"] = rollout.group
+    row = {
         "prompt_ids": sample.token_ids[:split].tolist(),
         "response_ids": sample.token_ids[split:].tolist(),
         "response_mask": sample.loss_mask[split:],
         "response_logprobs": sample.logprobs[split:].tolist(),
+        "reward_score": rollout.reward,
         "num_turns": 2 * len(sample.calls),  # verl counts the user's turns too
         "metrics": {},
         "extra_fields": extra,
     }
+    if experts := _experts(branch, extra):
+        row["routed_experts"] = experts.tolist()
+    return row
 
 
-def _slime(sample: Sample, context: Context) -> Row:
-    split, last = _prompt_length(sample), sample.segments[-1]
-    call = next(call for call in context.rollout._calls if call.record.id == last.call)
-    choice = next(choice for choice in call.record.choices if choice.index == last.choice)
-    cut = choice.finish_reason in ("length", "limit", "max_tokens", "MAX_TOKENS", "incomplete")
-    return {
+def _step(version: str) -> int:
+    """A label with no number, such as a fresh vLLM's `default`, is the weights before any step."""
+    return step_of(version) or 0
+
+
+def _slime(branch: Branch, temperature: float | None) -> Row:
+    sample, rollout, split = branch.sample, branch.rollout, _prompt_length(branch)
+    last, metadata = branch.turns[-1], _origin(branch)
+    cut = last.choice.finish_reason in _CUTS
+    row = {
         "tokens": sample.token_ids.tolist(),
         "response_length": len(sample.token_ids) - split,
         "loss_mask": sample.loss_mask[split:],
         "rollout_log_probs": sample.logprobs[split:].tolist(),
-        "weight_versions": [v for v in dict.fromkeys(sample.weight_versions) if v is not None],
-        "status": "aborted" if call.aborted(choice) else "truncated" if cut else "completed",
-        "metadata": _origin(sample, context),
+        "weight_versions": _versions(branch),
+        "status": "aborted" if last.aborted else "truncated" if cut else "completed",
+        "reward": rollout.reward,
+        # slime weighs the samples that share this as one rollout, so a fork is not counted twice.
+        "rollout_id": _number(rollout.id),
+        "group_index": None if rollout.group is None else _number(rollout.group),
+        "metadata": metadata,
     }
+    if experts := _experts(branch, metadata):
+        row["rollout_routed_experts"] = experts.tolist()
+    if masks := _masks(branch, metadata):
+        row["rollout_top_p_token_ids"] = masks.ids.tolist()
+        row["rollout_top_p_token_offsets"] = list(accumulate(masks.counts[split:], initial=0))
+    return row
 
 
-def _prime_rl(sample: Sample, context: Context) -> Row:
-    settings = {record.id: record.sampling for record in context.rollout.records}
+def _number(name: str) -> int:
+    """The same in every process and export, and small enough for any JSON reader."""
+    return int.from_bytes(sha256(text_to_bytes(name)).digest()[:8]) >> 11
+
+
+def _prime_rl(branch: Branch, temperature: float | None) -> Row:
+    sample, rollout = branch.sample, branch.rollout
+    # prime-rl divides the logits at position i by `temperatures[i]`, and they predict token i + 1.
     temperatures = [1.0] * len(sample.token_ids)
-    for part in (part for part in sample.segments if part.trained):
-        temperature = settings[part.call].get("temperature", context.temperature)
-        if temperature is None:  # engines take the default from the model, so it need not be 1
-            raise UsageError(
-                f"prime-rl needs each token's temperature, and call {part.call} did not name one. "
-                "Give the server's default with --temperature, or temperature= in Python."
-            )
-        temperatures[part.start : part.end] = [float(temperature)] * (part.end - part.start)
-    return {
+    for turn in branch.turns:
+        if turn.segment.trained:
+            start, end = turn.segment.start, turn.segment.end
+            temperatures[start - 1 : end - 1] = [_divisor(turn, temperature)] * (end - start)
+    row = {
         "token_ids": sample.token_ids.tolist(),
-        "mask": [bool(trained) for trained in sample.loss_mask],
+        "mask": list(map(bool, sample.loss_mask)),
         "logprobs": sample.logprobs.tolist(),
         "temperatures": temperatures,
-        "env_name": context.rollout.labels.get("env", "default"),
-        **_key(sample, context),
+        "env_name": branch.labels.get("env", "default"),
+        **_key(branch),
     }
-
-
-def _nemo_rl(sample: Sample, context: Context) -> Row:
-    """It has no mask, so a call that another sample trains on is only a part of the next prompt."""
-    output = [
-        {
-            "prompt_token_ids": sample.token_ids[: part.start].tolist(),
-            "generation_token_ids": sample.token_ids[part.start : part.end].tolist(),
-            "generation_log_probs": sample.logprobs[part.start : part.end].tolist(),
+    # `TrainingSample` has no place for these, and refuses an argument that it does not know.
+    if rollout.status is not None:
+        row |= {"reward": rollout.reward, "group": rollout.group}
+    if experts := _experts(branch, row):
+        data = b64encode(experts.tobytes()).decode()
+        row["routed_experts"] = {"data": data, "shape": [*experts.shape], "dtype": experts.dtype}
+    if masks := _masks(branch, row):
+        row["sampling_mask"] = {
+            "ids": _base64(masks.ids),
+            "counts": _base64(TokenIds(masks.counts)),
         }
-        for part in sample.segments
-        if part.trained
-    ]
-    return {"response": {"output": output}, **_key(sample, context)}
+    return row
 
 
-def _prompt_length(sample: Sample) -> int:
-    return next(part.start for part in sample.segments if part.trained)
+def _divisor(turn: Turn, default: float | None) -> float:
+    temperature = turn.settings.get("temperature", default)
+    if temperature is None:  # engines take the default from the model, so it need not be 1
+        raise UsageError(
+            f"prime-rl needs each token's temperature, and call {turn.segment.call} did not name "
+            "one. Give the server's default with --temperature, or temperature= in Python."
+        )
+    # At 0 an engine takes the likeliest token, and does not scale its logprob. 0 would give NaN.
+    return float(temperature) if temperature >= _GREEDY else 1.0
 
 
-def _origin(sample: Sample, context: Context) -> Row:
-    return {**_key(sample, context), "labels": context.rollout.labels}
+def _base64(numbers: TokenIds) -> str:
+    return b64encode(little_endian(numbers.tobytes(), "i")).decode()
 
 
-def _key(sample: Sample, context: Context) -> Row:
-    """What a reward is joined by."""
-    choices = [part.choice for part in sample.segments]
-    return {"rollout": context.rollout.id, "calls": sample.calls, "choices": choices}
+def _nemo_rl(branch: Branch, temperature: float | None) -> Row:
+    """It has no mask, so a call that another sample trains on is only a part of the next prompt."""
+    sample, rollout = branch.sample, branch.rollout
+    output: list[Row] = []
+    row = {
+        "response": {"output": output},
+        "responses_create_params": {"input": []},  # a ledger holds only digests of the messages
+        "reward": rollout.reward,
+        "group": rollout.group,
+        **_key(branch),
+    }
+    routes = experts.tolist() if (experts := _experts(branch, row)) else []
+    # NeMo RL wants a row for the last token too. Nothing is predicted from it, so any will do.
+    routes += routes[-1:]
+    ids = sample.token_ids.tolist()
+    for part in sample.segments:
+        if part.trained:
+            item = {
+                "prompt_token_ids": ids[: part.start],
+                "generation_token_ids": ids[part.start : part.end],
+                "generation_log_probs": sample.logprobs[part.start : part.end].tolist(),
+            }
+            output.append(item | {"routed_experts": routes[: part.end]} if routes else item)
+    return row
+
+
+def _experts(branch: Branch, notes: Row) -> Experts | None:
+    """A sample's routed experts. If rows are missing, their number is put in `notes`."""
+    experts, missing = routed_experts(branch)
+    if missing:
+        notes["routed_experts_missing"] = missing
+    return experts
+
+
+def _masks(branch: Branch, notes: Row) -> Masks | None:
+    """A sample's sampling masks. If rows are missing, their number is put in `notes`."""
+    masks, missing = sampling_masks(branch)
+    if missing:
+        notes["sampling_mask_missing"] = missing
+    return masks
+
+
+def _prompt_length(branch: Branch) -> int:
+    return next(part.start for part in branch.sample.segments if part.trained)
+
+
+def _versions(branch: Branch) -> list[str]:
+    return [v for v in dict.fromkeys(branch.sample.weight_versions) if v is not None]
+
+
+def _named_rewards(rollout: Rollout) -> dict[str, float]:
+    """Not those of single calls: verl wants the same names in every row."""
+    rewards = rollout.rewards.items()
+    return {name: value for name, value in rewards if name != MAIN_REWARD and "@" not in name}
+
+
+def _origin(branch: Branch) -> Row:
+    return {**_key(branch), "labels": branch.labels, "group": branch.rollout.group}
+
+
+def _key(branch: Branch) -> Row:
+    """What anything of the user's own is joined by."""
+    choices = [part.choice for part in branch.sample.segments]
+    return {"rollout": branch.rollout.id, "calls": branch.sample.calls, "choices": choices}
 
 
 def _columns(**by_type: str) -> dict[str, str]:
@@ -133,19 +265,45 @@ def _columns(**by_type: str) -> dict[str, str]:
 
 
 _KEY = _columns(string="rollout", strings="calls", ints="choices")
-_VERL = _columns(ints="prompt_ids response_ids response_mask", floats="response_logprobs")
-_SLIME = _columns(ints="tokens loss_mask", int="response_length", floats="rollout_log_probs")
-_PLAIN = _columns(ints="token_ids loss_mask", floats="logprobs", strings="weight_versions")
-_TRL = _columns(ints="prompt_ids completion_ids env_mask", floats="logprobs")
-_PRIME = _columns(ints="token_ids", bools="mask", floats="logprobs temperatures", string="env_name")
+_EPISODE = _columns(float="reward", string="group")
+_MISSING = _columns(int="routed_experts_missing sampling_mask_missing")
 
 SHAPES = {
-    "sample": Shape(_plain, _KEY | _columns(json="labels") | _PLAIN),
-    "trl": Shape(_trl, _TRL | _KEY),
-    "verl": Shape(_verl, _VERL | _columns(int="num_turns", json="metrics extra_fields")),
-    "slime": Shape(
-        _slime, _SLIME | _columns(strings="weight_versions", string="status", json="metadata")
+    "sample": Shape(
+        _plain,
+        _KEY
+        | _EPISODE
+        | _columns(json="labels rewards sampling", string="model", strings="media")
+        | _columns(ints="token_ids loss_mask", floats="logprobs", strings="weight_versions"),
+        _columns(json="routed_experts", ints="sampling_mask sampling_mask_counts") | _MISSING,
     ),
-    "prime-rl": Shape(_prime_rl, _PRIME | _KEY),
-    "nemo-rl": Shape(_nemo_rl, _columns(json="response") | _KEY),
+    "trl": Shape(
+        _trl,
+        _columns(ints="prompt_ids completion_ids env_mask", floats="logprobs") | _EPISODE | _KEY,
+    ),
+    "verl": Shape(
+        _verl,
+        _columns(ints="prompt_ids response_ids response_mask", floats="response_logprobs")
+        | _columns(float="reward_score", int="num_turns", json="metrics extra_fields"),
+        _columns(json="routed_experts"),
+    ),
+    "slime": Shape(
+        _slime,
+        _columns(ints="tokens loss_mask", int="response_length", floats="rollout_log_probs")
+        | _columns(strings="weight_versions", string="status", float="reward")
+        | _columns(int="rollout_id group_index", json="metadata"),
+        _columns(
+            json="rollout_routed_experts",
+            ints="rollout_top_p_token_ids rollout_top_p_token_offsets",
+        ),
+    ),
+    "prime-rl": Shape(
+        _prime_rl,
+        _columns(ints="token_ids", bools="mask", floats="logprobs temperatures", string="env_name")
+        | _KEY,
+        _EPISODE | _columns(json="routed_experts sampling_mask") | _MISSING,
+    ),
+    "nemo-rl": Shape(
+        _nemo_rl, _columns(json="response responses_create_params") | _EPISODE | _KEY, _MISSING
+    ),
 }

@@ -1,6 +1,6 @@
 """One pass over a ledger's rollouts, which audit and export share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from functools import partial
@@ -8,38 +8,53 @@ from pathlib import Path
 from typing import TypeVar
 
 from .._core.workers import ordered_map
+from .._ledger import Sink
 from .._ledger.errors import noting_damage
-from .._rollouts import Rollout, Sample
+from .._rollouts import Rollout
 from .batches import Part, batches, rollouts_of
-from .summary import Policy, Summary, combine, select
+from .census import Census
+from .selection import Branch, Policy, select
+from .summary import Summary
 
 T = TypeVar("T")
-Render = Callable[[Rollout, Sample], T]
+Render = Callable[[Branch], T]
+Write = Callable[[Sequence[T]], object]
 
 
 def sweep(
-    ledger: Path,
+    ledger: Path | Sink,
     policy: Policy,
     executor: Executor | None,
     render: Render[T] | None = None,
-    write: Callable[[Sequence[T]], object] = len,
+    write: Write[T] = len,
 ) -> Summary:
     """Sum up every rollout. Each sample is rendered in a worker, and written here, in order."""
-    total = Summary()
+    total = Census()
     results = ordered_map(partial(_task, policy, render), batches(ledger), executor)
     with noting_damage() as damage, closing(results):
-        for rendered, summary in results:
+        for rendered, census in results:
             write(rendered)
-            total = combine([total, summary])
-    return combine([Summary(damage=tuple(damage)), total])
+            total.merge(census)
+    total.add_damage(damage)
+    return total.summary()
 
 
-def _task(policy: Policy, render: Render[T] | None, batch: list[Part]) -> tuple[list[T], Summary]:
-    rendered: list[T] = []
-    summaries = []
+def _task(policy: Policy, render: Render[T] | None, batch: list[Part]) -> tuple[list[T], Census]:
+    census = Census()
     with noting_damage() as damage:
-        for rollout in rollouts_of(batch):
-            samples, summary = select(rollout, policy)
-            summaries.append(summary)
-            rendered += (render(rollout, sample) for sample in samples if render)
-    return rendered, combine([*summaries, Summary(damage=tuple(damage))])
+        rendered = render_all(rollouts_of(batch, display=False), policy, render, census)
+    census.add_damage(damage)
+    return rendered, census
+
+
+def render_all(
+    rollouts: Iterable[Rollout], policy: Policy, render: Render[T] | None, census: Census
+) -> list[T]:
+    """The samples of some rollouts, which are counted in `census`."""
+    rendered: list[T] = []
+    for rollout in rollouts:
+        chosen = select(rollout, policy)
+        census.add(rollout, chosen)
+        if render is not None:
+            rendered += map(render, chosen.branches)
+    return rendered

@@ -1,5 +1,6 @@
 import io
 import json
+from unittest.mock import ANY
 
 import pyarrow.parquet
 import pytest
@@ -34,15 +35,19 @@ def test_each_trainers_shape(path, two_turns):
     ids, mask, logprobs = [1, 8, 16, 4, 24], [0, 1, 1, 0, 1], [0, -1, -2, 0, -3]
     versions = [None, "3", "3", None, "5"]
     key = {name: two_turns[name] for name in ("rollout", "calls", "choices")}
+    origin, no_episode = two_turns | {"group": None}, {"reward": None, "group": None}
     expected = {
-        "sample": dict(
-            two_turns, token_ids=ids, loss_mask=mask, logprobs=logprobs, weight_versions=versions
-        ),
+        "sample": {
+            "token_ids": ids, "loss_mask": mask, "logprobs": logprobs, "media": [],
+            "weight_versions": versions, "model": ANY, "sampling": [{"temperature": 0.5}, {}],
+            "reward": None, "rewards": {}, **origin,
+        },
         "trl": {
             "prompt_ids": [1],
             "completion_ids": ids[1:],
             "logprobs": logprobs[1:],
             "env_mask": mask[1:],
+            **no_episode,
             **key,
         },
         "verl": {
@@ -52,7 +57,10 @@ def test_each_trainers_shape(path, two_turns):
             "response_logprobs": logprobs[1:],
             "num_turns": 4,
             "metrics": {},
-            "extra_fields": dict(two_turns, min_global_steps=3, max_global_steps=5),
+            "reward_score": None,
+            "extra_fields": dict(
+                origin, min_global_steps=3, max_global_steps=5, reward_extra_info={}
+            ),
         },
         "slime": {
             "tokens": ids,
@@ -61,13 +69,14 @@ def test_each_trainers_shape(path, two_turns):
             "rollout_log_probs": logprobs[1:],
             "weight_versions": ["3", "5"],
             "status": "truncated",
-            "metadata": two_turns,
+            "metadata": origin,
+            "reward": None, "rollout_id": ANY, "group_index": None,
         },
         "prime-rl": {
             "token_ids": ids,
             "mask": mask,
             "logprobs": logprobs,
-            "temperatures": [1, 0.5, 0.5, 1, 0.7],
+            "temperatures": [0.5, 0.5, 1, 0.7, 1],
             "env_name": "default",
             **key,
         },
@@ -75,6 +84,7 @@ def test_each_trainers_shape(path, two_turns):
     for shape, row in expected.items():
         assert rows(path, shape=shape, temperature=0.7) == [row]
     (row,) = rows(path, shape="nemo-rl")
+    assert row["responses_create_params"] == {"input": []}
     items = [list(item.values()) for item in row["response"]["output"]]
     assert items == [[[1], [8, 16], [-1, -2]], [ids[:4], [24], [-3]]]
 
@@ -84,7 +94,8 @@ def test_parquet_holds_what_json_lines_does(path, two_turns, tmp_path, shape):
     streamtap.export(path, tmp_path / "out.parquet", shape=shape, temperature=1)
     (stored,) = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pylist()
     (row,) = rows(path, shape=shape, temperature=1)
-    assert {k: json.loads(v) if isinstance(row[k], dict) else v for k, v in stored.items()} == row
+    nested = [name for name, value in row.items() if isinstance(value, dict) or name == "sampling"]
+    assert stored | {name: json.loads(stored[name]) for name in nested} == row
 
 
 def test_a_failed_export_leaves_the_old_file_and_no_temperature_is_guessed(path, two_turns):

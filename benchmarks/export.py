@@ -1,0 +1,79 @@
+"""Export beside the first release's, which is taken from git. Each run is a process. Linux only."""
+
+import io
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from .records import rollout, write
+
+RELEASE = "387ad11"
+ROOT = Path(__file__).parent.parent
+_EXPORT = """
+import re, sys, time, streamtap
+export, started = streamtap.export, time.process_time()
+summary = export(*sys.argv[1:])
+assert summary.trainable_share == 1
+peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+print(summary.calls, time.process_time() - started, peak)
+"""
+
+
+def unpack_release(folder):
+    """`None` in a copy of the project that lacks its history."""
+    done = subprocess.run(["git", "archive", RELEASE, "streamtap"], cwd=ROOT, capture_output=True)
+    if done.returncode:
+        return None
+    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def measure(source, ledger, output=os.devnull):
+    """Calls for each second of CPU, and peak megabytes, with the package that is in `source`."""
+    command = [sys.executable, "-c", _EXPORT, ledger, output]
+    done = subprocess.run(command, cwd=source, capture_output=True, check=True)
+    calls, seconds, peak = map(float, done.stdout.split())
+    return calls / seconds, peak * 1024 / 1e6
+
+
+def many_rollouts(folder, release, sizes, rounds):
+    for file in ("runs", "runs.db"):
+        for rollouts in sizes:
+            path = folder / f"many-{rollouts}" / file
+            write(path, (c for n in range(rollouts) for c in rollout(str(n), 4, 300, 200)))
+            runs = [[measure(s, path) for s in (ROOT, release or ROOT)] for _ in range(rounds)]
+            (rate, peak), (old_rate, _) = map(max, zip(*runs, strict=True))
+            beside = f", {rate / old_rate:.1f}x the release's {old_rate:,.0f}" * bool(release)
+            print(
+                f"{rollouts:,} rollouts of 4 calls in {file}: "
+                f"{peak:.0f} MB, {rate:,.0f} calls a second{beside}"
+            )
+
+
+def one_long_rollout(folder, lengths):
+    for file in ("runs", "runs.db"):
+        for turns in lengths:
+            path, output = folder / f"long-{turns}" / file, folder / "row.jsonl"
+            write(path, rollout("long", turns, 32, 32))
+            rate, peak = measure(ROOT, path, output)
+            print(
+                f"One rollout of {turns:,} turns in {file}: {peak:.0f} MB for "
+                f"{output.stat().st_size / 1e6:.1f} MB of rows, {rate:,.0f} calls a second"
+            )
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if (release := unpack_release(folder / "release")) is None:
+            print(f"Git does not have the release, {RELEASE}, so there is no comparison.")
+        many_rollouts(folder, release, sizes=(1_000, 10_000), rounds=2)
+        one_long_rollout(folder, lengths=(150, 1_500))
+
+
+if __name__ == "__main__":
+    main()

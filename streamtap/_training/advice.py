@@ -1,0 +1,47 @@
+"""The codes of a `Summary` in words, for the command line and the report."""
+
+WARNINGS = {
+    "several_models": "The samples train more than one model. Name the policy with --model, or "
+    "make a judge's or a guard's calls inside `streamtap.aside()`.",
+    "unlabelled_calls": "These calls have no `rollout` label while others do, so they may be "
+    "missing from an episode. Carry labels into thread and process pools with `streamtap.bind`.",
+    "duplicate_calls": "These calls were recorded more than once, and are counted once. Tap each "
+    "call in one place, and replay each log once.",
+    "media_in_prompt": "These samples have images, audio or files, for which the ids are only "
+    "placeholders. Give the trainer the same media; a `sample` row's `media` has their digests.",
+    "filtered_sampling": "These choices were drawn under top-p, top-k, a penalty or a constraint, "
+    "with no sampling mask, so a trainer's ratios are biased. Turn it off, or record masks.",
+    "logprobs_before_temperature": "These choices were drawn at a temperature other than 1, and "
+    "their logprobs may be from before it. Start vLLM with `--logprobs-mode processed_logprobs`, "
+    "or sample at 1.",
+    "no_upstream": "A proxy served these calls with no ids, and no call to an engine was recorded "
+    "behind them. Use `streamtap.attach` on the client that the proxy calls the engine with.",
+    "routed_experts_missing": "These samples lack the routed experts of some positions, so their "
+    "rows have none. Ask for experts on every call, and after a drift from position 0.",
+    "sampling_mask_missing": "These samples lack the sampling masks of some trained tokens. Ask "
+    "for masks on every call, or drop the rows that have `sampling_mask_missing`.",
+}
+"""What each warning means, and its remedy."""
+
+REASONS = {
+    "incomplete_rollout": "a call of their rollout was lost; see export --include-incomplete",
+    "episode_open": "their episode has not ended",
+    "episode_failed": "their episode failed",
+    "episode_abandoned": "their episode fell silent, and was given up",
+    "after_end": "their episode had ended without them",
+    "aside": "they were made inside `streamtap.aside()`",
+    "other_model": "their model is not one of those named",
+    "not_sampled": "they were searched for or forced, and not drawn",
+    "not_served": "they are not known to have reached the client",
+    "duplicate": "another rollout has a recording of the same call",
+    "aborted": "they were stopped from outside; see export --include-aborted",
+    "unverified": "the server sent no count; see export --include-unverified",
+    "partial": "ids are missing",
+    "conflict": "their ids are contradicted",
+    "absent": "the server sent no ids; `streamtap probe URL` shows how to ask for them",
+    "misaligned": "their logprobs are missing or do not pair; see export --include-unaligned",
+    "prompt_missing": "the server sent no prompt ids",
+    "prompt_miscounted": "their prompt ids disagree with the server's count",
+    "empty": "nothing was sampled",
+}
+"""Why choices are left out."""

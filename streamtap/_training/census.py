@@ -1,0 +1,165 @@
+"""Counts rollouts into a `Summary`. Counts add up, so each worker can count its own part."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from .._core.findings import SPANS_INVALID
+from .._core.labels import is_aside
+from .._core.record import Record
+from .._rollouts import Rollout
+from .._rollouts.calls import Call
+from .._wire.sampling import filters
+from .replay_data import routed_experts, sampling_masks
+from .selection import Branch, Choices, Turn, policy_of, select
+from .summary import Summary
+
+_TOTAL = "total"
+
+
+class _Rewards(NamedTuple):
+    given: int
+    total: float
+    least: float
+    most: float
+
+
+class Census:
+    def __init__(self) -> None:
+        # A count's key is a table of `Summary` and its row, or `_TOTAL` and a plain field.
+        # The tables `trained_models` and `labelled` only serve to decide on warnings.
+        self._counts: defaultdict[tuple[str, str], int] = defaultdict(int)
+        self._rewards: dict[str, _Rewards] = {}
+        self._damage: dict[str, None] = {}
+
+    def add(self, rollout: Rollout, chosen: Choices | None = None) -> None:
+        """Count a rollout, with what was chosen of it: by default, what an export would choose."""
+        branches, left_out = chosen or select(rollout, policy_of())
+        counts = self._counts
+        counts[_TOTAL, "rollouts"] += 1
+        counts[_TOTAL, "incomplete_rollouts"] += not rollout.complete
+        counts["warnings", "duplicate_calls"] += rollout._lookalikes
+        if rollout.status is not None:
+            self._add_episode(rollout, rollout.status)
+        for call in rollout._calls:
+            self._add_call(call)
+        for link in rollout.links:
+            counts["links", link.kind] += 1
+            if table := {"drifted": "drift", "unresolved": "unresolved"}.get(link.kind):
+                counts[table, link.cause or "unknown"] += 1
+        for branch in branches:
+            self._add_branch(branch)
+        for reason, tokens in left_out:
+            counts["left_out", reason] += 1
+            counts["left_out_tokens", reason] += tokens
+
+    def add_damage(self, messages: Iterable[str]) -> None:
+        self._damage |= dict.fromkeys(messages)
+
+    def merge(self, other: "Census") -> None:
+        for key, count in other._counts.items():
+            self._counts[key] += count
+        for name, rewards in other._rewards.items():
+            self._add_rewards(name, rewards)
+        self._damage |= other._damage
+
+    def summary(self) -> Summary:
+        """Each table is in an order that does not depend on that of the rollouts."""
+        tables: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        for (table, key), count in self._counts.items():
+            if count:
+                tables[table][key] = count
+        totals = tables.pop(_TOTAL, {})
+        lost = sum(tables["left_out_tokens"].values())
+        totals["sampled_tokens"] = totals.get("trainable_tokens", 0) + lost
+        if len(models := tables.pop("trained_models", {})) > 1:
+            tables["warnings"]["several_models"] = len(models)
+        if len(labelled := tables.pop("labelled", {})) > 1:
+            tables["warnings"]["unlabelled_calls"] = labelled["no"]
+        fields: dict[str, Any] = dict(totals)
+        for name, rows in tables.items():
+            order = _by_version if name == "weight_versions" else _by_count
+            fields[name] = dict(sorted(rows.items(), key=order))
+        rewards = {
+            name: {"count": it.given, "mean": it.total / it.given, "min": it.least, "max": it.most}
+            for name, it in sorted(self._rewards.items())
+        }
+        return Summary(**fields, rewards=rewards, damage=tuple(self._damage))
+
+    def _add_episode(self, rollout: Rollout, status: str) -> None:
+        self._counts["episodes", status] += 1
+        if status == "finished":
+            for key, value in rollout.rewards.items():
+                name, for_call, _ = key.partition("@")
+                self._add_rewards(name + "@call" * bool(for_call), _Rewards(1, value, value, value))
+
+    def _add_rewards(self, name: str, new: _Rewards) -> None:
+        if old := self._rewards.get(name):
+            least, most = min(old.least, new.least), max(old.most, new.most)
+            new = _Rewards(old.given + new.given, old.total + new.total, least, most)
+        self._rewards[name] = new
+
+    def _add_call(self, call: Call) -> None:
+        counts, record = self._counts, call.record
+        counts[_TOTAL, "calls"] += 1
+        counts["statuses", record.status] += 1
+        for choice in record.choices:
+            counts["verdicts", choice.verdict] += 1
+        for code in {finding.code for finding in record.findings}:
+            counts["findings", code] += 1
+        if record.supply is not None:
+            counts["supply", record.supply] += 1
+        if "rollout" in record.labels or not is_aside(record.labels):
+            counts["labelled", "yes" if "rollout" in record.labels else "no"] += 1
+        if call.copies:
+            counts["warnings", "duplicate_calls"] += call.copies
+        if call.no_upstream:
+            counts["warnings", "no_upstream"] += 1
+        recorded = 0
+        for draw in (*call.draws, *call.unserved):
+            recorded += (tokens := len(draw.choice.token_ids or ()))
+            if draw.model is not None:
+                counts["models", draw.model] += tokens
+        # Tokens that a server counted and whose ids never came. Without them, loss would flatter.
+        counted = (record.usage and record.usage.completion_tokens) or 0
+        if counted > recorded:
+            counts["left_out_tokens", "not_recorded"] += counted - recorded
+        self._add_versions(record)
+
+    def _add_versions(self, record: Record) -> None:
+        doubted = {found.choice for found in record.findings if found.code == SPANS_INVALID.code}
+        for choice in record.choices:
+            if choice.weight_versions and doubted.isdisjoint((None, choice.index)):
+                for span in choice.weight_versions:
+                    self._counts["weight_versions", span.version] += span.end - span.start
+
+    def _add_branch(self, branch: Branch) -> None:
+        counts = self._counts
+        counts[_TOTAL, "samples"] += 1
+        if branch.sample.model is not None:
+            counts["trained_models", branch.sample.model] += 1
+        counts["warnings", "media_in_prompt"] += bool(branch.media)
+        counts["warnings", "routed_experts_missing"] += routed_experts(branch)[1] > 0
+        counts["warnings", "sampling_mask_missing"] += sampling_masks(branch)[1] > 0
+        for turn in branch.turns:
+            if turn.segment.trained:
+                counts[_TOTAL, "trainable_tokens"] += turn.segment.end - turn.segment.start
+                if turn.settings and turn.choice.sampling_mask is None:
+                    counts["warnings", "filtered_sampling"] += bool(filters(turn.settings))
+                    counts["warnings", "logprobs_before_temperature"] += _may_be_unscaled(turn)
+
+
+def _may_be_unscaled(turn: Turn) -> bool:
+    """No reply says which kind it has. SGLang's are scaled; vLLM's by default are not."""
+    scales = turn.settings.get("temperature", 1) not in (0, 1)
+    return scales and turn.choice.aligned and turn.record.engine != "sglang"
+
+
+def _by_count(item: tuple[str, int]) -> tuple[int, str]:
+    return -item[1], item[0]
+
+
+def _by_version(item: tuple[str, int]) -> tuple[str, str]:
+    """`v9` before `v10`."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), item[0]), item[0]
