@@ -82,7 +82,10 @@ class Capture:
         if type(chunk) is not bytes:
             chunk = _as_bytes(chunk)
         if self._reading:
-            self._drive((chunk,), 0)
+            for _ in self._driver.feed((chunk,)):  # `_drive`, less one call for each live event
+                pass
+            if self._merger._done or self._driver.failures:
+                self._stop()
 
     def close(self) -> Record:
         """The body has ended, properly or not. Closing again returns the same record."""

@@ -26,7 +26,7 @@ from .._wire.dialects import DialectOption, dialect_named, recognise
 from .._wire.dialects.base import BuiltinDialect, Dialect
 from .._wire.dialects.errors import error_in, server_error
 
-_LONGEST_RUN = 256  # events; a longer one is no quicker, and holds more memory
+_LONGEST_RUN = 128  # events; a longer one is no quicker, and holds more memory
 
 
 class DialectDetector:
@@ -54,7 +54,11 @@ class DialectDetector:
 
     def _feed_all(self, events: Sequence[Event], deltas: list[Delta]) -> None:
         """`feed` for many events. A run at their end is held, for the next ones to continue."""
-        at = self._take_run(events, 0, deltas)
+        if self._builtin is not None and self._in_run + len(events) < _LONGEST_RUN:
+            at = self._builtin.take_run(events)  # a live read is one ordinary event, as a rule
+            self._in_run += at
+        else:
+            at = self._take_run(events, 0, deltas)
         while at < len(events):
             deltas += self._end_run()
             deltas += self._read(events[at])

@@ -41,13 +41,9 @@ class DeltaMerger:
         self._done = False
 
     def feed(self, delta: Delta) -> list[Reply]:
-        if self._flowing:
-            if type(delta) is Step:
-                self._choices[delta.choice].add_step(delta, self._response_id)
-                return []
-            if type(delta) is ToolCallStep:
-                self._choices[delta.choice].add_tool_call(delta)
-                return []
+        if self._flowing and type(delta) is Step:
+            self._choices[delta.choice].add_step(delta, self._response_id)
+            return []
         if self._done:
             return []
         match delta:
@@ -74,7 +70,10 @@ class DeltaMerger:
 
     def _feed_all(self, deltas: Sequence[Delta], replies: list[Reply]) -> None:
         for delta in deltas:
-            replies += self.feed(delta)
+            if type(delta) is ToolCallStep and self._flowing:  # a run does not join these
+                self._choices[delta.choice].add_tool_call(delta)
+            else:
+                replies += self.feed(delta)
 
     def close(self) -> list[Reply]:
         return [] if self._done else [self._reply(ended=False)]

@@ -33,6 +33,7 @@ class SSEParser:
         self._id = ""
         # The names of events by the bytes before their `data: `, as learnt from `event:` lines.
         self._headings = {b"": "message"}
+        self._heading = b""  # the one last seen
 
     def feed(self, chunk: bytes) -> list[Event]:
         # A live read is nearly always one whole event with one line of data.
@@ -74,19 +75,23 @@ class SSEParser:
         if len(text) > MAX_EVENT_BYTES:
             self._read_lines(text, events)
             return events
-        # Each piece after the first follows a blank line, so it opens an event.
-        first, *pieces = text.split(b"\n\ndata: ")
+        # Events mostly have the name of the one before. Each piece after the first follows a blank
+        # line and that heading, so it opens such an event.
+        opening, name = self._heading + b"data: ", self._headings[self._heading]
+        separator = b"\n\n" + opening
+        first, *pieces = text.split(separator)
         if not pieces:
             self._read_headed_blocks(first, events)
             return events
         self._read_headed_blocks(first + b"\n\n", events)
         last = pieces.pop()
-        for piece in pieces:
-            if LF in piece:
-                self._read_headed_blocks(b"data: " + piece + b"\n\n", events)
-            else:
-                events.append(Event(piece, "message", self._id))
-        self._read_headed_blocks(b"data: " + last, events)
+        id = self._id
+        usual = [Event(piece, name, id) for piece in pieces if LF not in piece]
+        if len(usual) == len(pieces):
+            events += usual
+        else:
+            self._read_headed_blocks(opening + separator.join(pieces) + b"\n\n", events)
+        self._read_headed_blocks(opening + last, events)
         return events
 
     def _read_headed_blocks(self, text: bytes, events: list[Event]) -> None:
@@ -95,6 +100,7 @@ class SSEParser:
             heading, found, data = block.partition(b"data: ")
             if found and heading in self._headings and LF not in data and not self._size:
                 events.append(Event(data, self._headings[heading], self._id))
+                self._heading = heading
             else:
                 self._read_lines(block + b"\n\n", events)
         self._read_lines(rest, events)

@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import reduce
 from math import nan
+from operator import iadd
 from typing import Any
 
 from msgspec.json import Decoder
@@ -14,7 +17,7 @@ from .base import RequestShape
 from .choices.extensions import restore_moved
 from .choices.logprobs import entries
 from .choices.reader import ChoicesDialect, choices_in
-from .choices.runs import ordinary_decoder
+from .choices.runs import RunTypes
 from .choices.tool_calls import ToolCallRouter, WireFunction, WireToolCall
 from .choices.wire import Chunk, EngineFields, WireChoice, WireLogprobs
 from .cues import fields
@@ -82,7 +85,7 @@ class OpenAIChat(ChoicesDialect[_Choice]):
     paths = ("/chat/completions",)
     request = RequestShape(conversation=("messages",))
     decoder = Decoder(Chunk[_Choice])
-    decode_ordinary = ordinary_decoder(_ORDINARY_CHOICE)
+    ordinary = RunTypes(_ORDINARY_CHOICE)
 
     def __init__(self) -> None:
         super().__init__()
@@ -109,11 +112,8 @@ class OpenAIChat(ChoicesDialect[_Choice]):
         return choice.delta is not None and bool(choice.delta.role)
 
     def join(self, choices: list[Any]) -> list[_Choice]:
-        text, reasoning = [], []
-        calls: list[WireToolCall] = []
-        ids: list[int] = []
-        scores: list[TokenLogprob] = []
-        has_ids = has_scores = uneven = False
+        """This must take each field that `_ORDINARY_CHOICE` allows."""
+        text, reasoning, calls = [], [], []
         for choice in choices:
             delta = choice.delta
             if delta.content:
@@ -122,21 +122,21 @@ class OpenAIChat(ChoicesDialect[_Choice]):
                 reasoning.append(delta.reasoning or delta.reasoning_content)
             if delta.tool_calls:
                 calls += delta.tool_calls
-            if choice.token_ids is not None:
-                has_ids = True
-                ids += choice.token_ids
-            if choice.logprobs is not None and choice.logprobs.content is not None:
-                has_scores = True
-                scores += choice.logprobs.content
-            if len(ids) != len(scores):
-                uneven = True
         said = _Message(content="".join(text), reasoning="".join(reasoning), tool_calls=calls)
-        logprobs = WireLogprobs(scores) if has_scores else None
-        joined = _Choice(delta=said, token_ids=ids if has_ids else None)
-        if uneven:  # some event had more of one than of the other, and the merger must see that
-            return [joined, _Choice(delta=_Message(), logprobs=logprobs)]
-        joined.logprobs = logprobs
-        return [joined]
+        with suppress(TypeError, ValueError, AttributeError):  # most events have one of each
+            one_id = [id for choice in choices for (id,) in [choice.token_ids]]
+            one_score = [score for choice in choices for (score,) in [choice.logprobs.content]]
+            return [_Choice(delta=said, token_ids=one_id, logprobs=WireLogprobs(one_score))]
+        ids = [choice.token_ids for choice in choices]
+        scores = [choice.logprobs and choice.logprobs.content for choice in choices]
+        joined = _Choice(delta=said, token_ids=_joined(ids))
+        logprobs = WireLogprobs(_joined(scores))
+        if _sizes(ids) == _sizes(scores):
+            joined.logprobs = logprobs
+            return [joined]
+        # Some event had more ids than logprobs, or fewer. Their totals could hide that from the
+        # merger, so the two go apart.
+        return [joined, _Choice(delta=_Message(), logprobs=logprobs)]
 
     def read_content(self, choice: _Choice, index: int) -> list[Delta]:
         """Read the choice's `delta` or its `message`. Some servers send both.
@@ -260,6 +260,16 @@ def _generated_ids(place: _MessageTokens) -> list[int] | None:
 
 def _known(logprobs: Iterable[float | None]) -> list[float]:
     return [nan if value is None else value for value in logprobs]
+
+
+def _joined(lists: list[list[Any] | None]) -> list[Any] | None:
+    """`None` if no event had the field, which is not the same as an empty list."""
+    items: list[Any] = reduce(iadd, filter(None, lists), [])
+    return items if items or [] in lists else None
+
+
+def _sizes(lists: list[list[Any] | None]) -> list[int]:
+    return [len(items) if items else 0 for items in lists]
 
 
 def _split_content(content: Sequence[Any]) -> tuple[str, str, list[Extra]]:

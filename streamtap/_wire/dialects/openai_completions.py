@@ -8,7 +8,7 @@ from ..._core.deltas import Delta, Snapshot, Step
 from .base import RequestShape
 from .choices.logprobs import entries
 from .choices.reader import ChoicesDialect, choices_in
-from .choices.runs import ordinary_decoder
+from .choices.runs import RunTypes
 from .choices.wire import Chunk, WireChoice, WireLogprobs
 from .ordinary import narrowed
 
@@ -35,7 +35,7 @@ class OpenAICompletions(ChoicesDialect[_Choice]):
     paths = ("/completions",)
     request = RequestShape(prompt=("prompt",))
     decoder = Decoder(Chunk[_Choice])
-    decode_ordinary = ordinary_decoder(_ORDINARY_CHOICE)
+    ordinary = RunTypes(_ORDINARY_CHOICE)
 
     def __init__(self) -> None:
         super().__init__()

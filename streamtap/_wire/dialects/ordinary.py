@@ -18,7 +18,6 @@ def narrowed(
     full: type[Struct],
     *also: type[Struct],
     keep: Collection[str] = (),
-    ignore: Collection[str] = (),
     **retyped: Any,
 ) -> Any:
     """A subclass of `full` that refuses a value in any field but those that are named.
@@ -26,11 +25,10 @@ def narrowed(
     Args:
         also: Other types that the same object is decoded as, whose fields count too.
         keep: Fields of `full` that stay as they are.
-        ignore: Fields of those other types that may hold anything, and are not decoded.
         retyped: Fields with a narrower type. One that does not allow `None` is required.
     """
     names = dict.fromkeys(name for shape in (full, *also) for name in shape.__struct_fields__)
-    refused = [(name, None, None) for name in names if name not in (*keep, *ignore, *retyped)]
+    refused = [(name, None, None) for name in names if name not in (*keep, *retyped)]
     allowed = [
         (name, kind, None) if type(None) in getattr(kind, "__args__", ()) else (name, kind)
         for name, kind in retyped.items()

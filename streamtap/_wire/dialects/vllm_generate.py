@@ -10,7 +10,7 @@ from ..._core.json import as_text
 from ..._core.record import Alternative, TokenId
 from .base import RequestShape
 from .choices.reader import ChoicesDialect, choices_in
-from .choices.runs import ordinary_decoder
+from .choices.runs import RunTypes
 from .choices.tool_calls import ToolCallRouter, WireToolCall
 from .choices.wire import Chunk, WireChoice
 from .ordinary import narrowed
@@ -51,9 +51,7 @@ class VLLMGenerate(ChoicesDialect[_Choice]):
     request = RequestShape(prompt=("token_ids",), settings=("sampling_params",))
     engine = "vllm"
     decoder = Decoder(Chunk[_Choice])
-    decode_ordinary = ordinary_decoder(
-        narrowed(_Choice, keep=["index", "token_ids", "text", "logprobs"])
-    )
+    ordinary = RunTypes(narrowed(_Choice, keep=["index", "token_ids", "text", "logprobs"]))
 
     def __init__(self) -> None:
         super().__init__()

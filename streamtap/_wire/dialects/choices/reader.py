@@ -1,7 +1,7 @@
 """The reading of a chunk that is the same whatever its choices hold."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Generic
 
 from msgspec.json import Decoder
@@ -15,7 +15,7 @@ from .counts import UsageReader
 from .cues import choices_cues
 from .endings import ending
 from .extensions import choice_extensions, chunk_extensions, engine_of, restore_moved
-from .runs import Run, Runs
+from .runs import Runs, RunTypes
 from .wire import C, Chunk, Envelope
 
 _ENVELOPE = Decoder(Envelope)
@@ -33,7 +33,7 @@ def _says_something(delta: Delta) -> bool:
 
 class ChoicesDialect(BuiltinDialect, Generic[C]):
     decoder: ClassVar[Decoder[Any]]
-    decode_ordinary: ClassVar[Callable[[bytes], Any]]
+    ordinary: ClassVar[RunTypes]
     engine: ClassVar[str | None] = None
     ends_with_done = True
     cues = staticmethod(choices_cues)
@@ -41,7 +41,7 @@ class ChoicesDialect(BuiltinDialect, Generic[C]):
     def __init__(self) -> None:
         self._first = True
         self._id: Any = None  # the response id of the event last read
-        self._runs = Runs(type(self).decode_ordinary)
+        self._runs = Runs(self.ordinary, self._read_counted)
         self._from_runs: list[Delta] = []
         self._seen: set[int] = set()
         self._usage = UsageReader()
@@ -66,18 +66,19 @@ class ChoicesDialect(BuiltinDialect, Generic[C]):
         return choice.prompt_token_ids is not None
 
     def take_run(self, events: Sequence[Event]) -> int:
-        return self._runs.take(events, self._read_counted)
+        return self._runs.take(events)
 
     def end_run(self) -> list[Delta]:
-        for run in self._runs.under_way.values():
-            if run.choices:
-                self._read_run(run)
+        for index in self._runs.under_way:
+            self._read_run(index)
         deltas, self._from_runs = self._from_runs, []
         return deltas
 
-    def _read_run(self, run: Run) -> None:
+    def _read_run(self, index: int) -> None:
+        run = self._runs.under_way[index]
+        if not run.choices:
+            return
         choices, run.choices = run.choices, []
-        index = choices[0].index
         self._usage.just_finished = None
         if run.id != self._id:
             self._id = run.id
@@ -85,8 +86,8 @@ class ChoicesDialect(BuiltinDialect, Generic[C]):
         for choice in self.join(choices) if len(choices) > 1 else choices:
             self._from_runs += self.read_content(choice, index)
 
-    def _read_counted(self, chunk: Chunk[C], run: Run) -> None:
-        self._read_run(run)
+    def _read_counted(self, chunk: Chunk[C], index: int) -> None:
+        self._read_run(index)
         self._from_runs += self._usage.read(chunk, chunk.usage, self._seen)
 
     def close(self) -> list[Delta]:

@@ -1,9 +1,9 @@
 """Gathers the ordinary events of a stream that has a `choices` list."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
 from ...._core.deltas import NOT_PAYLOADS, Event, Fault
@@ -12,21 +12,7 @@ from ..ordinary import narrowed
 from .wire import Chunk, Envelope
 
 _OBJECTS = Literal["chat.completion.chunk", "chat.completion", "text_completion", ""]
-
-
-def ordinary_decoder(choice: type[Struct]) -> Callable[[bytes], Any]:
-    """Decodes a chunk that has exactly one such choice, and perhaps a running count."""
-    chunk = narrowed(
-        Chunk,
-        Envelope,
-        keep=["usage"],
-        ignore=["model", "system_fingerprint"],  # the opening events have given these
-        id=str | None,
-        request_id=str | None,
-        object=_OBJECTS | None,
-        choices=tuple[choice],  # type: ignore[valid-type]
-    )
-    return Decoder(chunk).decode
+_LEARN_EVERY = 32  # events that do not fit the frame, as some servers make each one differ
 
 
 class Run(Struct):
@@ -36,42 +22,110 @@ class Run(Struct):
     choices: list[Any] = []
 
 
+class RunTypes:
+    """What a dialect's ordinary event is: one such `choice`, and perhaps a running count."""
+
+    def __init__(self, choice: type[Struct]) -> None:
+        text = dict.fromkeys(["id", "request_id", "model", "system_fingerprint"], str | None)
+        one: Any = tuple[choice]  # type: ignore[valid-type]
+        chunk = narrowed(
+            Chunk, Envelope, keep=["usage"], choices=one, object=_OBJECTS | None, **text
+        )
+        self.decode_chunk = Decoder(chunk).decode
+        self.decode_choice: Callable[[bytes], Any] = Decoder(choice).decode
+
+
+class _Frame(NamedTuple):
+    head: bytes
+    tail: bytes
+    size: int
+    """Of both together."""
+    choice: int
+    run: Run
+    """That of the choice whose event it was learnt from."""
+
+
+_NO_FRAME = _Frame(b"", b"", -1, 0, Run(None))
+
+
+class _Undecoded(Struct):
+    choices: tuple[Raw]
+
+
+_UNDECODED = Decoder(_Undecoded)
+
+
 class Runs:
     """Knows which choices are under way, and holds their runs.
 
     A choice is under way once it has said something under the same id as its event before, and
     until it finishes or the id changes. Only then can an event be ordinary: its choice is known,
     its first token has been timed, and nothing about it needs reporting.
+
+    Most servers write the very same bytes around each event's choice. That is the frame, here
+    `{"id":"c1","model":"m","choices":[` and `]}`. An event in a frame that has been checked once
+    has the same id and no other field, so only its choice is decoded, which saves a third.
     """
 
-    def __init__(self, decode: Callable[[bytes], Any]) -> None:
-        self._decode = decode
+    def __init__(self, types: RunTypes, counted: Callable[[Any, int], None]) -> None:
+        """`counted` is told at once of a chunk with a count, which is about the tokens so far."""
+        self._types = types
+        self._counted = counted
+        self._frame = _NO_FRAME
+        self._misfits = 0
         self._last_ids: dict[int, Any] = {}
         self._finished: set[int] = set()
         self.under_way: dict[int, Run] = {}
 
-    def take(self, events: Sequence[Event], counted: Callable[[Any, Run], None]) -> int:
-        """Hold events up to the first that is not ordinary, and return how many those are.
-
-        A running count is about the tokens so far, so `counted` must read the run at once.
-        """
-        decode, find_run, taken = self._decode, self.under_way.get, 0
-        for event in events if self.under_way else ():
-            try:
-                chunk = decode(event.data)
-            except (ValueError, RecursionError):
-                break
-            (choice,) = chunk.choices
-            run = find_run(choice.index)
-            if run is None or run.id != (chunk.id or chunk.request_id):
-                break
+    def take(self, events: Sequence[Event]) -> int:
+        """Hold events up to the first that is not ordinary, and return how many those are."""
+        head, tail, size, index, run = self._frame
+        decode, taken = self._types.decode_choice, 0
+        for event in events:
             if event.event in NOT_PAYLOADS:
                 break
-            run.choices.append(choice)
-            if chunk.usage is not None:
-                counted(chunk, run)
+            data = event.data
+            inside = data.removeprefix(head).removesuffix(tail)
+            try:
+                if len(data) - len(inside) != size:
+                    if not self._take_unframed(data):
+                        break
+                    head, tail, size, index, run = self._frame
+                elif (choice := decode(inside)).index == index:
+                    run.choices.append(choice)
+                elif not self._take_choice(choice, run.id):
+                    break
+            except (ValueError, RecursionError):
+                break
             taken += 1
         return taken
+
+    def _take_choice(self, choice: Any, id: Any) -> bool:
+        run = self.under_way.get(choice.index)
+        if run is None or run.id != id:
+            return False
+        run.choices.append(choice)
+        return True
+
+    def _take_unframed(self, data: bytes) -> bool:
+        if not self.under_way:
+            return False
+        chunk = self._types.decode_chunk(data)
+        (choice,) = chunk.choices
+        if not self._take_choice(choice, chunk.id or chunk.request_id):
+            return False
+        if chunk.usage is not None:
+            self._counted(chunk, choice.index)
+            return True
+        if self._misfits % _LEARN_EVERY == 0:
+            head, *rest = data.split(bytes(_UNDECODED.decode(data).choices[0]))
+            if len(rest) == 1:  # or else the choice's bytes stand somewhere else as well
+                size = len(head) + len(rest[0])
+                self._frame = _Frame(
+                    head, rest[0], size, choice.index, self.under_way[choice.index]
+                )
+        self._misfits += 1
+        return True
 
     def begins_again(self, index: int, id: Any, *, has_prompt: bool) -> list[Fault]:
         """Check an event that opens a choice and says nothing, as a stream's first event does.
@@ -91,6 +145,7 @@ class Runs:
         if finished:
             self._finished.add(index)
         if index in self._finished or not steady:
-            self.under_way.pop(index, None)
-        elif spoke:
+            if self.under_way.pop(index, None) is self._frame.run:
+                self._frame, self._misfits = _NO_FRAME, 0
+        elif spoke and index not in self.under_way:
             self.under_way[index] = Run(id)
