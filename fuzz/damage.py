@@ -59,10 +59,30 @@ def garble_the_encoding(frames, at, offset):
     return garble(frames, at, offset, b"\xff")
 
 
+def come_before_the_opening(frames, at, offset):
+    return [frames[at], *frames[:at], *frames[at + 1 :]]
+
+
+def come_later(frames, at, offset):
+    later = at + 1 + offset % (len(frames) - at)
+    return [*frames[:at], *frames[at + 1 : later + 1], frames[at], *frames[later + 1 :]]
+
+
+def take_the_tail_of_another(frames, others, at):
+    """As when a proxy retries in mid-stream, and skips as many events as it has already sent."""
+    return [*frames[:at], *others[at:]]
+
+
+def take_one_event_of_another(frames, others, at):
+    return _with(frames, at, others[at])
+
+
 def _with(frames, at, frame):
     return [*frames[:at], frame, *frames[at + 1 :]]
 
 
+MOVES = [come_before_the_opening, come_later]
+MIXTURES = [take_the_tail_of_another, take_one_event_of_another]
 REPEATS = [repeat, repeat_later]
 LOSSES = [
     *(drop, cut_the_stream, end_the_stream, lose_the_tail, lose_the_head, run_into_the_next),

@@ -22,7 +22,7 @@ def assert_equals_truth(record, call):
     wire, generation = call.wire, call.generation
     assert (record.dialect, record.status, record.error) == (wire.dialect, "complete", None)
     assert [choice.index for choice in record.choices] == [s.index for s in generation.samples]
-    shared = generation.prompts[0] if wire.prompt_ids and not generation.prompts[1:] else None
+    shared = generation.prompts[0] if _knows_prompts(call) and not generation.prompts[1:] else None
     assert record.prompt_token_ids == shared
     if wire.counts:
         assert record.usage.prompt_tokens == generation.prompt_tokens
@@ -30,21 +30,28 @@ def assert_equals_truth(record, call):
     else:
         assert record.usage is None
     for choice, sample in zip(record.choices, generation.samples, strict=True):
-        _assert_same_content(choice, sample, wire)
+        _assert_same_content(choice, sample, call)
         _assert_same_tokens(choice, sample, call)
     if all(choice.verdict == "exact" and choice.aligned for choice in record.choices):
         assert record.findings == ()
     assert_explained(record)
 
 
-def _assert_same_content(choice, sample, wire):
+def _knows_prompts(call):
+    """The server sent the ids, or it counted those of the request, which has them as `prompt`."""
+    reads_them = call.wire.dialect in ("openai.completions", "llamacpp.completion")
+    return call.wire.prompt_ids or (call.knows_request and reads_them and call.wire.counts)
+
+
+def _assert_same_content(choice, sample, call):
+    wire = call.wire
     assert choice.text == text_of(sample.tokens)
     assert choice.reasoning == text_of(sample.tokens, REASONING)
     assert [(c.id, c.name, c.arguments) for c in choice.tool_calls] == [
         (c.id, c.name, c.arguments) for c in sample.calls
     ]
     assert choice.finish_reason == wire.finish(sample)
-    assert choice.prompt_token_ids == (sample.prompt if wire.prompt_ids else None)
+    assert choice.prompt_token_ids == (sample.prompt if _knows_prompts(call) else None)
     assert _spans(choice) == (sample.spans if wire.spans else None)
 
 

@@ -104,7 +104,8 @@ def test_a_choice_of_one_event_that_lost_its_index_is_not_added_to_choice_zero()
         chat(token_ids=[2], finish_reason="stop"),
         chat(index=0, token_ids=[1], finish_reason="stop"),
     )
-    assert verdicts(sse(*events, {"choices": [], "usage": {"completion_tokens": 2}})) == ["partial"]
+    count = {"choices": [], "usage": {"completion_tokens": 2}}
+    assert verdicts(sse(*events, count)) == ["conflict"]
 
 
 def test_repeated_byte_order_marks_are_skipped_wherever_the_bytes_are_cut():

@@ -185,7 +185,7 @@ def generations(draw, *, choices=3, prompts=1, parsed=True, batched=True):
         batched: A step may hold many tokens, and the last token may share one with the finish.
     """
     each = draw(st.integers(1, choices))
-    inputs = [[number, *draw(st.lists(_IDS, max_size=3))] for number in range(prompts)]
+    inputs = [[number + 1, *draw(st.lists(_IDS, max_size=3))] for number in range(prompts)]
     samples = [_sample(draw, i, inputs[i // each], parsed=parsed) for i in range(prompts * each)]
     steps = _interleaved(draw, [_steps(draw, sample, batched=batched) for sample in samples])
     return Generation(samples, inputs, steps)

@@ -45,8 +45,10 @@ def chat(generation, *, parser=True, framed=False):
         "input_ids": generation.prompts[0],
         "output_ids": [ids_of(sample.tokens) for sample in generation.samples],
     }
-    yield Event(envelope(_CHUNK, [], usage=None, sglext=ids), "sglext_ids" if framed else None)
-    yield Event(envelope(_CHUNK, [], usage=total_usage(generation)))
+    last = f"{generation.steps[-1].sample.index:032x}"  # the id of the choice that spoke last
+    name = "sglext_ids" if framed else None
+    yield Event(envelope(_CHUNK, [], id=last, usage=None, sglext=ids), name)
+    yield Event(envelope(_CHUNK, [], id=last, usage=total_usage(generation)))
     yield DONE
 
 

@@ -9,10 +9,9 @@ from .._core.findings import REQUEST_UNREADABLE
 from .._core.json import Unreadable, loads
 from .._core.limits import MAX_TOKEN_ID
 from .._core.packed import TokenIds
-from .dialects import REQUEST_FIELDS
+from .dialects import DIALECTS, REQUEST_FIELDS
 from .sampling import read_settings
 
-_ID_FIELDS = ("prompt", "token_ids", "input_ids")
 _EMBEDDING_FIELDS = ("prompt_embeds", "input_embeds")
 _PROMPT_FIELDS = (*REQUEST_FIELDS.prompt, *REQUEST_FIELDS.conversation, *_EMBEDDING_FIELDS)
 
@@ -39,14 +38,15 @@ class Request:
         prompt = choice_index // self.samples
         return self._by_prompt[prompt] if prompt < len(self._by_prompt) else None
 
-    def sent_ids(self) -> list[TokenIds | None]:
-        """Each prompt's ids, where it was sent as ids and in no other form.
+    def sent_ids(self, dialect: str | None) -> list[TokenIds | None]:
+        """Each prompt's ids, where it was sent as ids that `dialect` reads, and in no other form.
 
         Beside messages or text, nothing shows which of the two the server used.
         """
         fields = self.body or {}
         given = [name for name in _PROMPT_FIELDS if fields.get(name) not in (None, "", [])]
-        if len(given) != 1 or given[0] not in _ID_FIELDS:
+        shape = next((d.request for d in DIALECTS if d.name == dialect), REQUEST_FIELDS)
+        if len(given) != 1 or given[0] not in shape.prompt_ids:
             return []
         sent = fields[given[0]]
         is_batch = isinstance(sent, list) and not any(isinstance(p, int) for p in sent)

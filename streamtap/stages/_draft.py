@@ -13,8 +13,7 @@ from .._core.record import Extra, SamplingMask, ToolCall, WeightSpan
 from .._core.text import TextBuffer, whole_characters
 from ._merge_rules import DISPUTED, merge_counts
 from ._repeats import mended_arguments, with_restated
-from ._reply import NO_ID, ReplyChoice, Tally, TokenEvidence
-from ._witnesses import Witnesses
+from ._reply import NO_ID, Mismatch, ReplyChoice, TokenEvidence
 
 
 class _DraftCall:
@@ -36,7 +35,6 @@ class DraftChoice:
         self._mask_ids = array("i")
         self._mask_counts = array("i")
         self._received = 0  # ids that had come by the last count
-        self.witnesses = Witnesses()
         self.snapshots: dict[str, Any] = {}
 
     @property
@@ -48,8 +46,7 @@ class DraftChoice:
         spelled = any(label.startswith("token_id:") for label in self._tokens.tokens[:1])
         return spelled or self._size() > 0
 
-    def add_step(self, step: Step, response_id: str | None) -> None:
-        self.witnesses.note_step(step, response_id)
+    def add_step(self, step: Step) -> None:
         if step.text:
             self._text.write(step.text)
         if step.reasoning:
@@ -118,14 +115,15 @@ class DraftChoice:
 
     def add_count(self, count: Count) -> None:
         tokens = self._tokens
-        self.witnesses.count.note(count.completion_tokens)
         if count.completion_tokens:
             counted_before = (tokens.count and tokens.count.completion_tokens) or 0
             received = max(len(tokens.ids or ()), len(tokens.logprob_ids))
             in_step = count.completion_tokens - counted_before == received - self._received
             if not in_step:
-                tally = Tally(counted_before, count.completion_tokens, self._received, received)
-                tokens.tallies.append(tally)
+                mismatch = Mismatch(
+                    counted_before, count.completion_tokens, self._received, received
+                )
+                tokens.mismatches.append(mismatch)
             self._received = received
         tokens.count = merge_counts(tokens.count, count, final=count.final or self.finished)
 

@@ -22,7 +22,7 @@ from ._draft import DraftChoice
 from ._fault_log import FaultLog
 from ._merge_rules import DISPUTED, SNAPSHOT_RULES, merge_counts
 from ._reply import Reply
-from ._witnesses import RunningCount
+from ._witnesses import Witnesses
 
 
 class DeltaMerger:
@@ -32,9 +32,7 @@ class DeltaMerger:
         self._choices: defaultdict[int, DraftChoice] = defaultdict(DraftChoice)
         self._snapshots: dict[str, Any] = {}
         self._total: Count | None = None
-        self._running_total = RunningCount()
-        self._response_id: str | None = None  # that of the event being merged
-        self._prompts_under: dict[int | None, str] = {}  # the response id beside each prompt
+        self._witnesses = Witnesses()
         self._faults = FaultLog()
         self._first_token_at: float | None = None
         self._flowing = False  # after the first token and before the end
@@ -42,7 +40,7 @@ class DeltaMerger:
 
     def feed(self, delta: Delta) -> list[Reply]:
         if self._flowing and type(delta) is Step:
-            self._choices[delta.choice].add_step(delta, self._response_id)
+            self._add_step(delta)
             return []
         if self._done:
             return []
@@ -55,7 +53,7 @@ class DeltaMerger:
             case Step():
                 if delta.text or delta.reasoning or delta.token_ids or delta.logprobs:
                     self._note_output()
-                self._choices[delta.choice].add_step(delta, self._response_id)
+                self._add_step(delta)
             case ExtraStep():
                 self._choices[delta.choice].add_extra(delta.extra)
             case Snapshot():
@@ -83,11 +81,15 @@ class DeltaMerger:
             self._flowing = True
             self._first_token_at = time.time()
 
+    def _add_step(self, step: Step) -> None:
+        self._witnesses.note_step(step)
+        self._choices[step.choice].add_step(step)
+
     def _add_count(self, count: Count) -> None:
+        self._witnesses.note_count(count)
         if count.choice is not None:
             self._choices[count.choice].add_count(count)
             return
-        self._running_total.note(count.completion_tokens)
         # A total that comes more than once is a running one, whatever it says of itself.
         only_total = self._total is None or not self._total.completion_tokens
         finished = bool(self._choices) and all(c.finished for c in self._choices.values())
@@ -98,7 +100,7 @@ class DeltaMerger:
         field, choice = snapshot.field, snapshot.choice
         if field not in SNAPSHOT_RULES:
             raise UsageError(f"{field!r} is not one of the fields {', '.join(SNAPSHOT_RULES)}")
-        self._note_source(snapshot)
+        self._witnesses.note_snapshot(snapshot)
         if field == "text" and choice is not None:
             self._choices[choice].replace_text(snapshot.value)
             return
@@ -111,37 +113,15 @@ class DeltaMerger:
         if field == "finish_reason" and self._total is not None:
             self._total = replace(self._total, final=False)  # it came before this finish
 
-    def _note_source(self, snapshot: Snapshot) -> None:
-        """Keep track of which response each source of ids came from."""
-        field, choice, response_id = snapshot.field, snapshot.choice, self._response_id
-        if field == "response_id":
-            self._response_id = snapshot.value
-        elif field == "prompt_token_ids" and response_id is not None:
-            self._prompts_under[choice] = response_id
-        elif field == "token_ids" and choice is not None:
-            self._choices[choice].witnesses.note_whole_list(response_id)
-        elif field == "finish_reason" and choice is not None:
-            self._choices[choice].witnesses.note_finish(response_id)
-
     def _check_witnesses(self) -> None:
-        reply_ids = {id for draft in self._choices.values() for id in draft.witnesses.response_ids}
-        for index, draft in sorted(self._choices.items()):
-            witnesses = draft.witnesses
-            if len(self._choices) == 1:  # then the total is this choice's own count
-                witnesses.count.fall = witnesses.count.fall or self._running_total.fall
-            for fault in witnesses.faults(index, reply_ids, has_ids=draft.has_ids):
-                self._faults.add(fault)
-        if not any(
-            draft.has_ids and draft.witnesses.response_ids for draft in self._choices.values()
-        ):
-            return
-        # The ids may all be one response's, and still follow the opening event of another.
-        for choice, response_id in self._prompts_under.items():
-            if response_id not in reply_ids:
-                values = self._snapshots if choice is None else self._choices[choice].snapshots
-                values["prompt_token_ids"] = None
-                what = "The prompt's ids came under another response's id than the sampled ones"
-                self._faults.add(PROMPT_FOREIGN.fault(what, choice))
+        with_ids = {index for index, draft in self._choices.items() if draft.has_ids}
+        for fault in self._witnesses.faults(set(self._choices), with_ids):
+            self._faults.add(fault)
+        for choice in self._witnesses.foreign_prompts() if with_ids else ():
+            values = self._snapshots if choice is None else self._choices[choice].snapshots
+            values["prompt_token_ids"] = None
+            what = "The prompt's ids came under another response's id than the sampled ones"
+            self._faults.add(PROMPT_FOREIGN.fault(what, choice))
 
     def _reply(self, *, ended: bool) -> Reply:
         self._done, self._flowing = True, False

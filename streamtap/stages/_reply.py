@@ -11,7 +11,7 @@ from .._core.record import Alternative, Extra, ToolCall
 NO_ID = -1
 
 
-class Tally(Struct, frozen=True, gc=False):
+class Mismatch(Struct, frozen=True, gc=False):
     """A moment at which the server's running count and the ids received moved out of step."""
 
     counted_before: int
@@ -28,8 +28,8 @@ class TokenEvidence:
         "ids",
         "logprob_ids",
         "logprobs",
+        "mismatches",
         "out_of_step",
-        "tallies",
         "tokens",
         "top_logprobs",
     )
@@ -43,7 +43,7 @@ class TokenEvidence:
         self.top_logprobs: list[tuple[Alternative, ...]] = []
         self.out_of_step = False  # some event had ids and logprobs in different numbers
         self.count: Count | None = None
-        self.tallies: list[Tally] = []
+        self.mismatches: list[Mismatch] = []
 
 
 class ReplyChoice(Struct, frozen=True):

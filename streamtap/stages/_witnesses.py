@@ -1,74 +1,111 @@
-"""Watches the order in which one choice's deltas come, which its counts alone cannot vouch for.
+"""Watches the order in which deltas come, and the response ids that they come under.
 
 Eight ids and a count of eight look exact even if five are one response's and three another's, as
 when a proxy retries in mid-stream, or if two events changed places. What gives those away is lost
-once the deltas are merged, so it is noted here. None of it matters to a choice that has no ids.
+once the deltas are merged, so it is noted here.
+
+Hosted APIs give every event a new id, or end with a count of zero. They send no token ids, so these
+signs count only against a choice that has some.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 
-from .._core.deltas import Fault, Step
+from msgspec import Struct
+
+from .._core.deltas import Count, Fault, Snapshot, Step
 from .._core.findings import EVENTS_REORDERED, RESPONSES_MIXED
 
 
-class RunningCount:
-    def __init__(self) -> None:
-        self._last = 0
-        self.fall: tuple[int, int] | None = None
+class _Seen(Struct):
+    """What has been seen of one choice. Of response ids, two are enough to keep."""
 
-    def note(self, count: int | None) -> None:
-        if count is not None:
-            if count < self._last and self.fall is None:
-                self.fall = self._last, count
-            self._last = count
+    steps_under: list[str] = []
+    """The response ids beside its streamed ids and logprobs."""
+    lists_under: list[str] = []
+    """Those beside a whole list of its ids."""
+    prompt_under: str | None = None
+    finished: bool = False
+    finished_under: str | None = None
+    count: int = 0
+    fall: str | None = None
+    ids_after_finish: bool = False
+    spoke_again: bool = False
 
 
 class Witnesses:
     def __init__(self) -> None:
-        self.count = RunningCount()
-        self.response_ids: list[str] = []
-        """The first two under which tokens came. One would be right."""
-        self._list_ids: set[str] = set()
-        self._finished = False
-        self._finished_under: str | None = None
-        self._ids_after_finish = False
-        self._second_message = False
+        self._response_id: str | None = None  # that of the event being merged
+        self._seen: defaultdict[int | None, _Seen] = defaultdict(_Seen)  # `None`: the whole reply
 
-    def note_step(self, step: Step, response_id: str | None) -> None:
+    def note_step(self, step: Step) -> None:
+        seen = self._seen[step.choice]
         if step.token_ids or step.logprobs:
-            known = self.response_ids
-            if response_id is not None and response_id not in known and len(known) < 2:
-                known.append(response_id)
+            self._note_id(seen.steps_under)
+        if seen.finished:
             # Logprobs alone may follow the finish: SGLang's parsers flush them last.
-            self._ids_after_finish |= self._finished and _names_ids(step)
-        if self._finished and (step.text or step.reasoning):
-            self._second_message |= self._finished_under not in (None, response_id)
+            seen.ids_after_finish |= _names_ids(step)
+            is_another = seen.finished_under not in (None, self._response_id)
+            seen.spoke_again |= is_another and bool(step.text or step.reasoning)
 
-    def note_whole_list(self, response_id: str | None) -> None:
-        if response_id is not None:
-            self._list_ids.add(response_id)
+    def note_count(self, count: Count) -> None:
+        if count.completion_tokens is not None:
+            seen = self._seen[count.choice]
+            if count.completion_tokens < seen.count:
+                seen.fall = f"The running count fell from {seen.count} to {count.completion_tokens}"
+            seen.count = count.completion_tokens
 
-    def note_finish(self, response_id: str | None) -> None:
-        self._finished, self._finished_under = True, response_id
+    def note_snapshot(self, snapshot: Snapshot) -> None:
+        if snapshot.field == "response_id":
+            self._response_id = snapshot.value
+        elif snapshot.field == "prompt_token_ids":
+            self._seen[snapshot.choice].prompt_under = self._response_id
+        elif snapshot.field == "token_ids":
+            self._note_id(self._seen[snapshot.choice].lists_under)
+        elif snapshot.field == "finish_reason":
+            seen = self._seen[snapshot.choice]
+            seen.finished, seen.finished_under = True, self._response_id
 
-    def faults(self, index: int, reply_ids: set[str], *, has_ids: bool) -> Iterator[Fault]:
-        """`reply_ids` are those under which any choice's tokens came.
+    def _note_id(self, ids: list[str]) -> None:
+        if self._response_id is not None and self._response_id not in ids and len(ids) < 2:
+            ids.append(self._response_id)
 
-        SGLang gives each choice an id of its own, and sends all their lists under one of them.
+    def faults(self, choices: set[int], with_ids: set[int]) -> Iterator[Fault]:
+        only_id = self._only_id()
+        # The total of a reply with one choice is that choice's own count.
+        total_fall = self._seen[None].fall if len(choices) == 1 else None
+        for index in sorted(choices):
+            seen = self._seen[index]
+            if seen.spoke_again:
+                yield RESPONSES_MIXED.fault("Another response follows this one's finish", index)
+            if index not in with_ids:
+                continue
+            strangers = [id for id in seen.lists_under if only_id not in (None, id)]
+            if len(ids := seen.steps_under + strangers) > 1:
+                what = f"The tokens came under the ids {ids[0]!r:.80} and {ids[1]!r:.80}"
+                yield RESPONSES_MIXED.fault(what, index)
+            if seen.ids_after_finish:
+                yield EVENTS_REORDERED.fault("Token ids came after the finish", index)
+            if fall := seen.fall or total_fall:
+                yield EVENTS_REORDERED.fault(fall, index)
+
+    def foreign_prompts(self) -> Iterator[int | None]:
+        """The sampled ids may all be one response's, and follow the opening event of another."""
+        only_id = self._only_id()
+        for choice, seen in self._seen.items():
+            own = seen.steps_under or [only_id]
+            if None not in (seen.prompt_under, *own) and seen.prompt_under not in own:
+                yield choice
+
+    def _only_id(self) -> str | None:
+        """The id that every choice's tokens came under, if there is such a one.
+
+        SGLang gives each choice an id of its own, and sends all their lists under any one of them.
+        Then the id beside a list shows nothing.
         """
-        if self._second_message:
-            yield RESPONSES_MIXED.fault("Another response goes on after this one's finish", index)
-        if not has_ids:
-            return
-        strangers = sorted(self._list_ids - reply_ids) if self.response_ids else []
-        if len(ids := [*self.response_ids, *strangers]) > 1:
-            what = f"The tokens came under the ids {ids[0]!r:.80} and {ids[1]!r:.80}"
-            yield RESPONSES_MIXED.fault(what, index)
-        if self._ids_after_finish:
-            yield EVENTS_REORDERED.fault("Token ids came after the finish", index)
-        if self.count.fall is not None:
-            what = "The running count fell from {} to {}".format(*self.count.fall)
-            yield EVENTS_REORDERED.fault(what, index)
+        each = {tuple(seen.steps_under) for at, seen in self._seen.items() if at is not None}
+        ids = each.pop() if len(each) == 1 else ()
+        return ids[0] if len(ids) == 1 else None
 
 
 def _names_ids(step: Step) -> bool:

@@ -58,6 +58,8 @@ class RequestShape(NamedTuple):
     system: tuple[str, ...] = ()
     prompt: tuple[str, ...] = ()
     """Text or ids, or a batch of them."""
+    prompt_ids: tuple[str, ...] = ()
+    """Those of the prompt's fields that the server reads ids from."""
     settings: tuple[str, ...] = ()
     """Objects that hold sampling settings, beside the request's top level."""
 

@@ -36,7 +36,7 @@ _EVENT = Decoder(_WireEvent)
 class LlamaCppCompletion(BuiltinDialect):
     name = "llamacpp.completion"
     paths = ("/completion", "/infill")
-    request = RequestShape(prompt=("prompt",))
+    request = RequestShape(prompt=("prompt",), prompt_ids=("prompt",))
 
     def __init__(self) -> None:
         self._running: set[int] = set()

@@ -33,7 +33,7 @@ _ORDINARY_CHOICE = narrowed(
 class OpenAICompletions(ChoicesDialect[_Choice]):
     name = "openai.completions"
     paths = ("/completions",)
-    request = RequestShape(prompt=("prompt",))
+    request = RequestShape(prompt=("prompt",), prompt_ids=("prompt",))
     decoder = Decoder(Chunk[_Choice])
     ordinary = RunTypes(_ORDINARY_CHOICE)
 

@@ -186,7 +186,9 @@ class _Sample:
 class SGLangGenerate(BuiltinDialect):
     name = "sglang.generate"
     paths = ("/generate",)
-    request = RequestShape(prompt=("text", "input_ids"), settings=("sampling_params",))
+    request = RequestShape(
+        prompt=("text", "input_ids"), prompt_ids=("input_ids",), settings=("sampling_params",)
+    )
     ends_with_done = True
 
     def __init__(self) -> None:

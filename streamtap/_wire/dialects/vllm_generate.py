@@ -48,7 +48,9 @@ class _Choice(WireChoice, gc=False):
 class VLLMGenerate(ChoicesDialect[_Choice]):
     name = "vllm.generate"
     paths = ("/inference/v1/generate",)
-    request = RequestShape(prompt=("token_ids",), settings=("sampling_params",))
+    request = RequestShape(
+        prompt=("token_ids",), prompt_ids=("token_ids",), settings=("sampling_params",)
+    )
     engine = "vllm"
     decoder = Decoder(Chunk[_Choice])
     ordinary = RunTypes(narrowed(_Choice, keep=["index", "token_ids", "text", "logprobs"]))

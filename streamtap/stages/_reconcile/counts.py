@@ -30,7 +30,7 @@ def check_counts(reply: Reply, received: Mapping[int, int]) -> tuple[set[int], l
             faults += _compare(size, own[choice.index], choice.index)
         elif total is None:
             faults += _without_final_count(choice, size, reply._total)
-        faults += _check_tallies(choice, size)
+        faults += _check_running_counts(choice, size)
     if total is not None:
         faults += _check_total(reply, total, own, received)
     return covered, faults
@@ -73,30 +73,30 @@ def _check_total(
             yield from _compare(size, total, index, whose)
 
 
-def _check_tallies(choice: ReplyChoice, size: int) -> Iterator[Fault]:
+def _check_running_counts(choice: ReplyChoice, size: int) -> Iterator[Fault]:
     """Read the running counts: they place gaps, and show repeats that the final count can hide."""
     evidence, index = choice._tokens, choice.index
     streamed = max(len(evidence.ids or ()), len(evidence.logprob_ids))
     if streamed != size:
         return  # the ids came from a final list, of which running counts say nothing
     counted = (evidence.count and evidence.count.completion_tokens) or 0
-    for tally in evidence.tallies:
-        new_counted = tally.counted - tally.counted_before
-        new_received = tally.received - tally.received_before
-        only_count = tally.counted_before == 0 and tally.counted == counted
-        if new_counted <= 0 or (tally.received > tally.counted and not only_count):
+    for moment in evidence.mismatches:
+        new_counted = moment.counted - moment.counted_before
+        new_received = moment.received - moment.received_before
+        only_count = moment.counted_before == 0 and moment.counted == counted
+        if new_counted <= 0 or (moment.received > moment.counted and not only_count):
             what = (
-                f"The running count went from {tally.counted_before} to {tally.counted} "
+                f"The running count went from {moment.counted_before} to {moment.counted} "
                 f"while {new_received} ids came, so an event was repeated or reordered"
             )
-            yield TOKENS_SURPLUS.fault(what, index, tally.received_before, tally.received)
+            yield TOKENS_SURPLUS.fault(what, index, moment.received_before, moment.received)
         elif new_counted > new_received and size < counted and not (only_count and new_received):
             # Ids can lag the count and catch up, so this is a gap only if some never came.
             lost = new_counted - new_received
             what = (
                 f"{lost} of the sampled tokens from position "
-                f"{tally.counted_before} up to {tally.counted} never came"
+                f"{moment.counted_before} up to {moment.counted} never came"
             )
-            yield TOKEN_GAP.fault(what, index, tally.counted_before, tally.counted, lost)
+            yield TOKEN_GAP.fault(what, index, moment.counted_before, moment.counted, lost)
     if size < counted and _final(evidence.count) is None:
         yield from _compare(size, counted, index, " so far")

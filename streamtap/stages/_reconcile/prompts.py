@@ -22,7 +22,7 @@ class Prompts:
 
     def _sent_and_counted(self) -> dict[int, TokenIds | None]:
         """The ids of the request, where the server's count shows that it added and cut nothing."""
-        sent, samples = self._request.sent_ids(), self._request.samples
+        sent, samples = self._request.sent_ids(self._reply.dialect), self._request.samples
         if self._reply.choices[-1].index >= len(sent) * samples:
             return {}  # then an index does not say which prompt a choice answers
         total = self._reply._total and self._reply._total.prompt_tokens
