@@ -3,6 +3,7 @@ import pytest
 
 import streamtap
 from streamtap import stages
+from tests.corpus import codes
 from tests.wire import DONE, chat, sse
 
 pytestmark = pytest.mark.anyio
@@ -70,3 +71,72 @@ async def test_a_cancelled_pipe_still_stores_its_record(tmp_path):
             )
     (record,) = streamtap.read(tmp_path)
     assert (record.status, record.choices[0].token_ids) == ("truncated", [1])
+
+
+class Fails:
+    def __init__(self, method):
+        setattr(self, method, lambda *_: 1 / 0)
+
+    def feed(self, item):
+        return [item]
+
+    def close(self):
+        return []
+
+
+async def test_a_running_pipe_shows_as_a_hole(tmp_path):
+    async with streamtap.Ledger(tmp_path, strict=True) as ledger:
+        pipe = stages.pipe(source(EVENTS), *recording(), stages.LedgerSink(ledger))
+        ledger.write(streamtap.Record(id="z"))  # returns once what came before it is stored
+        mark, _ = sorted(streamtap.read(tmp_path), key=lambda record: record.id)
+        assert codes(mark) == ["record_missing"]
+        (record,) = [record async for record in pipe]
+    assert record.id == mark.id and record in streamtap.read(tmp_path)
+
+
+@pytest.mark.parametrize("place", range(4))
+async def test_a_stage_that_fails_to_close_loses_nothing(place, tmp_path):
+    line, given = list(recording()), []
+    line.insert(place, Fails("close"))
+    async with streamtap.Ledger(tmp_path, strict=True) as ledger:
+        with pytest.raises(ZeroDivisionError):
+            async for record in stages.pipe(source(EVENTS[:3]), *line, stages.LedgerSink(ledger)):
+                given.append(record)
+    assert list(streamtap.read(tmp_path)) == given
+    assert given[0].choices[0].token_ids == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("place", "found"), [(1, ["stream_truncated", "stage_failed", "dialect_unknown"]), (4, None)]
+)
+async def test_a_stage_that_fails_to_feed_leaves_its_finding(place, found, tmp_path):
+    line = list(recording())
+    line.insert(place, Fails("feed"))
+    async with streamtap.Ledger(tmp_path, strict=True) as ledger:
+        with pytest.raises(ZeroDivisionError):
+            [_ async for _ in stages.pipe(source(EVENTS), *line, stages.LedgerSink(ledger))]
+    (record,) = streamtap.read(tmp_path)
+    assert (record.choices, codes(record)) == ((), found or ["stage_failed"])
+
+
+async def test_leaving_early_raises_what_a_stage_raised_in_closing():
+    with pytest.raises(ZeroDivisionError):
+        async with stages.pipe(source(EVENTS), stages.SSEParser(), Fails("close")) as pipe:
+            assert b"role" in (await anext(pipe)).data
+    await pipe.aclose()
+
+
+async def test_items_come_out_in_order():
+    pipe = stages.pipe(source([b"data: 1\n\ndata: 2\n\n", b"data: 3\n\n"]), stages.SSEParser())
+    assert [event.data async for event in pipe] == [b"1", b"2", b"3"]
+
+
+async def test_a_record_that_a_stage_drops_leaves_its_mark_and_the_reason(tmp_path):
+    drops = Fails("feed")
+    drops.feed = lambda record: []
+    async with streamtap.Ledger(tmp_path, strict=True) as ledger:
+        pipe = stages.pipe(source(EVENTS), *recording(), drops, stages.LedgerSink(ledger))
+        assert [record async for record in pipe] == []
+    (record,) = streamtap.read(tmp_path)
+    assert record.findings[0].message.startswith("The stages gave no record. ")
+    assert record.ended_at >= record.started_at
