@@ -1,9 +1,10 @@
-"""Mutation testing of the parser, merger and reconciler, with mutmut, in a copy of the checkout.
+"""Mutation testing with mutmut, in a copy of the checkout.
 
-    python -m fuzz.mutation [--jobs N] [--keep FOLDER]
+    python -m fuzz.mutation [SUBJECT ...] [--jobs N] [--keep FOLDER]
 
-It prints each mutant that survives and the share that were killed, and fails below 90%. Every
-mutant counts: none is set aside as equivalent, and one that no test reaches has survived.
+It prints each mutant that survives and the share that were killed, and fails if that is below
+90% for any subject. Every mutant counts: none is set aside as equivalent, and one that no test
+reaches has survived.
 """
 
 import argparse
@@ -13,26 +14,53 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 TARGET = 0.90
+
+
+class Subject(NamedTuple):
+    files: list[str]
+    tests: list[str]
+    left_out: Sequence[str] = ()
+
+
+_DRIVER = [f"streamtap/stages/_{name}.py" for name in ("driver", "capture", "pipe", "detector")]
+_CAPTURE_TESTS = ["tests/stages", "tests/test_capture.py"]
+SUBJECTS = {
+    "stages": Subject(["streamtap/stages/*"], ["tests/stages"], _DRIVER),
+    "driver": Subject(_DRIVER, [*_CAPTURE_TESTS, "tests/test_pipe.py", "tests/test_bad_input.py"]),
+    "chat": Subject(
+        [f"streamtap/_wire/dialects/{name}" for name in ("openai_chat.py", "choices/*")],
+        [*_CAPTURE_TESTS, "tests/dialects"],
+        ["*/choices/cues.py"],  # it serves `replay`, and has no part in reading a stream
+    ),
+    "samples": Subject(
+        ["streamtap/_rollouts/*"],
+        ["tests/rollouts", "--ignore=tests/rollouts/test_real_model.py"],
+        ["*/drift.py"],  # it only gives advice
+    ),
+}
 _CONFIG = """
 [tool.mutmut]
 source_paths = ["streamtap"]
-only_mutate = ["streamtap/stages/*"]
-do_not_mutate = ["*/_pipe.py", "*/_detector.py"]
-pytest_add_cli_args_test_selection = ["tests/stages"]
-pytest_add_cli_args = ["-p", "no:hypothesispytest", "-p", "no:anyio", "--assert=plain", "--tb=no"]
+only_mutate = {files}
+do_not_mutate = {left_out}
+pytest_add_cli_args_test_selection = {tests}
+pytest_add_cli_args = ["-p", "no:hypothesispytest", "--assert=plain", "--tb=no"]
 """
 # mutmut keeps the exit code of each mutant's test run. Any other code counts as a survivor.
 _OUTCOMES = {1: "killed", -24: "timed out", 36: "timed out"}
 
 
-def _run_mutmut(copy, jobs):
+def _run_mutmut(subject, copy, jobs):
     for name in ("streamtap", "tests"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
-    (copy / "pyproject.toml").write_text((ROOT / "pyproject.toml").read_text() + _CONFIG)
+    config = _CONFIG.format(**{key: json.dumps(value) for key, value in subject._asdict().items()})
+    (copy / "pyproject.toml").write_text((ROOT / "pyproject.toml").read_text() + config)
     command = [sys.executable, "-m", "mutmut", "run", "--max-children", str(jobs)]
     run = subprocess.run(command, cwd=copy, capture_output=True, text=True, check=False)
     if run.returncode:
@@ -47,23 +75,32 @@ def _outcomes(copy):
     }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--jobs", type=int, default=1, help="mutants to test at once")
-    parser.add_argument("--keep", type=Path, help="work in this new folder, for `mutmut show`")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        copy = options.keep or Path(folder)
-        _run_mutmut(copy, options.jobs)
-        outcomes = _outcomes(copy)
+def _test(name, folder, jobs):
+    """Print the subject's survivors and its share killed, and return that share."""
+    _run_mutmut(SUBJECTS[name], folder / name, jobs)
+    outcomes = _outcomes(folder / name)
     for mutant, outcome in outcomes.items():
         if outcome == "survived":
             print("survived:", mutant)
     counts = Counter(outcomes.values())
     rate = 1 - counts["survived"] / len(outcomes)
-    print(f"{len(outcomes)} mutants:", ", ".join(f"{n} {what}" for what, n in counts.items()))
-    print(f"{rate:.1%} were killed or timed out")
-    return int(rate < TARGET)
+    shares = ", ".join(f"{n} {what}" for what, n in counts.items())
+    print(f"{name}: {len(outcomes)} mutants: {shares}. {rate:.1%} were killed or timed out")
+    return rate
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("subjects", nargs="*", help=f"of {', '.join(SUBJECTS)}; by default all")
+    parser.add_argument("--jobs", type=int, default=1, help="mutants to test at once")
+    parser.add_argument("--keep", type=Path, help="work in this new folder, for `mutmut show`")
+    options = parser.parse_args()
+    if unknown := set(options.subjects) - set(SUBJECTS):
+        parser.error(f"unknown subject: {', '.join(sorted(unknown))}")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = options.keep or Path(temporary)
+        rates = [_test(name, folder, options.jobs) for name in options.subjects or SUBJECTS]
+    return int(min(rates) < TARGET)
 
 
 if __name__ == "__main__":

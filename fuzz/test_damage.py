@@ -1,18 +1,33 @@
 """Property 3: after any damage to an event, a choice is either not `exact` or still true."""
 
+import re
+import warnings
+from dataclasses import replace
 from random import Random
 
 import pytest
 from hypothesis import assume, given, note, settings
 from hypothesis import strategies as st
 
+import streamtap
 from tests.corpus import CASES, capture
 
 from .calls import calls, each_wire
-from .damage import LOSSES, REPEATS, frames_of, garble, garble_the_encoding, key_offsets
+from .damage import (
+    LOSSES,
+    MIXTURES,
+    MOVES,
+    REPEATS,
+    frames_of,
+    garble,
+    garble_the_encoding,
+    key_offsets,
+)
 from .oracle import assert_claims_are_true, is_lossless, truth_of
 
 DEEP = settings().max_examples > 100
+FEW = settings().max_examples // 5
+_RUNNING = ("sglang-generate", "llamacpp-native")  # these always have running counts
 
 
 def _damages(*, lossless):
@@ -53,6 +68,59 @@ def test_no_set_of_lost_events_makes_a_false_claim(wire, data):
     kept = [frame for at, frame in enumerate(frames) if at not in lost]
     note(b"".join(kept).decode())
     assert_claims_are_true(call.record(kept), truth_of(call.generation))
+
+
+def _twin(call):
+    """The same reply but for its logprobs, its ids and its response id, so every count agrees."""
+    samples = [
+        replace(s, tokens=[replace(t, id=t.id ^ 8, logprob=t.logprob - 50) for t in s.tokens])
+        for s in call.generation.samples
+    ]
+    steps = [replace(step, sample=samples[step.sample.index]) for step in call.generation.steps]
+    twin = replace(call, generation=replace(call.generation, samples=samples, steps=steps))
+    return twin, [_RESPONSE_ID.sub(rb"\g<0>-twin", frame) for frame in twin.frames]
+
+
+_RESPONSE_ID = re.compile(rb'"(r1|resp_1|generate-tokens-1|[0-9a-f]{32})(?=")')
+
+
+@each_wire(lambda wire: wire.ids and wire.dialect != "llamacpp.completion")  # that has no id
+@settings(max_examples=FEW)
+@given(data=st.data(), first=st.integers(0, 99))
+def test_no_mixture_of_two_responses_is_exact(wire, data, first):
+    call = data.draw(calls(wire))
+    twin, others = _twin(call)
+    frames, truths = call.frames, [truth_of(each.generation) for each in (call, twin)]
+    for at in range(len(frames)) if DEEP else [first % len(frames)]:
+        for mix in MIXTURES:
+            body = b"".join(mix(frames, others, at))
+            for record in (capture(body), *_replayed(body)):
+                for choice in (c for c in record.choices if c.verdict == "exact"):
+                    sampled = [truth[choice.index][0] for truth in truths]
+                    assert list(choice.token_ids) in sampled, (mix.__name__, at)
+
+
+def _replayed(body):
+    with warnings.catch_warnings(action="ignore"):
+        return list(streamtap.replay(body))
+
+
+@each_wire(
+    lambda wire: (
+        wire.ids
+        and wire.counts == "each"
+        and wire.dialect != "openai.chat"
+        or "running" in wire.name
+    )
+)
+@given(data=st.data(), first=st.integers(0, 99), offset=st.integers(0, 999))
+def test_no_event_out_of_its_place_makes_a_false_claim(wire, data, first, offset):
+    """Only running counts can show this. Without them, two events can change places unseen."""
+    call = data.draw(calls(wire))
+    frames = call.frames
+    for at in range(len(frames)) if DEEP else [first % len(frames)]:
+        for damage in MOVES:
+            _check_call(call, damage(frames, at, offset), damage, at, offset)
 
 
 def _exact_choices(case):

@@ -7,15 +7,16 @@ from itertools import zip_longest
 import anyio
 import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamtap
 from streamtap import stages
 from tests.corpus import CASES, capture, timeless
+from tests.stages.test_runs import assert_same_as_in_full
 
 from .calls import calls, each_wire
-from .damage import LOSSES, REPEATS
+from .damage import LOSSES, MOVES, REPEATS
 from .encoders.sglang import CUMULATIVE, INCREMENTAL
 from .framing import cut, read_sizes
 from .oracle import assert_claims_are_true, is_lossless, truth_of
@@ -26,7 +27,7 @@ def bodies(draw):
     """A call's body, damaged or not, and its request."""
     call = draw(calls())
     frames = call.frames
-    if damage := draw(st.none() | st.sampled_from(LOSSES + REPEATS)):
+    if damage := draw(st.none() | st.sampled_from(LOSSES + REPEATS + MOVES)):
         frames = damage(frames, draw(st.integers(0, len(frames) - 1)), draw(st.integers(0, 999)))
     return b"".join(frames), call.request
 
@@ -46,6 +47,17 @@ def test_any_cutting_of_the_bytes_gives_the_same_record(drawn, sizes):
     body, request = drawn
     whole = capture(body, request=request)
     assert timeless(capture(*cut(body, sizes), request=request)) == timeless(whole)
+
+
+@each_wire(lambda wire: wire.dialect.startswith(("openai", "vllm", "anthropic")))
+@settings(max_examples=settings().max_examples // 5)
+@given(data=st.data(), at=st.integers(0, 99), offset=st.integers(0, 999))
+def test_a_run_equals_its_events_read_one_by_one(wire, data, at, offset):
+    call = data.draw(calls(wire))
+    frames = call.frames
+    damage = data.draw(st.sampled_from(LOSSES + REPEATS + MOVES))
+    for body in (frames, damage(frames, at % len(frames), offset)):
+        assert_same_as_in_full(b"".join(body), request=call.request)
 
 
 @pytest.mark.parametrize("name", CASES)

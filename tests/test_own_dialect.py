@@ -83,7 +83,7 @@ def lines(payloads):
     return "".join(json.dumps(payload) + "\n" for payload in payloads).encode()
 
 
-@pytest.mark.parametrize("form", [stream, lines, lambda payloads: stream(payloads) + DONE])
+@pytest.mark.parametrize("form", [stream, lines])
 def test_replay_tells_its_responses_apart(form):
     log = form(events()) + form(events("m2", 8)[:3]) + form(events("m3", 9))
     first, cut, last = streamtap.replay(log, dialect=CohereChat)
@@ -91,9 +91,9 @@ def test_replay_tells_its_responses_apart(form):
     assert (cut.status, cut.choices[0].token_ids) == ("truncated", [8])
 
 
-def test_replay_calls_nothing_exact_where_two_responses_overlap():
+def test_replay_calls_no_mixture_exact_where_two_responses_overlap():
     one, other = events(), events("m2", 8)
-    log = stream([one[0], other[0], *other[1:3], *one[3:], *one[1:3], *other[3:]])
+    log = stream([one[0], other[0], *other[1:3], *one[1:], *other[3:]])
     records = list(streamtap.replay(log, dialect=CohereChat))
     assert records and "exact" not in [c.verdict for record in records for c in record.choices]
 

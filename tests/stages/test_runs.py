@@ -90,7 +90,7 @@ def test_an_empty_list_of_ids_is_not_the_same_as_none():
     text = [chunk(text="x")] * 4
     assert assert_same_as_in_full(sse(*text)).choices[0].token_ids is None
     record = assert_same_as_in_full(sse(*text, chunk(token_ids=[], logprobs={"content": []})))
-    assert record.choices[0].token_ids == record.choices[0].logprobs == []
+    assert (record.choices[0].token_ids, record.choices[0].logprobs) == ([], [])
 
 
 def test_interleaved_choices_with_running_counts():

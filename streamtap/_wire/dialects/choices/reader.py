@@ -97,6 +97,7 @@ class ChoicesDialect(BuiltinDialect, Generic[C]):
         chunk: Chunk[C] = decode(self.decoder, event.data)
         envelope = decode(_ENVELOPE, event.data)
         self._id = envelope.id or envelope.request_id
+        self._runs.known_names = envelope.model, envelope.system_fingerprint
         first, self._first = self._first, False
         self._whole = first and event.event == JSON_EVENT and self.is_whole(chunk)
         deltas = identity(

@@ -72,6 +72,8 @@ class Runs:
         self._types = types
         self._counted = counted
         self._frame = _NO_FRAME
+        self.known_names: tuple[Any, ...] = ()
+        """The model and fingerprint of the event last read in full."""
         self._misfits = 0
         self._last_ids: dict[int, Any] = {}
         self._finished: set[int] = set()
@@ -112,6 +114,11 @@ class Runs:
             return False
         chunk = self._types.decode_chunk(data)
         (choice,) = chunk.choices
+        if any(
+            name and name not in self.known_names
+            for name in (chunk.model, chunk.system_fingerprint)
+        ):
+            return False
         if not self._take_choice(choice, chunk.id or chunk.request_id):
             return False
         if chunk.usage is not None:
