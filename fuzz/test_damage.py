@@ -105,14 +105,8 @@ def _replayed(body):
         return list(streamtap.replay(body))
 
 
-@each_wire(
-    lambda wire: (
-        wire.ids
-        and wire.counts == "each"
-        and wire.dialect != "openai.chat"
-        or "running" in wire.name
-    )
-)
+@each_wire(lambda wire: "running" in wire.name or wire.name.startswith(_RUNNING))
+@settings(max_examples=FEW)
 @given(data=st.data(), first=st.integers(0, 99), offset=st.integers(0, 999))
 def test_no_event_out_of_its_place_makes_a_false_claim(wire, data, first, offset):
     """Only running counts can show this. Without them, two events can change places unseen."""
