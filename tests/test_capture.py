@@ -123,7 +123,7 @@ def test_a_responses_error_event_takes_up_its_sequence_number():
 
 
 def test_a_fault_of_our_own_is_a_finding_unless_strict(monkeypatch, caplog):
-    monkeypatch.setattr("streamtap.stages._draft.DraftChoice.add_step", lambda *_: 1 / 0)
+    monkeypatch.setattr("streamtap.stages._merge.draft.DraftChoice.add_step", lambda *_: 1 / 0)
     lenient = streamtap.Capture()
     lenient.feed(sse(*chat(1)) + DONE)
     assert "capture_fault" in codes(lenient.close()) and len(caplog.records) == 1

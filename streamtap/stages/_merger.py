@@ -18,11 +18,11 @@ from msgspec.structs import replace
 from .._core.deltas import Count, Delta, End, ExtraStep, Fault, Snapshot, Step, ToolCallStep
 from .._core.errors import UsageError
 from .._core.findings import PROMPT_FOREIGN, VALUES_DISAGREE
-from ._draft import DraftChoice
 from ._fault_log import FaultLog
-from ._merge_rules import DISPUTED, SNAPSHOT_RULES, merge_counts
+from ._merge.draft import DraftChoice
+from ._merge.rules import DISPUTED, SNAPSHOT_RULES, merge_counts
+from ._merge.witnesses import Witnesses
 from ._reply import Reply
-from ._witnesses import Witnesses
 
 
 class DeltaMerger:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Final
 
-from .._core.deltas import Count
+from ..._core.deltas import Count
 
 DISPUTED: Final = object()
 """Stands for a value that the server sent in two different forms."""

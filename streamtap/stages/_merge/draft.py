@@ -6,14 +6,14 @@ from math import nan
 from struct import pack
 from typing import Any
 
-from .._core.deltas import Count, Fault, Restated, Step, TokenLogprob, ToolCallStep
-from .._core.findings import ARGUMENTS_CUMULATIVE, SPANS_INVALID
-from .._core.packed import TokenIds
-from .._core.record import Extra, SamplingMask, ToolCall, WeightSpan
-from .._core.text import TextBuffer, whole_characters
-from ._merge_rules import DISPUTED, merge_counts
-from ._repeats import mended_arguments, with_restated
-from ._reply import NO_ID, Mismatch, ReplyChoice, TokenEvidence
+from ..._core.deltas import Count, Fault, Restated, Step, TokenLogprob, ToolCallStep
+from ..._core.findings import ARGUMENTS_CUMULATIVE, SPANS_INVALID
+from ..._core.packed import TokenIds
+from ..._core.record import Extra, SamplingMask, ToolCall, WeightSpan
+from ..._core.text import TextBuffer, whole_characters
+from .._reply import NO_ID, Mismatch, ReplyChoice, TokenEvidence
+from .repeats import mended_arguments, with_restated
+from .rules import DISPUTED, merge_counts
 
 
 class _DraftCall:

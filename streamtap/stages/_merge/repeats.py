@@ -5,10 +5,10 @@ from collections.abc import Callable
 from itertools import dropwhile, pairwise
 from typing import Any
 
-from .._core.deltas import Fault, Restated
-from .._core.findings import CONTENT_DISAGREES
-from .._core.json import Unreadable, is_json, loads
-from .._core.record import ToolCall
+from ..._core.deltas import Fault, Restated
+from ..._core.findings import CONTENT_DISAGREES
+from ..._core.json import Unreadable, is_json, loads
+from ..._core.record import ToolCall
 
 _PLACEHOLDER = "{}"
 _AGAIN = "The arguments to {!r} are sent again whole"

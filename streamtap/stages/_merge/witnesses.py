@@ -13,8 +13,8 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from .._core.deltas import Count, Fault, Snapshot, Step
-from .._core.findings import EVENTS_REORDERED, RESPONSES_MIXED
+from ..._core.deltas import Count, Fault, Snapshot, Step
+from ..._core.findings import EVENTS_REORDERED, RESPONSES_MIXED
 
 
 class _Seen(Struct):
