@@ -15,11 +15,10 @@ from ..._core.json import as_text, convert, shallow
 from ..._core.record import Extra, TokenId, ToolCall
 from .base import RequestShape
 from .choices.extensions import restore_moved
-from .choices.logprobs import entries
 from .choices.reader import ChoicesDialect, choices_in
 from .choices.runs import RunTypes
 from .choices.tool_calls import ToolCallRouter, WireFunction, WireToolCall
-from .choices.wire import Chunk, EngineFields, WireChoice, WireLogprobs
+from .choices.wire import Chunk, EngineFields, WireChoice, WireLogprobs, entries
 from .cues import fields
 from .ordinary import narrowed
 

@@ -6,10 +6,9 @@ from msgspec.json import Decoder
 
 from ..._core.deltas import Delta, Snapshot, Step
 from .base import RequestShape
-from .choices.logprobs import entries
 from .choices.reader import ChoicesDialect, choices_in
 from .choices.runs import RunTypes
-from .choices.wire import Chunk, WireChoice, WireLogprobs
+from .choices.wire import Chunk, WireChoice, WireLogprobs, entries
 from .ordinary import narrowed
 
 

@@ -4,6 +4,11 @@ By default each event repeats everything so far; a server flag makes them deltas
 the wire says which. Prefixes cannot tell, as a model may repeat a token. `completion_tokens` can:
 it is always a running total, so a list that long is cumulative. Some versions mix the two modes,
 so each list is judged for itself.
+
+    sampled     7    7    9
+    cumulative  [7]  [7, 7]  [7, 7, 9]   with `completion_tokens` 1, 2, 3
+    deltas      [7]  [7]     [9]         with the same counts
+    abort       [7]  [7]     [9, 9]      still 1, 2, 3: see `_resends`
 """
 
 from collections.abc import Iterator
@@ -76,6 +81,7 @@ class _Growing(Generic[T]):
     def take(self, sent: list[T], total: int) -> list[T]:
         """Return the items that are new."""
         cumulative = len(sent) >= total
+        # The mode shows only in an event that adds to earlier items. A first `[7]` of 1 fits both.
         if self.items and sent and total > len(self.items):
             self.cumulative = cumulative
         new = sent[len(self.items) :] if cumulative else sent
@@ -102,16 +108,18 @@ class _Sample:
         total = meta.completion_tokens
         if total is None and (self.total or self.text):
             raise Unreadable("without `completion_tokens` it could be a delta or the whole")
+        # Only a first event gets here without a count, and that one is whole in either mode.
         total = max(len(ids), len(scores)) if total is None else total
         aborted = meta.finish_reason is not None and meta.finish_reason.type == "abort"
         resent = aborted and self._resends(ids, scores, total, meta)
         if resent:
             yield from self._check_resend(ids, scores, total)
             ids = ids[:-1]
-            if len(scores) > total:
+            if len(scores) > total:  # those still unsent, then all of them: keep the former
                 scores, top = scores[:-total], top[:-total]
         yield from self._check_repeated_part(ids, scores, total)
         new_ids, new_scores = self.ids.take(ids, total), self.scores.take(scores, total)
+        # Text has no count of its own, so it is taken to come as the ids beside it do.
         whole_text = len(ids or scores) >= total if ids or scores else self.ids.cumulative
         yield from self._read_text(wire.text, whole=whole_text, resent=resent)
         entries = _entries(new_scores, top[-len(new_scores) :] if len(top) == len(scores) else [])
@@ -130,16 +138,29 @@ class _Sample:
         return new
 
     def _resends(self, ids: list[int], scores: list[_Triple], total: int, meta: _Meta) -> bool:
-        """Aborting a queued request in delta mode appends the last id again, and all the rest."""
+        """Whether this abort event repeats what was sent, as for a queued request in delta mode.
+
+        The server then appends the last id once more, and the whole text and all logprobs. After
+        `[5]` and `[6]`, with 7 still unsent, the event has `[7, 7]` and a count of 3. To take it
+        as it comes would add a token that was never sampled.
+        """
         known = self.ids.items
+        # Its last id must equal the one before it, which may be in the previous event.
         if self.ids.cumulative or not ids or [*known[-1:], *ids][-2:-1] != ids[-1:]:
             return False
+        # After `[7]`, an event `[7, 7]` with a count of 2 could also be an ordinary cumulative
+        # one. Surplus logprobs decide that, or else the prompt count, which only this abort lacks.
         if len(ids) == total > 1 and ids[: len(known)] == known and self.ids.cumulative is None:
             return len(scores) > total or (not scores and meta.prompt_tokens is None)
-        # Only such an abort lacks the prompt count. If an event was lost, that is the one tell.
+        # Otherwise it has one id too many. A lost event would hide that, but not the prompt count.
         return len(known) + len(ids) == total + 1 or (meta.prompt_tokens is None and len(ids) > 1)
 
     def _check_resend(self, ids: list[int], scores: list[_Triple], total: int) -> Iterator[Delta]:
+        """With no logprobs to confirm it, a resend is safe only if both readings agree.
+
+        After `[5]`, the event `[5, 6, 6]` with a count of 3 is 5, 6, 6 as the whole, and 5, 5, 6
+        as a delta with its last id again.
+        """
         known = self.ids.items
         also_whole = len(ids) == total and ids[: len(known)] == known
         if also_whole and not scores and self.ids.cumulative is None and ids != known + ids[:-1]:
@@ -149,6 +170,7 @@ class _Sample:
     def _check_repeated_part(
         self, ids: list[int], scores: list[_Triple], total: int
     ) -> Iterator[Delta]:
+        """A cumulative list must begin with what came before, or it is another response's."""
         changed_ids = len(ids) >= total and _departs(ids, self.ids.items)
         changed_scores = len(scores) >= total and _departs(scores, self.scores.items)
         if changed_ids or changed_scores:
@@ -159,7 +181,9 @@ class _Sample:
         if not text and not whole:
             return
         text = text or ""
-        if resent:  # the text still unsent, then all of it
+        if resent:
+            # The text still unsent, then all of it. After "ab", "cabc" is "c" and "abc": what it
+            # has beyond the known text is the unsent part twice, so half of that is dropped.
             text = text[max(0, len(text) - len(self.text.text())) // 2 :]
         elif not whole:
             # With no list to go by, or lists in both modes, only the text itself can tell.

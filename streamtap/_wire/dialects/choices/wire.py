@@ -5,7 +5,8 @@ from typing import Any, Generic, TypeVar
 from msgspec import UNSET, Struct
 
 from ...._core.deltas import TokenLogprob
-from ...._core.record import TokenId
+from ...._core.json import convert
+from ...._core.record import Alternative, TokenId
 from ..base import Index, Size
 from ..token_data import FlatMask, MaskRows, PromptLogprobs, WireSpan
 
@@ -26,6 +27,34 @@ class ScoredId(Struct, array_like=True, gc=False):
 
     logprob: float | None
     id: TokenId
+
+
+def entries(logprobs: WireLogprobs) -> list[TokenLogprob] | None:
+    """The logprobs in order, whichever form they came in."""
+    if logprobs.token_logprobs is not None and not logprobs.content:
+        return _from_arrays(logprobs, logprobs.token_logprobs)
+    if logprobs.reasoning_content is None and logprobs.refusal is None:
+        return logprobs.content
+    parts = (logprobs.reasoning_content, logprobs.content, logprobs.refusal)
+    return [entry for part in parts for entry in part or ()]
+
+
+def _from_arrays(arrays: WireLogprobs, values: list[float | None]) -> list[TokenLogprob]:
+    def beside(array: list[Any] | None) -> list[Any]:
+        # One of another length cannot be matched to the values by position.
+        return array if array is not None and len(array) == len(values) else [None] * len(values)
+
+    columns = beside(arrays.tokens), values, beside(arrays.token_ids), beside(arrays.top_logprobs)
+    return [
+        TokenLogprob(token, logprob, id, _alternatives(top) if top else None)
+        for token, logprob, id, top in zip(*columns, strict=True)
+    ]
+
+
+def _alternatives(top: dict[str, float | None] | list[Any]) -> tuple[Alternative, ...]:
+    if isinstance(top, list):
+        return convert(top, tuple[Alternative, ...])
+    return tuple(Alternative(token, logprob) for token, logprob in top.items())
 
 
 class ChoiceMeta(FlatMask):

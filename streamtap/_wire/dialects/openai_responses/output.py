@@ -9,7 +9,7 @@ from ...._core.findings import CONTENT_DISAGREES
 from ...._core.json import as_text, convert, shallow
 from ...._core.record import Extra
 from ...._core.text import TextBuffer
-from .wire import Item, Part, WireEvent
+from .wire import ContentPart, OutputItem, WireEvent
 
 Channel = Literal["text", "reasoning", "summary", "refusal", "arguments"]
 
@@ -69,7 +69,7 @@ class Output:
         item.opening = data
         yield Step(0)
         if item.kind == "call":
-            yield from _name_call(item, convert(data, Item))
+            yield from _name_call(item, convert(data, OutputItem))
 
     def finish_item(self, wire: WireEvent, data: dict[str, Any]) -> Iterator[Delta]:
         item = self._find(_kind_of(data), _id_of(data), wire.output_index)
@@ -148,7 +148,7 @@ def _say(
     return [ExtraStep(0, Extra("refusal", text)), *scores] if text else scores
 
 
-def _name_call(item: _Tracked, wire: Item) -> Iterator[Delta]:
+def _name_call(item: _Tracked, wire: OutputItem) -> Iterator[Delta]:
     name = "" if item.named else wire.name or ""
     item.named |= bool(name)
     yield ToolCallStep(0, item.slot, wire.call_id or wire.id or "", name)
@@ -162,8 +162,10 @@ def _complete(item: _Tracked, data: dict[str, Any]) -> Iterator[Delta]:
             is_tool = "call" in item.kind or "mcp" in item.kind or "tool" in item.kind
             yield ExtraStep(0, Extra("server_tool" if is_tool else "other", shallow(data)))
         return
-    wire = convert(data, Item)
-    parts = [Part(text=wire.content)] if isinstance(wire.content, str) else wire.content or []
+    wire = convert(data, OutputItem)
+    parts = (
+        [ContentPart(text=wire.content)] if isinstance(wire.content, str) else wire.content or []
+    )
     if item.kind == "call":
         yield from _name_call(item, wire)
     for channel, whole in _contents(item.kind, wire, parts):
@@ -182,7 +184,7 @@ def _complete(item: _Tracked, data: dict[str, Any]) -> Iterator[Delta]:
             yield from (ExtraStep(0, Extra("citation", a)) for a in shallow(part.annotations or []))
 
 
-def _contents(kind: str, wire: Item, parts: list[Part]) -> list[tuple[Channel, str]]:
+def _contents(kind: str, wire: OutputItem, parts: list[ContentPart]) -> list[tuple[Channel, str]]:
     if kind == "call":
         return [("arguments", as_text(wire.input if wire.arguments is None else wire.arguments))]
     text = "".join(part.text or "" for part in parts)

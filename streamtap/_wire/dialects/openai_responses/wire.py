@@ -9,7 +9,7 @@ from ...._core.record import TokenId
 from ..base import Size
 
 
-class Part(Struct):
+class ContentPart(Struct):
     type: str = ""
     text: str | None = None
     refusal: str | None = None
@@ -17,11 +17,11 @@ class Part(Struct):
     annotations: list[Any] | None = None
 
 
-class Item(Struct):
+class OutputItem(Struct):
     """A message, reasoning or a function call. Other items are kept as they came."""
 
-    content: list[Part] | str | None = None
-    summary: list[Part] | None = None
+    content: list[ContentPart] | str | None = None
+    summary: list[ContentPart] | None = None
     encrypted_content: str | None = None
     name: str | None = None
     call_id: str | None = None
@@ -34,7 +34,7 @@ class RawMessage(Struct):
     tokens: list[TokenId] | None = None
 
 
-class WireUsage(Struct):
+class ResponseUsage(Struct):
     input_tokens: Size | None = None
     output_tokens: Size | None = None
 
@@ -44,7 +44,7 @@ class Response(Struct):
     model: Any = None
     status: str | None = None
     output: list[dict[str, Any]] | None = None
-    usage: WireUsage | None = None
+    usage: ResponseUsage | None = None
     error: Any = None
     input_messages: list[RawMessage] | None = None
     output_messages: list[RawMessage] | None = None
