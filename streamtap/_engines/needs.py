@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from .._core.json import Unreadable, loads
 from .._core.record import Record
 from .._ledger import Ledger
-from .._rollouts.prefix import Prefix
+from .._rollouts.prefix import Prefix, PrefixSearch
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -45,9 +45,8 @@ class FindPrefix(NamedTuple):
 
     def look_up(self, ledger: Ledger, rollout: str | None) -> tuple[Prefix, Record | None]:
         """It reads the ledger, so on an event loop run it in a thread."""
-        prefix = ledger.prefix(self.request, rollout=rollout)
-        records = ledger._look_up("rollout", rollout) if prefix else ()
-        return prefix, next((record for record in records if record.id == prefix.parent), None)
+        match = ledger._match(PrefixSearch(self.request), rollout)
+        return match.prefix, match.draw and match.draw.record
 
 
 Steps = Generator[Fetch | FindPrefix, Any, T]

@@ -1,10 +1,19 @@
 """Stores records, and reads them back. `docs/ledger.md` specifies the format.
 
-ledger, writer, jobs, commit    The queue and its thread, in front of any `sink`.
-store, *_store                  The two built-in sinks.
-reading, source, *_source       Reading them.
-codec, values, numbers, entries A record as a checksummed line of JSON.
-bases, prompts                  Prompts as deltas: the writer's side and the reader's.
+Writing
+    ledger, writer, jobs, commit    The queue and its thread, in front of any `sink`.
+    store, *_store                  The two built-in sinks: a folder of JSON Lines, and SQLite.
+    jsonl_output, sqlite_moves      What each does when its file is taken away.
+    episode, episode_state, notes   Episodes, and the entries that they leave.
+    stats, prometheus               Counts.
+Reading
+    reading, reader                 `read`, and look-ups in a ledger of any kind.
+    parents, shelves, removal       What `prefix`, `export` and `prune` need.
+    source, *_source                The entries of each store.
+    tags, jsonl_index, _catalog     Indexes. Each is a cache.
+The format
+    entries, codec                  A record as a checksummed line of JSON.
+    bases, prompts                  Prompts as deltas: the writer's side and the reader's.
 """
 
 from .codec import RawCall
@@ -13,7 +22,8 @@ from .episode import Episode
 from .errors import LedgerWarning
 from .ledger import Ledger
 from .prometheus import LedgerCollector
-from .reading import Shelf, index, is_ledger, open_reader, read, read_raw, read_shelves
+from .reading import is_ledger, open_reader, read, read_raw
+from .shelves import Shelf, index, read_shelves
 from .sink import Sink
 from .stats import Stats
 

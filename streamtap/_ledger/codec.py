@@ -185,3 +185,9 @@ def _decoding() -> Iterator[Any]:
         yield
     except MALFORMED as error:
         raise Damaged(f"{error!s:.200}") from error
+
+
+def decode_outline(entry: Entry) -> Record:
+    """A record without its prompts, `tokens` and `top_logprobs`. It needs no other entry."""
+    with _decoding():
+        return _decode_body(entry).record

@@ -7,7 +7,8 @@ Everything needed to file an entry comes before `body`, so that a scan need not 
 
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 from zlib import crc32
 
 import msgspec
@@ -19,14 +20,10 @@ START = re.compile(rb'\{"crc32":"[0-9a-f]{8}","kind":"')
 _CHECKED_FROM = len(b'{"crc32":"00000000",')
 _BODY = b',"body":'  # cannot occur inside a JSON string, where a quote is escaped
 
-Field = Literal["rollout", "response_id"]
-Match = tuple[Field, str | None]
-"""Selects the entries whose field has this value."""
 
-
-class Head(msgspec.Struct, frozen=True, gc=False):
+class Head(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     kind: str
-    """`begin`, `record`, `raw` or `episode`. Readers skip any other."""
+    """`begin`, `record`, `raw`, `withdrawn` or `episode`. Readers skip any other."""
     id: str
     rollout: str | None = None
     response_id: str | None = None
@@ -38,10 +35,7 @@ class Head(msgspec.Struct, frozen=True, gc=False):
     """With `number`, the position of an `episode` entry (see `notes`)."""
     number: int | None = None
     file: str | None = None
-    """Random, and only in a file's first entry, so that no two files begin alike."""
-
-    def matches(self, match: Match | None) -> bool:
-        return match is None or getattr(self, match[0]) == match[1]
+    """In a file's first entry, the name that its writer gave it. So no two files begin alike."""
 
 
 _HEAD = msgspec.json.Decoder(Head)
@@ -69,7 +63,11 @@ def make_entry(head: Head, body: Any) -> Entry:
 
 
 def _assemble(head: Head, body: bytes | memoryview) -> Entry:
-    checked = b"%b%b%b}" % (msgspec.json.encode(to_json(head))[1:-1], _BODY, body)
+    try:
+        fields = msgspec.json.encode(head)
+    except (UnicodeEncodeError, TypeError):  # a lone surrogate, or a subclass of `str`
+        fields = msgspec.json.encode(to_json(head))
+    checked = b"".join((fields[1:-1], _BODY, body, b"}"))
     return Entry(head, b'{"crc32":"%08x",%b' % (crc32(checked), checked))
 
 
@@ -89,7 +87,10 @@ def parse_entry(line: bytes, file: int = 0) -> Entry:
 
 
 def salvage(line: bytes, file: int = 0) -> Iterator[tuple[int, Entry]]:
-    """The sound entries in a damaged line, with their offsets: a lost line end joins two."""
+    """The sound entries in any line, with their offsets. A lost line end joins two."""
+    with suppress(Damaged):
+        yield 0, parse_entry(line.rstrip(), file)
+        return
     starts = [found.start() for found in START.finditer(line)]
     for start, end in zip(starts, [*starts[1:], len(line)], strict=False):
         try:

@@ -1,5 +1,6 @@
 """How a ledger reports trouble: errors when it cannot go on, warnings when it can."""
 
+import errno
 import logging
 import sqlite3
 import warnings
@@ -12,6 +13,8 @@ from .._core.errors import Error
 from .._core.findings import FindingKind
 
 FORMAT_VERSION = 1
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 log = logging.getLogger("streamtap")
 

@@ -1,212 +1,255 @@
-"""Reads a directory of JSON Lines files, or one such file."""
+"""Reads a folder of JSON Lines files, or one such file."""
 
-import os
-import re
-import time
-from array import array
-from codecs import BOM_UTF8
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
-from typing import BinaryIO
 
-from .._core.values import text_from_bytes, text_to_bytes
-from .entries import START, Entry, Match, parse_entry, salvage
-from .errors import FORMAT_VERSION, Damaged, StorageError, check_version, warn
-from .source import Selection, Source, scratch_database
+from .entries import Entry, parse_entry
+from .errors import Damaged, StorageError, warn
+from .jsonl_catalog import Snapshot, catalog_of
+from .jsonl_files import (
+    INDEX_FOLDER,
+    Content,
+    LedgerFile,
+    Listing,
+    Moved,
+    ledger_files,
+    other_ledgers,
+    reading_order,
+    recognise,
+    skipping,
+)
+from .jsonl_index import PLACE, Segment, Stale, Tail
+from .jsonl_lines import LineReader, warn_of_torn_tail
+from .notes import NOTE
+from .source import Located, Selection, Source
+from .tags import NOTES_PER_TAG, tag
 
-HEADER = b'{"format":"streamtap.ledger","version":%d}\n' % FORMAT_VERSION
-_ANY_HEADER = re.compile(rb'\{\s*"format":\s*"streamtap\.ledger",\s*"version":\s*(\d{1,9})\b')
-_WRITERS_NAME = re.compile(r"ledger-\d{8}T\d{6}\.\d{6}Z-[0-9a-f]{8}\.jsonl")
-_SNIFFED_BYTES = 4096
-_CATALOG = """
-    CREATE TABLE entries (file, start, size, id, rollout, response_id, key);
-    CREATE INDEX by_key ON entries (key) WHERE key IS NOT NULL
-"""
+_ATTEMPTS = 50
+_OPEN_FILES = 64
+_REMEMBERED_KEYS = 50_000
 
-
-def version_of(file: Path) -> int | None:
-    """The format version of a ledger file; `None` for any other file."""
-    with file.open("rb") as stream:
-        start = stream.read(_SNIFFED_BYTES).removeprefix(BOM_UTF8)
-    if header := _ANY_HEADER.match(start.lstrip()):
-        return int(header[1])
-    # The first line can be damaged or cut off, like any other.
-    ours = _WRITERS_NAME.fullmatch(file.name) or any(map(START.match, start.splitlines()))
-    return FORMAT_VERSION if ours else None
-
-
-def candidates(path: Path) -> list[Path]:
-    """The files at `path` that may be a ledger's, oldest first."""
-    if not path.is_dir():
-        return [path]
-    with os.scandir(path) as found:
-        names = [item.name for item in found if item.name.endswith(".jsonl") and item.is_file()]
-    return [path / name for name in sorted(names)]
-
-
-@dataclass(slots=True)
-class _File:
-    path: Path
-    number: int
-    size: int = 0
-    """As it was when last scanned."""
-    offset: int = 0
-    lines: int = 0
+Place = tuple[LedgerFile, int, int]
+"""An entry's file, offset and size."""
 
 
 class JsonlSource(Source):
-    """Notes where each entry lies as it goes, so a later scan reads only what has been added."""
+    """It sees the folder as it was when first asked, and looks again only if a file has moved."""
 
     in_order = False
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, on_progress: Callable[[], None] = lambda: None) -> None:
         super().__init__(path)
-        self._files: list[_File] = []
-        self._known: set[Path] = set()
-        self._catalog = scratch_database(_CATALOG)
+        self._on_progress = on_progress
+        self._snapshot: Snapshot | None = None
+        self._tables: list[Tail | Segment] = []
+        self._contents: dict[LedgerFile, Content] = {}
+        self._by_key: dict[str, Place] = {}
+        self._located: dict[LedgerFile, int] = {}
+        self._files: list[LedgerFile] = []
 
-    def check(self) -> None:
-        self._discover()
-        if self._files:
+    def check(self, *, indexed: bool) -> None:
+        files, listing = self._listed() if indexed else ledger_files(self.path)
+        if files or (self.path / INDEX_FOLDER).is_dir():
             return
+        reasons = "".join(f"\n{line}" for line in _skipped(listing))
         if not self.path.is_dir():
+            advice = reasons or " If it is a saved stream, use `replay`."
+            raise StorageError(f"{self.path} is not a streamtap ledger.{advice}")
+        if listing.files or listing.folders or reasons:
             raise StorageError(
-                f"{self.path} is not a streamtap ledger. If it is a saved stream, use `replay`."
-            )
-        if any(self.path.iterdir()):
-            raise StorageError(f"{self.path} is not a streamtap ledger: it has no ledger files")
-
-    def scan(self, match: Match | None) -> Iterator[Entry]:
-        if self._files and any(file.offset for file in self._files):
-            yield from filter(None, map(self._entry_at, self._catalogued(match)))
-        self._discover()
-        # Sizes are taken first, or a reader that is slower than the writers would never finish.
-        for file, size in [(file, _size(file.path)) for file in self._files]:
-            if size > file.size:
-                yield from (e for e in self._read_on(file, size) if e.head.matches(match))
-
-    def find(self, key: str) -> Entry | None:
-        query = "SELECT file, start, size FROM entries WHERE key = ?"
-        place = self._catalog.execute(query, [key]).fetchone()
-        return None if place is None else self._entry_at(place)
-
-    def by_rollout(self) -> Iterator[tuple[str | None, int, Selection]]:
-        for _ in self.scan(None):
-            pass
-        self._index("rollout")
-        query = """
-            SELECT rollout, count(DISTINCT id) FROM entries
-            GROUP BY rollout ORDER BY rollout IS NOT NULL, min(rowid)
-        """
-        for stored, calls in self._catalog.execute(query):
-            rollout = None if stored is None else text_from_bytes(stored)
-            numbers: dict[int, int] = {}
-            places = array("q")
-            for file, start, size in self._catalogued(("rollout", rollout)):
-                places.extend((numbers.setdefault(file, len(numbers)), start, size))
-            yield (
-                rollout,
-                calls,
-                Selection(places, tuple(str(self._files[n].path) for n in numbers)),
+                f"{self.path} is not a streamtap ledger: it has no ledger files{reasons}"
             )
 
-    def visit(self, selection: Selection) -> Iterator[Entry]:
-        self._files = [_File(Path(name), number) for number, name in enumerate(selection.files)]
-        numbers = iter(selection.places)
-        for file, start, size in zip(numbers, numbers, numbers, strict=True):
-            if (entry := self._entry_at((file, start, size))) is None:
-                raise StorageError(
-                    f"{selection.files[file]} was changed or removed while being read"
-                )
-            self._note(file, start, entry)
+    def scan(self) -> Iterator[Entry]:
+        for place, entry in self._walk(self._listed, self._look_again):
+            self._remember(entry, place)
             yield entry
 
-    def close(self) -> None:
-        self._catalog.close()
+    def report_skipped(self) -> None:
+        snapshot = self._view()
+        for warning in _skipped(snapshot.listing):
+            warn(warning)
+        for file, span, torn in snapshot.files.values():
+            for flaw in span.flaws:
+                flaw.warn(file.path)
+            if torn:
+                warn_of_torn_tail(file, span.lines)
 
-    def _discover(self) -> None:
-        for path in candidates(self.path):
-            if path not in self._known and (version := version_of(path)) is not None:
-                check_version(version, path)
-                self._known.add(path)
-                self._files.append(_File(path, len(self._files)))
+    def of_rollout(self, rollout: str | None) -> Iterator[Entry]:
+        found = self.scan() if rollout is None else self._tagged(tag("rollout", rollout), sort=True)
+        return (entry for entry in found if entry.head.rollout == rollout)
 
-    def _read_on(self, file: _File, size: int) -> Iterator[Entry]:
-        with file.path.open("rb") as stream:
-            stream.seek(file.offset)
-            while file.offset < size and (line := _next_line(stream)):
-                entries = _entries_in(line, file)
-                if not entries and not line.endswith(b"\n"):
-                    break  # its writer may yet finish it
-                start = file.offset
-                file.offset += len(line)
-                file.lines += line.endswith(b"\n")
-                for offset, entry in entries:
-                    self._note(file.number, start + offset, entry)
-                    yield entry
-        file.size = size
+    def with_response(self, response_id: str) -> Iterator[Entry]:
+        found = self._tagged(tag("response", response_id))
+        return (entry for entry in found if entry.head.response_id == response_id)
 
-    def _note(self, file: int, start: int, entry: Entry) -> None:
-        head = entry.head
-        if head.kind in ("begin", "record", "episode"):
-            names = map(_column, (head.id, head.rollout, head.response_id))
-            row = (file, start, len(entry.line), *names, head.key)
-            self._catalog.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+    def with_clue(self, rollout: str | None, key: str) -> Iterator[Entry]:
+        found = self._tagged(tag("clue", rollout, key))
+        return (entry for entry in found if entry.head.rollout == rollout)
 
-    def _index(self, field: str) -> None:
-        self._catalog.execute(f"CREATE INDEX IF NOT EXISTS by_{field} ON entries ({field})")
+    def notes_about(self, rollout: str | None) -> Iterator[Entry]:
+        found = self._tagged(tag("notes", rollout), sort=True)
+        return (entry for entry in found if entry.head.rollout == rollout)
 
-    def _catalogued(self, match: Match | None) -> Iterator[tuple[int, int, int]]:
-        query = "SELECT file, start, size FROM entries {} ORDER BY rowid"
-        if match is None:
-            return self._catalog.execute(query.format(""))
-        self._index(match[0])
-        return self._catalog.execute(query.format(f"WHERE {match[0]} IS ?"), [_column(match[1])])
+    def streams(self) -> dict[str, int]:
+        return {stream: high for stream, (_, high) in self._view().streams.items()}
 
-    def _entry_at(self, place: tuple[int, int, int]) -> Entry | None:
-        file, start, size = place
+    def notes_of(self, stream: str, after: int, before: int) -> Iterator[list[Entry]]:
+        low, high = self._view().streams.get(stream, (1, 0))
+        first, last = max(after + 1, low), min(before - 1, high)
+        if first > last:
+            return
+        for block in range(first // NOTES_PER_TAG, last // NOTES_PER_TAG + 1):
+            found = [
+                entry
+                for entry in self._tagged(tag("stream", stream, block))
+                if entry.head.stream == stream and first <= (entry.head.number or 0) <= last
+            ]
+            yield sorted(found, key=lambda entry: entry.head.number or 0)
+
+    def find(self, key: str) -> Entry | None:
         try:
-            with self._files[file].path.open("rb") as stream:
-                stream.seek(start)
-                return parse_entry(stream.read(size), file)
-        except (Damaged, FileNotFoundError):
+            if (place := self._by_key.get(key)) and (entry := self._entry_at(place)):
+                return entry
+        except Moved:
+            pass
+        return next((e for e in self._tagged(tag("key", key)) if e.head.key == key), None)
+
+    def locate(self) -> Iterator[Located]:
+        # The index is of no use here, and making one for a ledger that has none would be slow.
+        for (file, start, size), (head, _, _) in self._walk(lambda: ledger_files(self.path)):
+            if (number := self._located.get(file)) is None:
+                number = self._located[file] = len(self._files)
+                self._files.append(file)
+            numbered = head.kind == NOTE and bool(head.number)
+            yield head.kind, head.id, head.rollout, head.response_id, numbered, number, start, size
+
+    def select(self, places: Iterable[tuple[int, int, int]]) -> Selection:
+        return Selection.of(places, self._files.__getitem__)
+
+    def visit(self, selection: Selection, rollout: str | None) -> Iterator[Entry]:
+        try:
+            for number, start, size in selection.triples():
+                if entry := self._entry_at(place := (selection.files[number], start, size)):
+                    self._remember(entry, place)
+                    yield entry
+        except Moved:
+            self._look_again()
+            yield from self.of_rollout(rollout)
+
+    def close(self) -> None:
+        while self._contents:
+            self._contents.popitem()[1].close()
+
+    def _view(self) -> Snapshot:
+        if self._snapshot is None:
+            self._snapshot = catalog_of(self.path).snapshot(self._on_progress)
+            self._tables = self._snapshot.tables
+        return self._snapshot
+
+    def _listed(self) -> tuple[list[LedgerFile], Listing]:
+        return self._view().in_order(), self._view().listing
+
+    def _look_again(self) -> None:
+        self.close()
+        self._snapshot = None
+
+    def _walk(
+        self,
+        list_files: Callable[[], tuple[list[LedgerFile], Listing]],
+        on_move: Callable[[], None] = lambda: None,
+    ) -> Iterator[tuple[Place, Entry]]:
+        """Every entry, up to the listed sizes: a reader that is slower than the writers ends too.
+
+        If files move meanwhile, what is new in the next listing follows. That may repeat entries.
+        """
+        readers: dict[tuple[str, int], LineReader] = {}
+        for attempt in range(_ATTEMPTS):
+            files, listing = list_files()
+            snapshot, moved = self._snapshot, False
+            for warning in _skipped(listing) if attempt == 0 else ():
+                warn(warning)
+            for file in files:
+                key = file.first_name, file.stamp.inode
+                try:
+                    yield from _read_on(file, readers.setdefault(key, LineReader()))
+                except Moved:
+                    moved = True
+                    del readers[key]
+            if moved:
+                on_move()
+            elif self._snapshot is snapshot:  # else a look-up has seen further than we have read
+                return
+        raise StorageError(f"{self.path} keeps changing while it is being read")
+
+    def _tagged(self, wanted: bytes, *, sort: bool = False) -> Iterator[Entry]:
+        """The entries with this tag. If files move meanwhile, some may come twice."""
+        for _ in range(_ATTEMPTS):
+            try:
+                places: Iterable[Place] = self._places(wanted)
+                if sort:
+                    places = sorted(places, key=lambda place: (reading_order(place[0]), place[1]))
+                for place in places:
+                    if entry := self._entry_at(place):
+                        self._remember(entry, place)
+                        yield entry
+                return
+            except Stale as error:
+                catalog_of(self.path).distrust(error.args[0])
+                later = catalog_of(self.path).snapshot(self._on_progress)
+                self._tables = later.tables
+                if not self._view().files.keys() <= later.files.keys():
+                    self._look_again()
+            except Moved:
+                self._look_again()
+        raise StorageError(f"{self.path} keeps changing while it is being read")
+
+    def _places(self, wanted: bytes) -> Iterator[Place]:
+        files, seen = self._view().files, set()
+        for table in self._tables:
+            for packed in table.places(wanted):
+                id, start, size = PLACE.unpack(packed)
+                if (known := files.get(id)) and start < known.span.end and packed not in seen:
+                    seen.add(packed)
+                    yield known.file, start, size
+
+    def _entry_at(self, place: Place) -> Entry | None:
+        file, start, size = place
+        if (content := self._contents.get(file)) is None:
+            if len(self._contents) >= _OPEN_FILES:
+                self._contents.pop(next(iter(self._contents))).close()
+            content = self._contents[file] = Content(file)
+        line = content.read(start, size)
+        try:
+            return parse_entry(line, int.from_bytes(file.id))
+        except Damaged as error:
+            now = recognise(file.path, file.stamp)
+            if len(line) < size or now is None or now.first_name != file.first_name:
+                raise Moved from None
+            warn(f"{file.path}, byte {start}: skipped a damaged line: {error}")
             return None
 
+    def _remember(self, entry: Entry, place: Place) -> None:
+        """A prompt borrows from entries just before it, which are then found without the index."""
+        if entry.head.key is not None:
+            if len(self._by_key) >= _REMEMBERED_KEYS:
+                self._by_key.clear()
+            self._by_key[entry.head.key] = place
 
-def _next_line(stream: BinaryIO) -> bytes:
-    line = stream.readline()
-    if line and not line.endswith(b"\n") and time.time() - os.fstat(stream.fileno()).st_mtime < 1:
-        time.sleep(0.05)  # more likely a write in progress than a torn one
-        line += stream.readline()
-    return line
 
-
-def _entries_in(line: bytes, file: _File) -> list[tuple[int, Entry]]:
-    """The sound entries of a line, each with its offset there. Warns of anything else in it."""
+def _read_on(file: LedgerFile, reader: LineReader) -> Iterator[tuple[Place, Entry]]:
     try:
-        return [(0, parse_entry(line.rstrip(), file.number))]
-    except Damaged as error:
-        reason = str(error)
-    entries = list(salvage(line))
-    rest = line.removeprefix(BOM_UTF8).strip()
-    if not entries and (header := _ANY_HEADER.match(rest)):  # not only first: files get joined
-        check_version(int(header[1]), file.path)
-    elif rest and [rest] != [entry.line for _, entry in entries]:
-        where = f"{file.path}, line {file.lines + 1}"
-        if line.endswith(b"\n"):
-            warn(f"{where}: skipped a damaged line: {reason}")
-        else:
-            warn(f"{where}: skipped a torn tail, left by a write that did not finish")
-    return entries
+        with closing(Content(file)) as content:
+            if reader.offset and reader.offset >= content.size:
+                return
+            for start, entry in reader.entries(file, content, lambda flaw: flaw.warn(file.path)):
+                yield (file, start, len(entry.line)), entry
+            if reader.is_torn(file, content):
+                warn_of_torn_tail(file, reader.lines)
+    except PermissionError as error:
+        warn(skipping(file.path, error))
 
 
-def _column(text: str | None) -> bytes | None:
-    return None if text is None else text_to_bytes(text)
-
-
-def _size(file: Path) -> int:
-    try:
-        return file.stat().st_size
-    except FileNotFoundError:
-        return 0
+def _skipped(listing: Listing) -> list[str]:
+    return [*sorted(listing.skipped), *other_ledgers(listing.folders)]

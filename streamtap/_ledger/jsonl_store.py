@@ -1,33 +1,42 @@
-"""Writes one append-only JSON Lines file in a directory.
+"""Writes append-only JSON Lines files in a folder, one at a time.
 
-No two writers share a file, so nothing is locked, and a network file system will do.
+No two writers share a file, so nothing is locked, and a network file system will do. Anyone may
+take a file away at any moment: the writer looks for its file before each write and again after it,
+and if it is gone, repeats the write in a new one. So whoever renames a file and then reads it
+misses nothing. `prune` rests on that.
 """
 
-import errno
 import os
+from collections import deque
 from collections.abc import Sequence
-from contextlib import closing
-from datetime import UTC, datetime
-from io import FileIO
-from itertools import accumulate
+from contextlib import closing, suppress
 from pathlib import Path
 
+from .bases import Bases
 from .entries import Entry
-from .errors import PartlyStored, StorageError, check_version, storage_errors
-from .jsonl_source import HEADER, JsonlSource, candidates, version_of
+from .errors import DISK_FULL, PartlyStored, StorageError, storage_errors
+from .jsonl_files import Moved, Unreadable, list_folder, recognise
+from .jsonl_output import OutputFile
+from .jsonl_source import JsonlSource
 from .notes import new_stream, positioned
-from .store import Store
+from .prompts import PromptReader
+from .store import Encode, Store, afresh, as_it_is
 
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+MAX_FILE_BYTES = 256 << 20
 _FILES_CHECKED = 8  # a newer streamtap's files are the latest, and there may be thousands
+_MOVES_IN_A_WRITE = 10
+
+_closed_streams: dict[tuple[int, Path], tuple[str, int]] = {}
+"""By process and folder. A cursor grows with each stream, so the next ledger takes up the last."""
 
 
 class JsonlStore(Store):
-    _file: FileIO | None = None
-    _size = 0
-    _torn = False
-    _stream: str | None = None
-    _notes = 0
+    def __init__(self, path: Path, *, fsync: bool = False, max_bytes: int = MAX_FILE_BYTES) -> None:
+        super().__init__(path, fsync=fsync)
+        self._max_bytes = max_bytes
+        self._file: OutputFile | None = None
+        self._position: tuple[str, int] | None = None
+        """This writer's stream of notes, and its last number."""
 
     def create(self) -> None:
         with storage_errors("create", self.path):
@@ -37,87 +46,113 @@ class JsonlStore(Store):
                     "Name a directory, or a path that ends in .db for SQLite."
                 )
             if self.path.exists():
-                for file in candidates(self.path)[-_FILES_CHECKED:]:
-                    check_version(version_of(file) or 0, file)
+                self._check_versions()
             try:
-                self._write(self._open(), HEADER)
+                self._open().append([], self.on_progress)
             except OSError as error:
                 if error.errno not in DISK_FULL:
                     self._release()
                     raise
 
-    def for_child(self) -> Store:
-        self._release()
-        return super().for_child()
-
-    def _numbered(self, drafts: Sequence[Entry]) -> Sequence[Entry]:
-        if self._stream is None:
-            with closing(self._source()) as source:
-                self._stream = new_stream(source.streams() if self.path.exists() else ())
-        entries, self._notes = positioned(drafts, self._stream, self._notes)
-        return entries
-
-    def _source(self) -> JsonlSource:
+    def source(self) -> JsonlSource:
         return JsonlSource(self.path)
 
-    def _is_in_place(self) -> bool:
-        return self._file is None or Path(str(self._file.name)).exists()
+    def for_child(self) -> Store:
+        if self._file is not None:
+            self._file.close()
+        return JsonlStore(self.path, fsync=self._fsync, max_bytes=self._max_bytes)
 
-    def _append(self, entries: Sequence[Entry]) -> None:
-        file = self._file or self._open()
-        lead = self._lead()
-        start = self._size + len(lead)
+    def _check_versions(self) -> None:
+        files = sorted(item for item in list_folder(self.path).files.items() if ".jsonl" in item[0])
+        for name, stamp in files[-_FILES_CHECKED:]:
+            with suppress(Moved, Unreadable, OSError):
+                recognise(name, stamp)
+
+    def _append(self, items: Sequence[Encode]) -> None:
+        waiting, stored, moves = deque(items), set[str](), 0
+        self._leave_if_moved()
+        while queue := self._rescued or waiting:
+            file = self._file or self._open()
+            taken, entries = self._fill(queue, self._max_bytes - file.size)
+            try:
+                file.append(entries, self.on_progress)
+            except OSError as error:
+                if self._leave_if_moved() and (moves := moves + 1) < _MOVES_IN_A_WRITE:
+                    continue  # over NFS, a file that another host removed fails as it is written
+                stored |= set() if self._fsync else _record_ids(file.landed)
+                message = f"cannot write to the ledger {self.path}: {error.strerror}"
+                raise PartlyStored(message, frozenset(stored)) from error
+            if self._leave_if_moved():
+                if (moves := moves + 1) < _MOVES_IN_A_WRITE:
+                    continue
+                raise PartlyStored(f"the files in {self.path} keep vanishing", frozenset(stored))
+            if isinstance(queue, deque):
+                stored |= _record_ids(entries)
+                for _ in range(taken):
+                    queue.popleft()
+            else:
+                del queue[:taken]
+            if file.size >= self._max_bytes:
+                self._release()
+
+    def _fill(self, items: Sequence[Encode], room: int) -> tuple[int, list[Entry]]:
+        """How many of the items go into a file with so much room, and their entries."""
+        taken, entries = 0, list[Entry]()
+        for item in items:
+            entries += (own := self._encode(item))
+            taken += 1
+            if (room := room - sum(len(entry.line) + 1 for entry in own)) <= 0:
+                break
+        return taken, entries
+
+    def _append_notes(self, drafts: Sequence[Entry]) -> None:
+        stream, last = self._position or self._first_position()
+        entries, last = positioned(drafts, stream, last)
+        self._position = stream, last  # even if the write fails, as part of it may have landed
+        self._append(list(map(as_it_is, entries)))
+
+    def _first_position(self) -> tuple[str, int]:
+        closed = _closed_streams.pop((os.getpid(), self.path), None)
+        if not self.path.exists():
+            return new_stream(()), 0
+        with closing(JsonlSource(self.path, self.on_progress)) as source:
+            streams = source.streams()
+            if closed is not None and streams.get(closed[0]) == closed[1]:
+                return closed
+            # After a `prune` of everything, only its own notes still show whose ledger this is.
+            known = streams or [e.head.stream for e in source.notes_about(None) if e.head.stream]
+            return new_stream(known), 0
+
+    def _tidy(self, *, last: bool) -> None:
         try:
-            self._write(file, lead + b"".join(entry.line + b"\n" for entry in entries))
-        except OSError as error:
-            stored = _records_within(entries, self._size - start)
-            message = f"cannot write to the ledger {self.path}: {error.strerror}"
-            raise PartlyStored(message, frozenset() if self._fsync else stored) from error
-        if self._fsync:
-            os.fsync(file.fileno())
+            self._append([])
+        finally:
+            if last:
+                self._release()
+                if self._position is not None and self._position[1]:
+                    _closed_streams[os.getpid(), self.path], self._position = self._position, None
 
-    def _lead(self) -> bytes:
-        """What must precede the next entry: a torn line is ended, so it damages nothing else."""
-        return HEADER[self._size :] or (b"\n" if self._torn else b"")
+    def _leave_if_moved(self) -> bool:
+        if (file := self._file) is None or file.is_in_place():
+            return False
+        try:
+            if missing := file.missing_from_copies():
+                with closing(JsonlSource(self.path, self.on_progress)) as source:
+                    self._rescued += afresh(missing, PromptReader(source.pieces))
+        finally:
+            self._release()
+        return True
 
-    def _write(self, file: FileIO, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
-            written = os.write(file.fileno(), rest)
-            self._size += written
-            self._torn = rest[written - 1] != ord("\n")
-            rest = rest[written:]
-
-    def _open(self) -> FileIO:
-        self.path.mkdir(parents=True, exist_ok=True)
-        name = f"ledger-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z-{os.urandom(4).hex()}.jsonl"
-        self._file, self._size, self._torn = FileIO(self.path / name, "a"), 0, False
-        if self._fsync:
-            _sync_directory(self.path)
-            _sync_directory(self.path.parent)
+    def _open(self) -> OutputFile:
+        self._file = OutputFile(self.path, fsync=self._fsync)
         return self._file
 
     def _release(self) -> None:
-        file, self._file = self._file, None
+        file, self._file, self._bases = self._file, None, Bases()
         if file is not None:
-            file.close()
+            with closing(file):
+                file.save_index()
 
 
-def _records_within(entries: Sequence[Entry], size: int) -> frozenset[str]:
-    """The ids of the records that lie whole, but for a line end, in the first `size` bytes."""
-    ends = accumulate(len(entry.line) + 1 for entry in entries)
-    return frozenset(
-        entry.head.id
-        for entry, end in zip(entries, ends, strict=True)
-        if entry.head.kind == "record" and end - 1 <= size
-    )
-
-
-def _sync_directory(path: Path) -> None:
-    """A new file survives a power cut only once its name does."""
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _record_ids(entries: Sequence[Entry]) -> set[str]:
+    return {entry.head.id for entry in entries if entry.head.kind == "record"}

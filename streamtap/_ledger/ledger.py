@@ -3,30 +3,27 @@
 import threading
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import Any, Protocol, Self
 
 from .._core.errors import Error, UsageError
 from .._core.labels import current_labels
 from .._core.record import Record
-from .._wire.request import Request
+from .._rollouts.prefix import Match, Prefix, PrefixSearch
 from . import lifetime
 from .codec import RawCall
 from .commit import Commit
-from .entries import Field
 from .episode import Episode
 from .errors import log
-from .jsonl_store import JsonlStore
-from .marks import is_mark
+from .jsonl_store import MAX_FILE_BYTES, JsonlStore
 from .notes import draft_note
-from .reading import Reader, StrPath, as_path, check_label, open_reader
+from .parents import find_parent
+from .reader import Reader
+from .reading import StrPath, as_path, check_label, open_reader
 from .sink import EpisodeSink, Sink
 from .sqlite_store import SqliteStore
 from .stats import Stats
 from .store import Store
 from .writer import Writer
-
-if TYPE_CHECKING:
-    from .._rollouts import Prefix
 
 
 class Sealable(Protocol):
@@ -45,6 +42,7 @@ class Ledger:
         strict: Raise on a fault in capture or storage, instead of letting the stream go on.
         fsync: Make each commit survive a power cut, and not only the process being killed.
         keep_raw: Also store each live call's request and response bodies, for `read_raw`.
+        max_file_bytes: For a folder, the size at which to start a new file. By default, 256 MiB.
 
     Raises:
         Error: No ledger can be made at `path`, or it holds one in a newer format.
@@ -58,10 +56,11 @@ class Ledger:
         strict: bool = False,
         fsync: bool = False,
         keep_raw: bool = False,
+        max_file_bytes: int | None = None,
     ) -> None:
         if not isinstance(commit_timeout, int | float) or not commit_timeout >= 0:
             raise UsageError(f"commit_timeout must be 0 or more seconds, not {commit_timeout!r}")
-        self._sink = _open_sink(path, fsync=fsync, keep_raw=keep_raw)
+        self._sink = _open_sink(path, fsync=fsync, keep_raw=keep_raw, max_bytes=max_file_bytes)
         self._commit_timeout = commit_timeout
         self._strict = strict
         self._keep_raw = keep_raw
@@ -112,27 +111,20 @@ class Ledger:
 
     def prefix(
         self, request: Mapping[str, Any] | bytes | str, *, rollout: str | None = None
-    ) -> "Prefix":
+    ) -> Prefix:
         """The exact prompt and completion ids of the call that `request` continues.
 
         It reads the ledger, so on an event loop run it in a thread. Records that are still queued
         count. `rollout` defaults to the label in force.
         """
-        from .._rollouts.prefix import find_prefix
-
-        check_label(rollout)
-        rollout = current_labels().get("rollout") if rollout is None else rollout
-        named = (Request(request).body or {}).get("previous_response_id")
-        if rollout is None and isinstance(named, str):
-            parents = self._look_up("response_id", named)
-            rollout = parents[0].labels.get("rollout") if parents else None
-        return find_prefix(request, self._look_up("rollout", rollout))
+        return self._match(PrefixSearch(request), rollout).prefix
 
     def close(self) -> None:
         """Seal the taps that are still open, and store what is queued. Closing again does nothing.
 
         Raises:
-            Error: Records were lost, now or earlier. Storage that stalls is given up after 10 s.
+            Error: Records were lost, now or earlier. It waits for as long as storage moves, and
+                gives up on storage that gets nothing done for 10 s.
         """
         with self._closing:
             if self._closed:
@@ -214,20 +206,15 @@ class Ledger:
     def _untrack(self, tap: Sealable) -> None:
         self._tracked.pop(id(tap), None)
 
-    def _look_up(self, field: Field, value: str | None) -> list[Record]:
-        """The finished records that match, stored or still queued."""
-        # The queue is read first: a record that leaves it meanwhile is then found in the sink.
+    def _match(self, search: PrefixSearch, rollout: str | None) -> Match:
+        """`prefix`, with what a splice must know of the parent."""
+        check_label(rollout)
+        rollout = current_labels().get("rollout") if rollout is None else rollout
+        if not search.keys or (isinstance(self._sink, Store) and not self._sink.path.exists()):
+            return search.match(())  # a ledger that was taken away is back with the next write
         queued = self._queued()
-        if isinstance(self._sink, Store):
-            stored = self._sink.look_up((field, value))
-        else:
-            stored = list(self._sink.read(value if field == "rollout" else None))
-        found: dict[str, Record] = {}
-        for record in (*stored, *queued):
-            actual = record.labels.get("rollout") if field == "rollout" else record.response_id
-            if actual == value and not is_mark(record):
-                found.setdefault(record.id, record)
-        return list(found.values())
+        with self._reader() as reader:
+            return find_parent(search, rollout, reader, queued)
 
     def _seal_tracked(self) -> None:
         for key, reference in self._tracked.copy().items():
@@ -265,12 +252,20 @@ def check_record(record: object) -> None:
     current_labels(record.labels)  # raises unless they are strings
 
 
-def _open_sink(path: StrPath | Sink, *, fsync: bool, keep_raw: bool) -> Sink:
+def _open_sink(path: StrPath | Sink, *, fsync: bool, keep_raw: bool, max_bytes: int | None) -> Sink:
+    if max_bytes is not None:
+        if type(max_bytes) is not int or max_bytes < 1:
+            raise UsageError(f"max_file_bytes must be a whole number above 0, not {max_bytes!r}")
+        if isinstance(path, Sink) or as_path(path).suffix == ".db":
+            raise UsageError("max_file_bytes applies to a folder; to keep a .db small, use prune")
     if isinstance(path, Sink):
         if fsync or keep_raw:
             raise UsageError("fsync and keep_raw apply to a ledger at a path, not to your own Sink")
         return path
-    found = as_path(path)
-    store = (SqliteStore if found.suffix == ".db" else JsonlStore)(found, fsync=fsync)
+    store: Store
+    if (found := as_path(path)).suffix == ".db":
+        store = SqliteStore(found, fsync=fsync)
+    else:
+        store = JsonlStore(found, fsync=fsync, max_bytes=max_bytes or MAX_FILE_BYTES)
     store.create()
     return store

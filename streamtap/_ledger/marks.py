@@ -3,6 +3,9 @@
 from .._core.findings import RECORD_MISSING
 from .._core.record import Record
 
+WITHDRAWN = "withdrawn"
+"""The `kind` of an entry that cancels a begin mark, as its call went to another rollout."""
+
 
 def is_mark(record: Record) -> bool:
     return not record.choices and any(f.code == RECORD_MISSING.code for f in record.findings)

@@ -2,130 +2,136 @@
 
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
 
 from .._core.episodes import EpisodeState, with_episode
 from .._core.errors import UsageError
 from .._core.record import Record
 from .episode_state import episode_from
 from .errors import StorageError, noting_damage, storage_errors
-from .jsonl_source import JsonlSource, candidates, version_of
+from .jsonl_files import ledger_files
+from .jsonl_source import JsonlSource
 from .reader import Reader, SinkReader, SourceReader
 from .sink import Sink
-from .source import Selection, Source
-from .sqlite_source import APPLICATION_ID, SqliteSource, application_of
-from .store import Store, by_label
+from .source import Source
+from .sqlite_link import APPLICATION_ID, application_of
+from .sqlite_source import SqliteSource
+from .store import Store
 
 StrPath = str | os.PathLike[str]
+
+_REMEMBERED_EPISODES = 4096
 
 
 def read(path: StrPath | Sink, rollout: str | None = None) -> Iterator[Record]:
     """Yield each call of a ledger once, lazily; with `rollout`, only the calls with that label.
 
     Each writer's records come in the order they were stored. After them come the calls that began
-    and have no record, as `truncated` records with the finding `record_missing`. A torn tail or a
-    damaged line is skipped with a warning. Writers may be at work meanwhile.
+    and have no record, as `truncated` records with the finding `record_missing`. Whatever has to
+    be skipped gives a `LedgerWarning`. Writers may be at work meanwhile.
 
     Raises:
         Error: `path` is missing, is not a ledger, or is in a newer format.
     """
     check_label(rollout)
-    if isinstance(path, Sink):
-        return Calls(path, rollout, iter(path.read(rollout)))
-    kind, found = _identify(path)
+    if isinstance(path, Sink) and not isinstance(path, Store):
+        return Calls(SinkReader(path), rollout)
+    return Calls(SourceReader(_unopened(path)), rollout)
 
-    def records() -> Iterator[Record]:
-        with storage_errors("read", found), closing(kind(found)) as source:
-            yield from source.records(source.scan(by_label(rollout)))
 
-    return Calls(found, rollout, records())
+def _unopened(path: StrPath | Store) -> Source:
+    """The path is checked at once, but the ledger is seen as it is when the first call is read."""
+    with closing(open_source(path.path if isinstance(path, Store) else path, indexed=True)) as it:
+        return type(it)(it.path)
+
+
+class Calls(Iterator[Record]):
+    """What `read` returns. Each record carries the state of its episode, if it has one."""
+
+    def __init__(self, reader: Reader, rollout: str | None) -> None:
+        self._reader = reader
+        self._rollout = rollout
+        self._records = _with_episodes(reader, rollout)
+
+    def __next__(self) -> Record:
+        return next(self._records)
+
+    def close(self) -> None:
+        self._records.close()
+
+    def episodes(self) -> Iterable[EpisodeState]:
+        """Every episode that this read covers, also one with no calls."""
+        with self._reader as reader:
+            ids = reader.episode_ids() if self._rollout is None else [self._rollout]
+            states = [_episode(reader, id) for id in ids]
+        return [state for state in states if state is not None and not state.pruned]
+
+
+def _with_episodes(reader: Reader, rollout: str | None) -> Generator[Record, None, None]:
+    known: OrderedDict[str, EpisodeState | None] = OrderedDict()
+    with reader:
+        for record in reader.read(rollout):
+            if (label := record.labels.get("rollout")) is None:
+                yield record
+                continue
+            if label not in known:
+                known[label] = _episode(reader, label)
+                if len(known) > _REMEMBERED_EPISODES:
+                    known.popitem(last=False)
+            yield with_episode(record, known[label])
+
+
+def _episode(reader: Reader, rollout: str) -> EpisodeState | None:
+    with noting_damage():  # the read itself warns of each damaged line, once
+        if not (notes := reader.notes(rollout)):
+            return None
+        finished = {id for id, call in reader.calls(rollout).items() if call.finished}
+    return episode_from(notes, finished)
 
 
 def read_raw(
-    path: StrPath, rollout: str | None = None
+    path: StrPath | Sink, rollout: str | None = None
 ) -> Iterator[tuple[Record, bytes | None, bytes]]:
     """Like `read`, but yield `(record, request, body)` for each call stored with `keep_raw`."""
     check_label(rollout)
-    kind, found = _identify(path)
+    if isinstance(path, Sink) and not isinstance(path, Store):
+        raise UsageError("a Sink holds no raw calls: keep_raw applies to a ledger at a path")
+    source = _unopened(path)
 
     def calls() -> Iterator[tuple[Record, bytes | None, bytes]]:
-        with storage_errors("read", found), closing(kind(found)) as source:
-            for record, raw in source.raw_calls(source.scan(by_label(rollout))):
+        with storage_errors("read", source.path), closing(source):
+            for record, raw in source.raw_calls(source.read(rollout)):
                 yield record, raw.request, raw.body
 
     return calls()
 
 
-class Shelf(NamedTuple):
-    """The calls that had one `rollout` label when the index was made. Small and picklable."""
-
-    rollout: str | None
-    calls: int
-    kind: type[Source]
-    path: Path
-    selection: Selection
-    shared: tuple[str, ...] = ()
-
-    def records(self) -> Iterator[Record]:
-        """What `read` gives for these calls, lazily, without reading any others."""
-        with storage_errors("read", self.path), closing(self.kind(self.path)) as source:
-            yield from source.records(source.visit(self.selection))
-
-
-def index(path: StrPath) -> Iterator[Shelf]:
-    """A shelf for any unlabelled calls, then one for each `rollout` label in order of first use."""
-    kind, found = _identify(path)
-    with storage_errors("read", found), closing(kind(found)) as source:
-        for label, calls, at in source.by_rollout():
-            yield Shelf(label, calls, kind, found, at)
-
-
-def read_shelves(
-    shelves: Iterable[Shelf], *, display: bool = True
-) -> Iterator[tuple[list[Record], EpisodeState | None]]:
-    for shelf in shelves:
-        with open_reader(shelf.path) as reader:
-            episode = shelf.rollout and _episode(reader, shelf.rollout)
-            yield [with_episode(r, episode or None) for r in shelf.records()], episode or None
-
-
-def _episode(reader: Reader, rollout: str) -> EpisodeState | None:
-    notes = reader.notes(rollout)
-    finished = {id for id, call in reader.calls(rollout).items() if call.finished} if notes else ()
-    return episode_from(notes, finished)
-
-
-class Calls(Iterator[Record]):
-    """What `read` returns."""
-
-    def __init__(self, path: StrPath | Sink, rollout: str | None, records: Iterator[Record]):
-        self._path, self._rollout, self._records = path, rollout, records
-        self._episodes: dict[str | None, EpisodeState] | None = None
-
-    def __next__(self) -> Record:
-        self.episodes()
-        record = next(self._records)
-        return with_episode(record, (self._episodes or {}).get(record.labels.get("rollout")))
-
-    def episodes(self) -> Iterable[EpisodeState]:
-        if self._episodes is None:
-            with noting_damage(), open_reader(self._path) as reader:
-                ids = {n.rollout for s in reader.streams() for n in reader.notes_of(s, 0)}
-                states = [_episode(reader, id) for id in ids if id and self._rollout in (None, id)]
-            self._episodes = {state.id: state for state in states if state}
-        return self._episodes.values()
-
-
 def open_reader(path: StrPath | Sink) -> Reader:
     if isinstance(path, Store):
-        return SourceReader(path._source())
+        return path.reader()
     if isinstance(path, Sink):
         return SinkReader(path)
-    kind, found = _identify(path)
-    return SourceReader(kind(found))
+    return SourceReader(open_source(path, indexed=True))
+
+
+def open_source(path: StrPath, *, indexed: bool) -> Source:
+    found = as_path(path)
+    with storage_errors("read", found):
+        if not found.exists():
+            raise StorageError(f"there is no ledger at {found}: no such file or directory")
+        if not (found.is_dir() or found.is_file()):
+            raise StorageError(f"{found} is not a streamtap ledger: it is not a regular file")
+        is_sqlite = found.is_file() and application_of(found) is not None
+        source = (SqliteSource if is_sqlite else JsonlSource)(found)
+        try:
+            source.check(indexed=indexed)
+        except BaseException:
+            source.close()
+            raise
+    return source
 
 
 def is_ledger(path: StrPath) -> bool:
@@ -134,7 +140,9 @@ def is_ledger(path: StrPath) -> bool:
     try:
         if found.is_file() and (application := application_of(found)) is not None:
             return application == APPLICATION_ID or (found.suffix == ".db" and not application)
-        return any(file.is_file() and version_of(file) is not None for file in candidates(found))
+        return bool(ledger_files(found)[0])
+    except StorageError:
+        return True  # of a newer format
     except (OSError, sqlite3.Error):
         return found.suffix == ".db" and found.is_file()  # reading it will say what is wrong
 
@@ -157,17 +165,3 @@ def as_path(path: StrPath) -> Path:
 def check_label(rollout: object) -> None:
     if rollout is not None and not isinstance(rollout, str):
         raise UsageError(f"rollout labels are strings, but got {rollout!r}; use str()")
-
-
-def _identify(path: StrPath) -> tuple[type[Source], Path]:
-    found = as_path(path)
-    with storage_errors("read", found):
-        if not found.exists():
-            raise StorageError(f"there is no ledger at {found}: no such file or directory")
-        if not (found.is_dir() or found.is_file()):
-            raise StorageError(f"{found} is not a streamtap ledger: it is not a regular file")
-        is_sqlite = found.is_file() and application_of(found) is not None
-        kind = SqliteSource if is_sqlite else JsonlSource
-        with closing(kind(found)) as source:
-            source.check()
-    return kind, found

@@ -1,145 +1,171 @@
-"""Reads a SQLite ledger, a row at a time, so that a slow reader never holds up a writer."""
+"""Reads a SQLite ledger, a few rows at a time, so that a slow reader never holds up a writer."""
 
+import os
 import sqlite3
-from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from .._core.values import text_to_bytes
-from .entries import Entry, Match, parse_entry
-from .errors import Damaged, StorageError, check_version, warn
-from .source import Selection, Source
-from .sqlite_link import Link, connect, failed_with
+from .._core.values import text_from_bytes
+from .entries import Entry, parse_entry
+from .errors import Damaged, warn
+from .notes import NOTE
+from .source import Located, Selection, Source
+from .sqlite_link import SafeConnection, connect_read_only, failed_with
+from .sqlite_schema import CLUES, column, indexed_to, is_set_up, last_notes, note_key
+from .tags import clue_tags, tag
 
-APPLICATION_ID = int.from_bytes(b"STap")
-_WAIT_SECONDS = 30.0
-_IDENTITY = """
-    SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
-    FROM pragma_application_id, pragma_user_version
-"""
-
-
-def is_set_up(connection: sqlite3.Connection, path: Path) -> bool:
-    """True for a ledger, false for an empty database; anything else raises."""
-    application, version, tables = connection.execute(_IDENTITY).fetchone()
-    if application == APPLICATION_ID:
-        check_version(version, path)
-        return True
-    if application or tables:
-        raise StorageError(f"{path} is not a streamtap ledger: it is another SQLite database")
-    return False
-
-
-def application_of(path: Path) -> int | None:
-    """The application id of a SQLite file; `None` for any other file.
-
-    SQLite is asked, because closing a handle of our own would drop the locks that it holds on the
-    file for a writer in this process.
-    """
-    try:
-        with closing(connect_read_only(path)) as connection:
-            application: int = connection.execute("PRAGMA application_id").fetchone()[0]
-            return application
-    except sqlite3.DatabaseError as error:
-        if failed_with(error, sqlite3.SQLITE_NOTADB):
-            return None
-        raise
-
-
-def connect_read_only(path: Path, timeout: float = _WAIT_SECONDS) -> sqlite3.Connection:
-    connection = connect(path, "mode=ro", timeout)
-    try:
-        connection.execute("PRAGMA application_id")
-    except sqlite3.Error as error:
-        connection.close()
-        cannot_make_log = failed_with(error, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
-        if not cannot_make_log or Path(f"{path}-wal").exists():
-            raise
-        return connect(path, "immutable=1", timeout)  # read-only media, and all is in one file
-    return connection
-
-
-def column(text: str | None) -> bytes | None:
-    """A value for `CAST(? AS TEXT)`, as the sqlite3 module refuses lone surrogates."""
-    return None if text is None else text_to_bytes(text)
+_PAGE_ROWS = 256
 
 
 class SqliteSource(Source):
+    """It sees the rows that there were when it was first asked."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._link = Link(path, lambda: connect_read_only(path))
+        self._link = SafeConnection(path, lambda: connect_read_only(path))
+        self._last_row: int | None = None
+        self._inode = 0
 
-    def check(self) -> None:
-        self._has_entries()
+    def check(self, *, indexed: bool) -> None:
+        self._top()
 
-    def scan(self, match: Match | None) -> Iterator[Entry]:
-        if not self._has_entries():
-            return
-        rows: Iterable[int]
-        if match is None:
-            rows = range(1, (self._query("SELECT max(seq) FROM entries")[0][0] or 0) + 1)
-        else:
-            rows = self._rows(f"{match[0]} IS CAST(? AS TEXT)", column(match[1]))
+    def scan(self) -> Iterator[Entry]:
+        return self._where("1")
+
+    def rows(self) -> Iterator[tuple[int, Entry]]:
+        """As `scan`, with each entry's `seq`."""
+        numbers = (seq for (seq,) in self._pages("seq", "1", (), 0))
+        return ((seq, entry) for seq in numbers for entry in self._entries([seq]))
+
+    def report_skipped(self) -> None:
+        """A damaged row keeps its columns, so a read of its own rollout reports it."""
+
+    def of_rollout(self, rollout: str | None) -> Iterator[Entry]:
         # The checksum covers the line and not the columns, so the line has the last word.
-        yield from (entry for entry in self._entries(rows) if entry.head.matches(match))
+        found = self._where("rollout IS CAST(? AS TEXT)", column(rollout))
+        return (entry for entry in found if entry.head.rollout == rollout)
+
+    def with_response(self, response_id: str) -> Iterator[Entry]:
+        found = self._where("response_id = CAST(? AS TEXT)", column(response_id))
+        return (entry for entry in found if entry.head.response_id == response_id)
+
+    def with_clue(self, rollout: str | None, key: str) -> Iterator[Entry]:
+        if not (top := self._top()):
+            return
+        with self._link.use() as connection:
+            indexed = min(indexed_to(connection), top)
+        wanted, after = tag("clue", rollout, key), 0
+        query = f"SELECT seq FROM {CLUES} WHERE tag = ? AND seq > ? AND seq <= ? ORDER BY seq"
+        while indexed and (rows := self._query(f"{query} LIMIT 16", wanted, after, indexed)):
+            after = rows[-1][0]
+            yield from (e for e in self._entries(s for (s,) in rows) if e.head.rollout == rollout)
+        if indexed < top:  # an earlier release wrote these rows
+            condition = "rollout IS CAST(? AS TEXT) AND kind = 'record'"
+            rest = self._where(condition, column(rollout), after=indexed)
+            yield from (entry for entry in rest if wanted in clue_tags(entry))
+
+    def notes_about(self, rollout: str | None) -> Iterator[Entry]:
+        found = self._where(f"rollout IS CAST(? AS TEXT) AND kind = '{NOTE}'", column(rollout))
+        return (entry for entry in found if entry.head.rollout == rollout)
+
+    def streams(self) -> dict[str, int]:
+        if not (top := self._top()):
+            return {}
+        with self._link.use() as connection:
+            return {stream: last for stream, last in last_notes(connection, top).items() if last}
+
+    def notes_of(self, stream: str, after: int, before: int) -> Iterator[list[Entry]]:
+        query = "SELECT max(seq), key FROM entries WHERE key > ? AND key < ? AND +seq <= ?"
+        query += " GROUP BY key ORDER BY key LIMIT 64"
+        low, high = note_key(stream, max(after, 0)), note_key(stream, max(before, 0))
+        while self._top() and (rows := self._query(query, low, high, self._top())):
+            low = rows[-1][1].decode()
+            yield list(self._entries(seq for seq, _ in rows))
 
     def find(self, key: str) -> Entry | None:
         try:
-            found = self._query("SELECT CAST(line AS BLOB) FROM entries WHERE key = ?", key)
-            return parse_entry(found[0][0] or b"") if found else None
+            return self._entry("key", key)
         except Damaged:
             return None
 
-    def by_rollout(self) -> Iterator[tuple[str | None, int, Selection]]:
-        if not self._has_entries():
-            return
-        query = """
-            SELECT CAST(rollout AS BLOB), count(DISTINCT id) FROM entries
-            GROUP BY rollout ORDER BY rollout IS NOT NULL, min(seq)
-        """
-        for label, calls in self._query(query):
-            rows = self._rows("rollout IS CAST(? AS TEXT) AND kind != 'raw'", label)
-            yield _label(label), calls, Selection(rows)
+    def locate(self) -> Iterator[Located]:
+        columns = "seq, kind, id, rollout, response_id, key"
+        for seq, kind, id, rollout, response, key in self._pages(columns, "1", (), 0):
+            numbered = key is not None and key.startswith(b"note:") and key[-16:] != b"0" * 16
+            names = _text(kind) or "", _text(id) or "", _text(rollout), _text(response)
+            yield *names, numbered, 0, seq, 0
 
-    def visit(self, selection: Selection) -> Iterator[Entry]:
-        return self._entries(selection.places)
+    def select(self, places: Iterable[tuple[int, int, int]]) -> Selection:
+        return Selection.of(places, lambda _: None)
+
+    def visit(self, selection: Selection, rollout: str | None) -> Iterator[Entry]:
+        return self._entries(selection.places[1::3])
 
     def close(self) -> None:
         self._link.close()
 
-    def _has_entries(self) -> bool:
-        with self._link.use() as connection:
-            return is_set_up(connection, self.path)
+    def renew(self) -> None:
+        """See the ledger as it is now, on the same connection if it is still the same file."""
+        self._last_row = None
+        if (inode := os.stat(self.path).st_ino) != self._inode:  # noqa: PTH116 (it is quicker)
+            self._link.close()
+            self._inode = inode
 
-    def _rows(self, condition: str, value: bytes | None) -> "array[int]":
-        with self._link.use() as connection:
-            query = f"SELECT seq FROM entries WHERE {condition} ORDER BY seq"
-            return array("q", (seq for (seq,) in connection.execute(query, [value])))
+    def _top(self) -> int:
+        """The number of the last row that this source sees."""
+        if self._last_row is None:
+            with self._link.use() as connection:
+                query = "SELECT ifnull(max(seq), 0) FROM entries"
+                ready = is_set_up(connection, self.path)
+                self._last_row = connection.execute(query).fetchone()[0] if ready else 0
+        return self._last_row
+
+    def _where(self, condition: str, *values: object, after: int = 0) -> Iterator[Entry]:
+        return self._entries(seq for (seq,) in self._pages("seq", condition, values, after))
+
+    def _pages(
+        self, columns: str, condition: str, values: tuple[object, ...], after: int
+    ) -> Iterator[Any]:
+        query = f"SELECT {columns} FROM entries WHERE {condition} AND seq > ? AND seq <= ?"
+        query, top, size = f"{query} ORDER BY seq LIMIT ?", self._top(), _PAGE_ROWS
+        while after < top:
+            try:
+                rows = self._query(query, *values, after, top, size)
+            except Damaged as error:
+                if size == 1:  # go past the damaged page one row at a time
+                    after += 1
+                    warn(f"{self.path}, row {after}: skipped a damaged line: {error}")
+                size = 1
+                continue
+            yield from rows
+            after, size = rows[-1][0] if len(rows) == size else top, min(2 * size, _PAGE_ROWS)
 
     def _entries(self, rows: Iterable[int]) -> Iterator[Entry]:
         for seq in rows:
             try:
-                found = self._query("SELECT CAST(line AS BLOB) FROM entries WHERE seq = ?", seq)
-                entries = [parse_entry(line or b"") for (line,) in found]
+                entry = self._entry("seq", seq)
             except Damaged as error:
                 warn(f"{self.path}, row {seq}: skipped a damaged line: {error}")
-            else:
-                yield from entries
+                continue
+            if entry is not None:  # else it has been pruned
+                yield entry
+
+    def _entry(self, name: str, value: object) -> Entry | None:
+        found = self._query(f"SELECT CAST(line AS BLOB) FROM entries WHERE {name} = ?", value)
+        return parse_entry(found[0][0] or b"") if found else None
 
     def _query(self, query: str, *values: object) -> list[Any]:
         try:
-            with self._link.use() as connection:
-                return connection.execute(query, values).fetchall()
+            return self._link.fetch(query, values)
         except sqlite3.DatabaseError as error:
-            if values and failed_with(error, sqlite3.SQLITE_CORRUPT):
-                raise Damaged(str(error)) from error  # one row's page; others may be sound
+            if failed_with(error, sqlite3.SQLITE_CORRUPT):
+                raise Damaged(str(error)) from error  # one page; others may be sound
             raise
 
 
-def _label(stored: bytes | None) -> str | None:
+def _text(stored: object) -> str | None:
     try:
-        return None if stored is None else stored.decode("utf-8", "surrogatepass")
+        return text_from_bytes(stored) if isinstance(stored, bytes) else None
     except UnicodeDecodeError:
         return repr(stored)

@@ -3,47 +3,51 @@
 While it is being written the database is in WAL mode, so that readers and writers never wait for
 each other. The last writer to close turns that off, and leaves one plain file that can be read
 from anywhere without making any other.
+
+Writers take turns through a lock file, for each write and each checkpoint. Before 3.51.3, SQLite
+can corrupt a WAL database when those two race. Waiting there is also quicker than SQLite's own
+waiting, which sleeps and retries.
 """
 
 import os
 import sqlite3
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from io import FileIO
+from collections.abc import Callable, Sequence
+from contextlib import closing, nullcontext, suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
+from . import sqlite_schema as schema
+from .bases import Bases
 from .entries import Entry
-from .errors import FORMAT_VERSION, StorageError, storage_errors
-from .jsonl_store import DISK_FULL
-from .notes import NOTE, new_stream, positioned
-from .sqlite_link import Link, connect, failed_with
-from .sqlite_source import APPLICATION_ID, SqliteSource, column, connect_read_only, is_set_up
-from .store import Store
+from .errors import DISK_FULL, StorageError, storage_errors
+from .file_lock import FileLock
+from .prompts import PromptReader
+from .reader import Reader, SourceReader
+from .sqlite_link import SafeConnection, connect, connect_read_only, failed_with
+from .sqlite_moves import OpenDatabase, clear_orphans, has_orphans
+from .sqlite_source import SqliteSource
+from .store import Encode, Store, afresh
+
+T = TypeVar("T")
 
 _BUSY_SECONDS = 0.2
+_CHECKPOINT_SECONDS = 2.0
+_IDLE_SOURCES = 8
 _PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_PROTOCOL)
-_SCHEMA = (
-    """CREATE TABLE entries (
-        seq INTEGER PRIMARY KEY, kind TEXT, id TEXT, rollout TEXT, response_id TEXT, key TEXT,
-        line TEXT NOT NULL
-    )""",
-    "CREATE INDEX by_rollout ON entries (rollout)",
-    "CREATE INDEX by_response_id ON entries (response_id) WHERE response_id IS NOT NULL",
-    "CREATE INDEX by_key ON entries (key) WHERE key IS NOT NULL",
-    f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
-)
-_INSERT = f"INSERT INTO entries VALUES (NULL{', CAST(? AS TEXT)' * 6})"
 
 
 class SqliteStore(Store):
     def __init__(self, path: Path, *, fsync: bool = False) -> None:
         super().__init__(path, fsync=fsync)
-        self._link = Link(path, self._connect)
-        self._turn = _Turn(Path(f"{path}-lock"))
-        self._inode: int | None = None
+        self._link = SafeConnection(path, self._connect, self._before_closing)
+        self._turn = FileLock(Path(f"{path}-lock"))
+        self._database: OpenDatabase | None = None
+        self._removals: int | None = None
+        """How often the ledger had been pruned when `_bases` began."""
+        self._has_logged = False
+        self._idle_sources: list[SqliteSource] = []
         self._closed = False
 
     def create(self) -> None:
@@ -60,140 +64,171 @@ class SqliteStore(Store):
                 if not failed_with(error, *_PASSING):
                     raise
 
-    def close(self) -> None:
-        super().close()
-        if self._closed or not self.path.exists():
-            return
-        self._closed = True
-        # Everything is stored by now. What follows is tidying, and the next writer can do it too.
-        with suppress(OSError, sqlite3.Error, StorageError), self._turn.take(last=True):
-            try:
-                with self._link.use() as connection:
-                    connection.execute("PRAGMA busy_timeout = 0")
-                    connection.execute("PRAGMA journal_mode = MEMORY")
-            finally:
-                self._link.close()
+    def source(self) -> SqliteSource:
+        return SqliteSource(self.path)
+
+    def reader(self) -> Reader:
+        """Each has a connection of its own, which is kept for the next: opening one is slow."""
+        try:
+            source = self._idle_sources.pop()
+        except IndexError:
+            source = self.source()
+        with storage_errors("read", self.path):
+            source.renew()
+        return SourceReader(source, partial(self._take_back, source))
 
     def for_child(self) -> Store:
         self._turn.disown()
-        return super().for_child()
+        return SqliteStore(self.path, fsync=self._fsync)
 
-    def _check_existing(self) -> None:
-        for path in (self.path.parent, self.path):
-            if path.exists() and not os.access(path, os.W_OK):
-                raise StorageError(f"cannot create the ledger {self.path}: {path} is read-only")
-        with (
-            closing(Link(self.path, lambda: connect(self.path, "mode=rwc", 0))) as link,
-            link.use(),
-        ):
-            pass  # an empty file is an empty ledger
-        reader = Link(self.path, lambda: connect_read_only(self.path, _BUSY_SECONDS))
-        with closing(reader), reader.use() as connection:
-            is_set_up(connection, self.path)
-
-    def _source(self) -> SqliteSource:
-        return SqliteSource(self.path)
-
-    def _is_in_place(self) -> bool:
-        return self._inode is None or (
-            self.path.exists() and self.path.stat().st_ino == self._inode
-        )
-
-    def _append(self, entries: Sequence[Entry]) -> None:
-        if self._inode is None:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+    def in_turn(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Run `work` while no other writer can, on the database that is at the path now."""
         while True:  # a lock that another program holds is a stall, and not yet a loss
+            if self._database is None or not self._database.is_in_place():
+                self.path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                with self._turn.take(), self._link.use() as connection, _transaction(connection):
-                    connection.executemany(_INSERT, _rows(connection, entries))
-                return
+                with self._turn.take():
+                    self._leave_if_moved()
+                    with self._link.use() as connection:
+                        return work(connection)
             except sqlite3.Error as error:
                 if not failed_with(error, sqlite3.SQLITE_BUSY):
                     self._link.close()
                     raise
                 time.sleep(0.01)
 
-    def _release(self) -> None:
-        self._inode = None
+    def _take_back(self, source: SqliteSource) -> None:
+        self._idle_sources.append(source)
+        self._close_idle_sources(keep=0 if self._closed else _IDLE_SOURCES)
+
+    def _close_idle_sources(self, keep: int) -> None:
+        with suppress(IndexError):
+            while len(self._idle_sources) > keep:
+                self._idle_sources.pop().close()
+
+    def _check_existing(self) -> None:
+        for path in (self.path.parent, self.path):
+            if path.exists() and not os.access(path, os.W_OK):
+                raise StorageError(f"cannot create the ledger {self.path}: {path} is read-only")
+        if has_orphans(self.path):
+            with self._turn.take():
+                clear_orphans(self.path)
+        maker = SafeConnection(self.path, lambda: connect(self.path, "mode=rwc", 0))
+        with closing(maker), maker.use():
+            pass  # an empty file is an empty ledger
+        reader = SafeConnection(self.path, lambda: connect_read_only(self.path, _BUSY_SECONDS))
+        with closing(reader), reader.use() as connection:
+            schema.is_set_up(connection, self.path)
+
+    def _append(self, items: Sequence[Encode]) -> None:
+        while True:
+            bases, rescued = self._bases, len(self._rescued)
+            entries = [entry for item in (*self._rescued, *items) for entry in self._encode(item)]
+            if self.in_turn(partial(self._insert, entries, bases)):
+                del self._rescued[:rescued]
+                return
+
+    def _insert(self, entries: list[Entry], bases: Bases, connection: sqlite3.Connection) -> bool:
+        """False if what the entries borrow from has been moved or pruned since they were made."""
+        with schema.transaction(connection):
+            removals = schema.counter(connection, "removals")
+            if self._removals not in (None, removals):
+                self._bases = Bases()
+            self._removals = removals
+            if bases is not self._bases:
+                return False
+            schema.insert(connection, entries)
+        self._has_logged = True
+        if (
+            self._database
+            and time.monotonic() - self._database.checkpointed_at > _CHECKPOINT_SECONDS
+        ):
+            self._checkpoint(connection)
+        return True
+
+    def _append_notes(self, drafts: Sequence[Entry]) -> None:
+        def insert(connection: sqlite3.Connection) -> None:
+            with schema.transaction(connection):
+                schema.insert(connection, schema.next_notes(connection, drafts))
+            self._has_logged = True
+
+        self._follow_moves()
+        self.in_turn(insert)
+
+    def _tidy(self, *, last: bool) -> None:
+        if not last:
+            self._follow_moves()
+            if self._has_logged:  # so that a quiet ledger's one file has all of it
+                self.in_turn(self._checkpoint)
+        elif not self._closed:
+            self._closed = True
+            self._close_idle_sources(keep=0)
+            try:
+                self._follow_moves()
+            finally:
+                self._finish()
+
+    def _checkpoint(self, connection: sqlite3.Connection) -> None:
+        with suppress(sqlite3.Error):  # the records are stored either way
+            self._has_logged = not (self._database and self._database.checkpoint(connection))
+
+    def _finish(self) -> None:
+        """Everything is stored by now. This is tidying, and the next writer can do it too."""
+        with suppress(OSError, sqlite3.Error, StorageError), self._turn.take(last=True):
+            try:
+                self._leave_if_moved()
+                if self.path.exists():
+                    with self._link.use() as connection:
+                        self._checkpoint(connection)
+                        connection.execute("PRAGMA busy_timeout = 0")
+                        connection.execute("PRAGMA journal_mode = MEMORY")
+            finally:
+                self._link.close()
         self._link.close()
+        self._forget_database()
+
+    def _follow_moves(self) -> None:
+        if self._database is not None and not self._database.is_in_place():
+            with self._turn.take() if self.path.parent.is_dir() else nullcontext():
+                self._leave_if_moved()
+        if self._rescued:
+            self._append([])
+
+    def _leave_if_moved(self) -> None:
+        if self._database is not None and not self._database.is_in_place():
+            self._link.close()
+            self._forget_database()
+            self._bases, self._removals, self._has_logged = Bases(), None, False
+
+    def _before_closing(self, connection: sqlite3.Connection) -> None:
+        """Whatever closes the connection, a fork too, this is the last chance to save its log."""
+        if self._database is not None and not self._database.is_in_place():
+            prompts = PromptReader(partial(schema.pieces, connection))
+            self._rescued += afresh(self._database.leave(connection), prompts)
+
+    def _forget_database(self) -> None:
+        database, self._database = self._database, None
+        if database is not None:
+            database.close()
 
     def _connect(self) -> sqlite3.Connection:
+        clear_orphans(self.path)
         connection = connect(self.path, "mode=rwc", _BUSY_SECONDS)
         try:
-            ready = is_set_up(connection, self.path)
+            if is_new := not schema.is_set_up(connection, self.path):
+                connection.execute("PRAGMA journal_mode = MEMORY")
+                connection.execute("PRAGMA auto_vacuum = INCREMENTAL")  # for `prune`
             if connection.execute("PRAGMA journal_mode").fetchone()[0] != b"wal":
                 # A kill during the switch must leave no journal: a reader could not roll it back.
                 connection.execute("PRAGMA journal_mode = MEMORY")
                 connection.execute("PRAGMA journal_mode = WAL")
             connection.execute(f"PRAGMA synchronous = {'FULL' if self._fsync else 'NORMAL'}")
-            if not ready:
-                self._set_up(connection)
-            self._inode = self.path.stat().st_ino
+            schema.set_up(connection, self.path)
+            self._forget_database()
+            self._database = OpenDatabase(self.path, connection)
+            if is_new:
+                self._checkpoint(connection)
         except BaseException:
             connection.close()
             raise
         return connection
-
-    def _set_up(self, connection: sqlite3.Connection) -> None:
-        with _transaction(connection):
-            if not is_set_up(connection, self.path):
-                for statement in _SCHEMA:
-                    connection.execute(statement)
-
-
-def _rows(connection: sqlite3.Connection, entries: Sequence[Entry]) -> list[tuple[object, ...]]:
-    if entries and entries[0].head.kind == NOTE:
-        query = "SELECT max(key) FROM entries WHERE key > 'note:' AND key < 'note;'"
-        (last,) = connection.execute(query).fetchone()
-        _, stream, number = last.decode().split(":") if last else ("", new_stream(()), 0)
-        entries = [
-            e.with_head(key=f"note:{stream}:{e.head.number:016d}")
-            for e in positioned(entries, stream, int(number))[0]
-        ]
-    return [
-        (*map(column, (h.kind, h.id, h.rollout, h.response_id, h.key)), line)
-        for h, line, _ in entries
-    ]
-
-
-@contextmanager
-def _transaction(connection: sqlite3.Connection) -> Iterator[None]:
-    connection.execute("BEGIN IMMEDIATE")
-    with connection:
-        yield
-
-
-class _Turn:
-    """A lock across processes, around each write and the checkpoint that may follow it.
-
-    Before 3.51.3, SQLite can corrupt a WAL database when those two race. Waiting here is also
-    quicker than SQLite's own waiting, which sleeps and retries.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._file: FileIO | None = None
-
-    @contextmanager
-    def take(self, *, last: bool = False) -> Iterator[None]:
-        if sys.platform == "win32":
-            yield
-            return
-        import fcntl
-
-        while True:
-            with FileIO(self._path, "a") as self._file:
-                fcntl.flock(self._file, fcntl.LOCK_EX)
-                if os.fstat(self._file.fileno()).st_nlink == 0:
-                    continue  # its last holder removed it, and others now lock a new one
-                try:
-                    yield
-                finally:
-                    if last:
-                        self._path.unlink(missing_ok=True)
-                return
-
-    def disown(self) -> None:
-        """In a forked child, whose copy of the handle would keep the parent's lock alive."""
-        if self._file is not None:
-            self._file.close()

@@ -26,7 +26,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     """Roughly the memory that the queue holds."""
 
 
-class Tally:
+class Counts:
     def __init__(self) -> None:
         self.calls: Counter[str] = Counter()
         self.findings: Counter[str] = Counter()

@@ -1,17 +1,25 @@
-"""What the two built-in sinks have in common: encoding, and look-ups for a live `Ledger`."""
+"""What the two built-in sinks have in common: turning records into entries."""
 
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from .._core.record import Record
 from .bases import Bases
-from .codec import RawCall, encode_mark, encode_raw, encode_record
-from .entries import Entry, Match
-from .errors import storage_errors
+from .codec import RawCall, decode_record, encode_mark, encode_raw, encode_record
+from .entries import Entry, Head, make_entry
+from .errors import Damaged, storage_errors
+from .marks import WITHDRAWN
+from .prompts import PromptReader
+from .reader import Reader, SourceReader
 from .source import Source
+from .tags import clues_for
+
+Encode = Callable[[Bases], list[Entry]]
+"""Gives entries that belong together. A store calls it once it knows which file they go to, as a
+prompt may borrow only from its own file, and again with new `Bases` if that file is taken away."""
 
 
 class Store(ABC):
@@ -19,29 +27,36 @@ class Store(ABC):
 
     def __init__(self, path: Path, *, fsync: bool = False) -> None:
         self.path = path
-        self._fsync = fsync
         self.on_progress: Callable[[], None] = lambda: None
+        """Called at each step of a write, to show that a long one has not stalled."""
+        self._fsync = fsync
         self._bases = Bases()
-        self._lookups: Source | None = None
-        self._lookup_lock = threading.Lock()
+        self._marked: dict[str, str | None] = {}
+        """The `rollout` label of each begin mark whose record has not come."""
+        self._rescued: list[Encode] = []
+        """What was stored in a file that has been taken away, and has to be stored again."""
 
     @abstractmethod
     def create(self) -> None:
         """Make the ledger, or say why this path can never be one. A full disk is no such reason."""
 
     @abstractmethod
-    def _source(self) -> Source: ...
+    def source(self) -> Source: ...
 
     @abstractmethod
-    def _is_in_place(self) -> bool:
-        """Whether what has been written so far is still at the path."""
+    def for_child(self) -> "Store":
+        """The store that a forked process uses in place of this one."""
 
     @abstractmethod
-    def _append(self, entries: Sequence[Entry]) -> None: ...
+    def _append(self, items: Sequence[Encode]) -> None:
+        """Store what was rescued, and then `items`, in a file that is at the ledger's path."""
 
     @abstractmethod
-    def _release(self) -> None:
-        """Let go of the file. The next `_append` opens one."""
+    def _append_notes(self, drafts: Sequence[Entry]) -> None: ...
+
+    @abstractmethod
+    def _tidy(self, *, last: bool) -> None:
+        """Notice a file that was taken away, and do what can wait for a quiet moment or the end."""
 
     def write(
         self,
@@ -49,60 +64,72 @@ class Store(ABC):
         records: Sequence[Record],
         raws: Mapping[str, RawCall] | None = None,
     ) -> None:
+        items: list[Encode] = [partial(_mark_entries, mark) for mark in marks]
+        items += (partial(_call_entries, r, raws.get(r.id) if raws else None) for r in records)
+        items += map(as_it_is, self._withdrawals(marks, records))
+        self._do("write to", partial(self._append, items))
+
+    def write_notes(self, drafts: Sequence[Entry]) -> None:
+        self._do("write to", partial(self._append_notes, drafts))
+
+    def rest(self) -> None:
+        self._do("write to", partial(self._tidy, last=False))
+
+    def close(self) -> None:
+        self._do("close", partial(self._tidy, last=True))
+
+    def reader(self) -> Reader:
+        return SourceReader(self.source())
+
+    def read(self, rollout: str | None = None) -> Iterator[Record]:
+        with storage_errors("read", self.path), closing(self.source()) as source:
+            yield from source.records(source.read(rollout))
+
+    def _do(self, action: str, step: Callable[[], None]) -> None:
         try:
-            with storage_errors("write to", self.path):
-                if not self._is_in_place():
-                    self._release()
-                    self._bases = Bases()
-                self._append(list(self._encode(marks, records, raws or {})))
+            with storage_errors(action, self.path):
+                step()
         except BaseException:
             self._bases = Bases()  # no later prompt may borrow from a write that was lost
             raise
 
-    def write_notes(self, drafts: Sequence[Entry]) -> None:
-        with storage_errors("write to", self.path):
-            if not self._is_in_place():
-                self._release()
-                self._bases = Bases()
-            self._append(self._numbered(drafts))
+    def _encode(self, item: Encode) -> list[Entry]:
+        entries = item(self._bases)
+        self.on_progress()
+        return entries
 
-    def _numbered(self, drafts: Sequence[Entry]) -> Sequence[Entry]:
-        return drafts
-
-    def rest(self) -> None:  # noqa: B027
-        """Tidy up, as nothing has come for a moment."""
-
-    def read(self, rollout: str | None = None) -> Iterator[Record]:
-        with storage_errors("read", self.path), closing(self._source()) as source:
-            yield from source.records(source.scan(by_label(rollout)))
-
-    def look_up(self, match: Match) -> list[Record]:
-        """The finished records that match. One source serves every look-up, and only catches up."""
-        with self._lookup_lock, storage_errors("read", self.path):
-            source = self._lookups = self._lookups or self._source()
-            return list(source.records(e for e in source.scan(match) if e.head.kind == "record"))
-
-    def close(self) -> None:
-        with storage_errors("close", self.path):
-            with self._lookup_lock:
-                if self._lookups is not None:
-                    self._lookups.close()
-                    self._lookups = None
-            self._release()
-
-    def for_child(self) -> "Store":
-        """The store that a forked process uses in place of this one."""
-        return type(self)(self.path, fsync=self._fsync)
-
-    def _encode(
-        self, marks: Sequence[Record], records: Sequence[Record], raws: Mapping[str, RawCall]
-    ) -> Iterator[Entry]:
-        yield from map(encode_mark, marks)
+    def _withdrawals(self, marks: Sequence[Record], records: Sequence[Record]) -> list[Entry]:
+        """For each call that has changed its rollout, so that the first does not show a hole."""
+        left: dict[str, set[str | None]] = {}
+        for call in (*marks, *records):
+            rollout = call.labels.get("rollout")
+            if (before := self._marked.get(call.id, rollout)) != rollout:
+                left[call.id] = {*left.get(call.id, ()), before} - {rollout}
+            self._marked[call.id] = rollout
         for record in records:
-            if record.id in raws:
-                yield encode_raw(record, raws[record.id])
-            yield encode_record(record, self._bases)
+            self._marked.pop(record.id, None)
+        return [make_entry(Head(WITHDRAWN, id, old), None) for id in left for old in left[id]]
 
 
-def by_label(rollout: str | None) -> Match | None:
-    return None if rollout is None else ("rollout", rollout)
+def as_it_is(entry: Entry) -> Encode:
+    return lambda _: [entry]
+
+
+def afresh(entries: Iterable[Entry], prompts: PromptReader) -> Iterator[Encode]:
+    """Stored entries, to be stored again where what their prompts borrow may not be."""
+    for entry in entries:
+        try:
+            is_record = entry.head.kind == "record"
+            record = decode_record(entry, prompts) if is_record else None
+        except Damaged:
+            record = None
+        yield as_it_is(entry) if record is None else partial(_call_entries, record, None)
+
+
+def _mark_entries(mark: Record, bases: Bases) -> list[Entry]:
+    return [encode_mark(mark)]
+
+
+def _call_entries(record: Record, raw: RawCall | None, bases: Bases) -> list[Entry]:
+    entry = encode_record(record, bases).with_head(clues=clues_for(record))
+    return [entry] if raw is None else [encode_raw(record, raw), entry]

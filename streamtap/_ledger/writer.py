@@ -26,7 +26,7 @@ from .errors import PartlyStored, StorageError, describe, log
 from .jobs import CallJob, Job, JobQueue, NoteJob, size_of
 from .marks import is_mark, mark_for
 from .sink import EpisodeSink, Sink
-from .stats import Stats, Tally
+from .stats import Counts, Stats
 from .store import Store
 
 STALL_SECONDS = 10.0
@@ -35,7 +35,7 @@ QUEUE_BYTES = 128 << 20
 """How much may wait for storage that has stalled."""
 BATCH_BYTES = 2 << 20
 _BATCH_JOBS = 256
-_REST_SECONDS = 0.1
+_REST_SECONDS, _WATCH_SECONDS = 0.1, 2.0
 _MAX_OWED_MARKS = 50_000
 
 
@@ -49,7 +49,7 @@ class Writer:
         self._lock = threading.RLock()
         self._unsettled: dict[Job, None] = {}
         self._queued_bytes = 0
-        self._tally = Tally()
+        self._counts = Counts()
         self._begun: set[str] = set()
         self._owed_marks: deque[Record] = deque(maxlen=_MAX_OWED_MARKS)
         self._failure: BaseException | None = None
@@ -71,7 +71,7 @@ class Writer:
         commit = Commit(self._commit_timeout, self._strict, self)
         try:
             with self._lock:
-                self._tally.add(record)
+                self._counts.add(record)
             refusal = self._enqueue(CallJob(record, size_of(record, raw), commit, raw))
         except Exception as error:
             refusal = StorageError(f"the record is malformed: {error!r:.200}")
@@ -94,9 +94,9 @@ class Writer:
     def stats(self) -> Stats:
         with self._lock:
             return Stats(
-                calls=dict(self._tally.calls),
-                findings=dict(self._tally.findings),
-                supply=dict(self._tally.supply),
+                calls=dict(self._counts.calls),
+                findings=dict(self._counts.findings),
+                supply=dict(self._counts.supply),
                 lost=self.lost,
                 queued=len(self.queued()),
                 queued_bytes=self._queued_bytes,
@@ -149,15 +149,21 @@ class Writer:
 
     def _run(self) -> None:
         while self._write_next_batch():
-            if isinstance(self.sink, Store) and not self._queue.wait(_REST_SECONDS):
-                with suppress(StorageError):  # the next write meets the same fault, and reports it
-                    self.sink.rest()
+            self._rest()
         while self._owed_marks and self._write_calls([]):
             pass
         try:
             self.sink.close()
         except BaseException as error:
             self._close_failure = error
+
+    def _rest(self) -> None:
+        """Until there is work, let a store tidy up, and look now and then if its file has moved."""
+        pause = _REST_SECONDS
+        while isinstance(self.sink, Store) and not self._queue.wait(pause):
+            with suppress(Exception):  # the next write meets the same fault, and reports it
+                self.sink.rest()
+            pause = _WATCH_SECONDS
 
     def _write_next_batch(self) -> bool:
         """Group commit: take whatever came during the last write. False at the queue's end."""

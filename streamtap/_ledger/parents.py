@@ -1,0 +1,52 @@
+"""Finds the call that a request continues, at a cost that follows the request and not the ledger.
+
+Only the records that offer one of the request's keys are read. What decides among them is
+`PrefixSearch`. Nothing here holds a lock, so no rollout waits for another.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+
+from .._core.record import Record
+from .._rollouts.prefix import Match, Prefix, PrefixSearch, needed_keys, offered_keys
+from .marks import is_mark
+from .reader import Reader
+
+
+def find_parent(
+    search: PrefixSearch, rollout: str | None, reader: Reader, queued: Sequence[Record]
+) -> Match:
+    """`queued` must be taken before `reader` is opened, or a record could slip between the two."""
+    queued = [record for record in queued if not is_mark(record)]
+    named = search._read[1].previous_response_id if search._read else None
+    if rollout is None and named is not None:
+        labels = {r.labels.get("rollout") for r in queued if r.response_id == named}
+        labels = (labels | reader.rollouts_with_response(named)) - {None}
+        if len(labels) > 1:
+            return Match(Prefix(reason="parent_ambiguous"))
+        rollout = next(iter(labels), None)
+    waiting = [(r, offered_keys(r)) for r in queued if r.labels.get("rollout") == rollout]
+
+    def offering(key: str) -> Iterator[Record]:
+        yield from (record for record, keys in waiting if key in keys)
+        yield from reader.offering(rollout, key)
+
+    match = search.match(_with_needed((r for k in search.keys for r in offering(k)), offering))
+    if match.prefix.reason == "parent_not_found" and search.hint is not None:
+        whole = (record for record in offering(search.hint) if record.status == "complete")
+        hinted = search.match(_with_needed(islice(whole, 1), offering))
+        # One record can make the reason more precise. It can never show that it has no rival.
+        return match if hinted.prefix else hinted
+    return match
+
+
+def _with_needed(
+    records: Iterable[Record], offering: Callable[[str], Iterable[Record]]
+) -> Iterable[Record]:
+    """The records and all that they need, such as the other side of a proxy."""
+    found = {record.id: record for record in records}
+    asked: set[str] = set()
+    while keys := {key for record in found.values() for key in needed_keys(record)} - asked:
+        asked |= keys
+        found = {record.id: record for key in keys for record in offering(key)} | found
+    return found.values()
