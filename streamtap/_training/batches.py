@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from .._core.record import Record
 from .._core.workers import batched
-from .._ledger import Shelf, Sink, index
-from .._ledger.reading import read_shelves
+from .._ledger import Shelf, Sink, index, read_shelves
 from .._rollouts import Rollout, rollouts
 from .partition import Partition
 
