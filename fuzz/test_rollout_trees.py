@@ -7,6 +7,7 @@ from io import BytesIO
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 import streamtap
 from tests.ledger.stores import write
@@ -30,7 +31,8 @@ def trees(draw):
         fault = draw(st.sampled_from([{}, {}, {}, {"count": 9}, {"finish": "abort"}]))
         request = draw(st.sampled_from([None, {"messages": messages}]))
         text = draw(st.sampled_from([str(sampled), "same"]))
-        records.append(record(prompt, sampled, text=text, request=request, **fault, **labels))
+        made = record(prompt, sampled, text=text, request=request, **fault, **labels)
+        records.append(replace(made, response_id=f"c{len(records)}"))
         ends.append((prompt + sampled, [*messages, {"role": "assistant", "content": text}]))
         if not fault:
             trainable.update(tuple(prompt + sampled[: at + 1]) for at in range(len(sampled)))
