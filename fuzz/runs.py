@@ -104,7 +104,9 @@ class _World:
         return self.run
 
     def take_turn(self, parent):
-        messages = [*parent.messages, {"role": "assistant", "content": parent.text}] if parent else []
+        messages = (
+            [*parent.messages, {"role": "assistant", "content": parent.text}] if parent else []
+        )
         picture = self.pick([None, None, "Q0FU", "RE9H"])
         part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{picture}"}}
         messages.append({"role": "user", "content": [part] if picture else "go"})
@@ -124,7 +126,9 @@ class _World:
         ids = {record.id for record in self.run.records[before:]}
         said = [token[3] for token in response.tokens]
         plain = response.provable and said == [*(WORDS[w] for w in response.text.split()), END]
-        self.run.turns.append(turn := Turn(self.episode, messages, response.text, ids, parent, plain))
+        self.run.turns.append(
+            turn := Turn(self.episode, messages, response.text, ids, parent, plain)
+        )
         return [turn]
 
     def call_from_agent(self, request, labels, left):

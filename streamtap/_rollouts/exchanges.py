@@ -7,7 +7,6 @@ exchange is joined from the inside out.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from dataclasses import replace as changed
 
 from msgspec.structs import replace
 
@@ -76,21 +75,30 @@ class _Tiers:
     def _join(self, name: str) -> None:
         names, exchanges = self._served_with(name)
         self._joined |= {each: [] for each in names}
-        served = [_served_call(self._recordings[each]) for each in names]
-        relays = {e for e in exchanges if any(self._name[r.id] in names for r in e.upstream)}
-        converting = [exchange for exchange in exchanges if exchange not in relays]
-        attempts = [call for each in names for call in self._relayed(each, bool(converting))]
-        attempts += self._attempts([e for e in exchanges if e in relays])
-        of_converter = self._attempts(converting)
-        attempts = _without_first_halves([*attempts, *of_converter])
-        # A reply from a cache is the upstream of several exchanges, and the first has taken it.
-        all_seen = len(converting) == 1 and len(of_converter) >= len(
-            self._others(converting, names)
+        # A tier that passed its upstream reply on as it came needs no search for its source.
+        converting = [exchange for exchange in exchanges if not self._relays(exchange)]
+        candidates = _without_first_halves(self._attempts(converting))
+        others = _without_first_halves(
+            self._attempts([e for e in exchanges if e not in converting])
         )
-        sources = _sources(served, attempts, of_converter if all_seen else [])
-        for each, calls in zip(names, join(served, attempts, sources), strict=True):
-            calls[-1].no_upstream &= not any(exchange.upstream for exchange in exchanges)
-            self._joined[each] = calls
+        served = [_served_call(self._recordings[each]) for each in names]
+        if converting or len(names) > 1:
+            served = [_with_innermost(call, [], only_for_ids=True)[-1] for call in served]
+            # A reply from a cache is the upstream of several exchanges, and the first has taken it.
+            all_seen = len(converting) == 1 and self._sees_all(converting[0], candidates)
+            sources = _sources(served, candidates, may_be_unworded=all_seen)
+            joined = join(served, [*candidates, *others], sources)
+        else:
+            joined = [_with_innermost(served[0], others, only_for_ids=False)]
+        self._joined.update(zip(names, joined, strict=True))
+
+    def _relays(self, exchange: _Exchange) -> bool:
+        upstream = {self._name[record.id] for record in exchange.upstream}
+        return all(self._name[record.id] in upstream for record in exchange.served)
+
+    def _sees_all(self, exchange: _Exchange, attempts: Sequence[Call]) -> bool:
+        seen = {record.id for call in attempts for record in call.sides}
+        return all(record.id in seen for record in exchange.upstream)
 
     def _served_with(self, name: str) -> tuple[list[str], list[_Exchange]]:
         """The calls and exchanges that must be joined together, as an `exchange` can be reused."""
@@ -102,17 +110,6 @@ class _Tiers:
                     found = dict.fromkeys(self._name[served.id] for served in exchange.served)
                     names += [other for other in found if other not in names]
         return names, exchanges
-
-    def _relayed(self, name: str, converted_further_in: bool) -> list[Call]:
-        """The upstream recording of a reply that was served as it came."""
-        same = self._recordings[name]
-        upstream = [record for record in same if side_of(record) == "upstream"]
-        if not upstream or (converted_further_in and not has_ids(same[0])):
-            return []
-        return [Call.of(_innermost(same))]
-
-    def _others(self, exchanges: list[_Exchange], names: list[str]) -> set[str]:
-        return {self._name[r.id] for e in exchanges for r in e.upstream}.difference(names)
 
     def _attempts(self, exchanges: list[_Exchange]) -> list[Call]:
         """Their upstream calls, each of which is handed out once."""
@@ -140,7 +137,7 @@ def _exchanges(records: Iterable[Record]) -> Iterator[_Exchange]:
 
 
 def _sources(
-    served: Sequence[Call], attempts: Sequence[Call], may_be_unworded: Sequence[Call]
+    served: Sequence[Call], attempts: Sequence[Call], *, may_be_unworded: bool
 ) -> Mapping[Served, Chain]:
     if not all(is_aside(call.record.labels) for call in served):
         attempts = [call for call in attempts if not is_aside(call.record.labels)]
@@ -151,12 +148,12 @@ def _sources(
         choices = [Served(call, at) for call in calls for at in range(len(call.draws))]
         taken = {member for chain in sources.values() for member in chain.members()}
         sources |= find_sources(choices, chains, taken)
+    if sources or not may_be_unworded or len(only := whole or served) > 1:
+        return sources
+    choices = [Served(only[0], at) for at in range(len(only[0].draws))]
     # An upstream call whose record is missing may have been a rival.
-    if not sources and len(only := whole or served) == 1 and not any(c.lost for c in attempts):
-        choices = [Served(only[0], at) for at in range(len(only[0].draws))]
-        if not any(choice.best_of(chains) for choice in choices):
-            return find_unworded_sources(choices, [c for c in chains if c.call in may_be_unworded])
-    return sources
+    in_doubt = any(call.lost for call in attempts) or any(c.best_of(chains) for c in choices)
+    return {} if in_doubt else find_unworded_sources(choices, chains)
 
 
 def _call_of(same: Sequence[Record]) -> Call:
@@ -187,14 +184,22 @@ def _served_call(same: Sequence[Record]) -> Call:
         if r not in relayed
     ):
         call.draws = tuple(draw._replace(delivered=False) for draw in call.draws)
-    if not relayed and (fullest := _innermost(same)) is not front and has_ids(fullest):
-        inner = Call.of(fullest)
-        pairs = {
-            Served(call, at): Chain(inner, at)
-            for at in range(min(len(call.draws), len(inner.draws)))
-        }
-        call = changed(join([call], [inner], pairs)[0][-1], sides=tuple(same))
     return call
+
+
+def _with_innermost(served: Call, others: Sequence[Call], *, only_for_ids: bool) -> list[Call]:
+    """Give a reply the tokens of its own recording nearest to the engine, and the steps to that."""
+    innermost = _innermost(served.sides)
+    if only_for_ids and (innermost.id == served.record.id or not has_ids(innermost)):
+        return [served]
+    attempts = [inner := Call.of(innermost), *others]
+    if not is_aside(served.record.labels):
+        attempts = [call for call in attempts if not is_aside(call.record.labels)]
+    own = (chain for chain in chains_of(attempts) if chain.call is inner)
+    sources = {
+        Served(served, chain.position): chain for chain in own if chain.position < len(served.draws)
+    }
+    return join([served], [inner, *others], sources)[0]
 
 
 def _innermost(same: Sequence[Record]) -> Record:

@@ -6,6 +6,7 @@ from dataclasses import replace as changed
 from msgspec.structs import replace
 
 from .._core.findings import FindingKind
+from .._core.labels import is_aside
 from .._core.record import Choice, Finding, Record
 from .calls import ABORTS, Call, Draw, has_ids, trusted_prompt
 from .sources import Chain, Served
@@ -65,10 +66,12 @@ def _with_sources(served: Call, sources: Mapping[int, Chain], attempts: Sequence
     if giving:
         return _with_tokens(served, record, giving)
     answered = bool(record.choices) and not has_ids(record)
+    attempts = [call for call in attempts if not is_aside(call.record.labels)]
     if answered and any(call.draws for call in attempts):
         what = "Nothing shows which upstream reply was served, if any, so none gave its tokens"
         record = replace(record, findings=(*record.findings, EXCHANGE_AMBIGUOUS.finding(what)))
-    return changed(served, record=record, no_upstream=answered and record.status == "complete")
+    no_upstream = answered and record.status == "complete" and not attempts
+    return changed(served, record=record, no_upstream=no_upstream)
 
 
 def _with_tokens(served: Call, record: Record, sources: Mapping[int, Chain]) -> Call:

@@ -17,6 +17,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from .._core.digests import Conversation, Digests
+from .._core.labels import is_aside
 from . import hints
 from .calls import Call
 from .drift import Drift
@@ -277,8 +278,9 @@ def _contested(ties: dict[Call, _Tie]) -> Iterator[Call]:
     for call, tie in ties.items():
         if tie.named is not None:
             if id(tie.named) not in has_childless:
-                of_several = len({reply.call for reply in tie.named}) > 1
-                has_childless[id(tie.named)] = of_several and not parents.issuperset(tie.named)
+                rivals = [reply for reply in tie.named if not is_aside(reply.call.record.labels)]
+                of_several = len({reply.call for reply in rivals}) > 1
+                has_childless[id(tie.named)] = of_several and not parents.issuperset(rivals)
             if has_childless[id(tie.named)]:
                 yield call
 

@@ -75,7 +75,9 @@ class Reading:
         self.wording = Wording.of(choices)
         # A last turn that adds no words is not shown to be a part of the reply by the others'.
         last = members[-1]
-        self.ends_in_words = last.is_resumed or not Wording.of(choices[-1:]).is_silent
+        self.ends_in_words = (
+            len(members) == 1 or last.is_resumed or not Wording.of(choices[-1:]).is_silent
+        )
 
 
 def chains_of(attempts: Sequence[Call]) -> list[Chain]:
@@ -168,7 +170,7 @@ class Served:
             if is_engines and not (same_prompt and self.ids in reading.ids):
                 return Evidence.NONE
         said, sampled = self.wording, reading.wording
-        if said.is_silent or not reading.ends_in_words:
+        if said.is_silent or not reading.ends_in_words or said.contradicts(sampled):
             return Evidence.NONE
         if said.equals(sampled):
             return Evidence.CONTENT

@@ -43,12 +43,16 @@ class Wording(NamedTuple):
     def is_silent(self) -> bool:
         return not (self.reasoning or self.text or self.calls)
 
+    def contradicts(self, sampled: "Wording") -> bool:
+        """A proxy may hold the reasoning back. Other reasoning is of another reply."""
+        return bool(self.reasoning and sampled.reasoning) and not sampled.reasoning.startswith(
+            self.reasoning
+        )
+
     def equals(self, sampled: "Wording") -> bool:
-        """A proxy may hold back the reasoning, but it does not write any."""
-        same_reasoning = self.reasoning in ("", sampled.reasoning) or not sampled.reasoning
         if not (self.text or self.calls):
-            same_reasoning = self.reasoning == sampled.reasoning != ""
-        return (self.text, self.calls) == (sampled.text, sampled.calls) and same_reasoning
+            return self[:3] == sampled[:3]
+        return (self.text, self.calls) == (sampled.text, sampled.calls)
 
     def is_parsed_from(self, sampled: "Wording") -> bool:
         """Whether this is what a parser makes of raw text, with its marks and written-out calls."""
@@ -72,7 +76,7 @@ class Wording(NamedTuple):
         """Whether this is the start of the sampled reply. Nothing is the start of any."""
         names = [name for name, _ in self.calls]
         return (
-            (sampled.reasoning.startswith(self.reasoning) or not sampled.reasoning)
+            not self.contradicts(sampled)
             and sampled.text.startswith(self.text)
             and names == [name for name, _ in sampled.calls[: len(names)]]
         )
