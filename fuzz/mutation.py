@@ -30,6 +30,8 @@ class Subject(NamedTuple):
 
 _DRIVER = [f"streamtap/stages/_{name}.py" for name in ("driver", "capture", "pipe", "detector")]
 _CAPTURE_TESTS = ["tests/stages", "tests/test_capture.py"]
+_SAMPLE_TESTS = ("sources", "recordings", "parents", "admission", "samples", "links")
+_PREFIX = [f"streamtap/_rollouts/{name}.py" for name in ("prefix", "changes", "keys")]
 SUBJECTS = {
     "stages": Subject(["streamtap/stages/*"], ["tests/stages"], _DRIVER),
     "driver": Subject(_DRIVER, [*_CAPTURE_TESTS, "tests/test_pipe.py", "tests/test_bad_input.py"]),
@@ -40,9 +42,10 @@ SUBJECTS = {
     ),
     "samples": Subject(
         ["streamtap/_rollouts/*"],
-        ["tests/rollouts", "--ignore=tests/rollouts/test_real_model.py"],
-        ["*/drift.py"],  # it only gives advice
+        [f"tests/rollouts/test_{name}.py" for name in _SAMPLE_TESTS],
+        [*_PREFIX, "*/drift.py"],  # which only gives advice
     ),
+    "prefix": Subject(_PREFIX, ["tests/rollouts/test_changes.py", "tests/rollouts/test_prefix.py"]),
 }
 _CONFIG = """
 [tool.mutmut]

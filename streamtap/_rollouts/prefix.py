@@ -76,6 +76,7 @@ class PrefixSearch:
         keys: Those records are the ones that offer any of these, and all that those need.
         hint: A record that offers this key only makes a `parent_not_found` more precise.
         media: The digests of the request's media.
+        previous_response_id: The response that the request names, if any.
     """
 
     def __init__(
@@ -88,11 +89,13 @@ class PrefixSearch:
         self.keys = tuple(turn_key(e.before.content, e.digests.content) for e in self._echoes)
         self.hint: str | None = None
         self.media: tuple[str, ...] = ()
+        self.previous_response_id: str | None = None
         if self._read is not None:
             asked = self._read[1]
             self.media = asked.media or ()
             self.hint = echo_key(asked.echo.content) if asked.echo else None
             if asked.previous_response_id is not None:
+                self.previous_response_id = asked.previous_response_id
                 self.keys += (response_key(asked.previous_response_id),)
 
     def among(self, records: Iterable[Record]) -> Prefix:

@@ -179,7 +179,7 @@ class TestMedia:
 
     def test_each_prompt_of_a_batch_has_its_own(self):
         asked = {"input_ids": [[1], [1]], "image_data": ["x", "y"]}
-        rollout = one(record := generate([1], "A", "B", labels=None, asked=asked))
+        rollout = one(record := generate([1], "A", "B", labels=None, asked=asked, findings=()))
         assert [rollout._media(s) for s in rollout.samples()] == [
             [d] for d in record.conversation.media
         ]
@@ -339,7 +339,7 @@ class TestNoParent:
 
     def test_calls_that_echo_each_other_do_not_make_a_circle(self):
         one_way, other = chat([HI, said("B"), MORE], "A"), chat([MORE, said("A"), HI], "B")
-        assert sorted(link[0] for link in links(one_way, other)) == ["drifted", "root"]
+        assert sorted(link[0] for link in links(one_way, other)) == ["drifted", "unresolved"]
 
     def test_a_short_reply_is_known_again_only_within_one_agent(self):
         edited = [user("Ho"), said("A"), MORE]
