@@ -95,7 +95,8 @@ class _World:
         return self.pick([False, False, False, True])
 
     def play(self):
-        for self.episode in range(self.pick([1, 2, 3])):
+        for episode in range(self.pick([1, 2, 3])):
+            self.episode = episode
             self.labels = {"rollout": f"r{self.episode}"} if self.run.labelled else {}
             turns = [None]
             for _ in range(self.pick([1, 2, 3, 4])):
