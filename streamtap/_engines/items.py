@@ -1,6 +1,5 @@
 """The items of a Chat, Messages or Responses request, as far as steering has to tell them apart."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from .needs import Json
@@ -65,9 +64,6 @@ def parts_of(content: Any) -> list[Json]:
     return content or []
 
 
-def call_ids(item: Json) -> Iterator[object]:
-    """The ids of the tool calls that an item of the model's makes."""
-    if item.get("type") == "function_call":
-        yield item.get("call_id")
-    yield from (call.get("id") for call in item.get("tool_calls") or ())
-    yield from (p.get("id") for p in parts_of(item.get("content")) if p["type"] == "tool_use")
+def makes_call(item: Json) -> bool:
+    kinds = [item.get("type"), *(part["type"] for part in parts_of(item.get("content")))]
+    return bool(item.get("tool_calls")) or "function_call" in kinds or "tool_use" in kinds

@@ -7,9 +7,8 @@ from collections.abc import Generator
 from typing import Any, NamedTuple, TypeVar
 
 from .._core.json import Unreadable, loads
-from .._core.record import Record
 from .._ledger import Ledger
-from .._rollouts.prefix import Prefix, PrefixSearch
+from .._rollouts.prefix import Match, PrefixSearch
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -42,11 +41,13 @@ class FindPrefix(NamedTuple):
     """Answer with what `look_up` returns, or `None` if that failed."""
 
     request: Json
+    engine_strips_billing: bool
+    """Whether Claude Code's first system block, which always changes, never reaches the model."""
 
-    def look_up(self, ledger: Ledger, rollout: str | None) -> tuple[Prefix, Record | None]:
+    def look_up(self, ledger: Ledger, rollout: str | None) -> Match:
         """It reads the ledger, so on an event loop run it in a thread."""
-        match = ledger._match(PrefixSearch(self.request), rollout)
-        return match.prefix, match.draw and match.draw.record
+        search = PrefixSearch(self.request, engine_strips_billing=self.engine_strips_billing)
+        return ledger._match(search, rollout)
 
 
 Steps = Generator[Fetch | FindPrefix, Any, T]

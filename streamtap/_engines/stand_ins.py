@@ -6,9 +6,10 @@ So it is short however long the conversation is, and any old text that a templat
 turn shows as a difference from the real rendering.
 """
 
+from itertools import takewhile
 from typing import Any
 
-from .items import SYSTEM_ROLES, TEXT_PARTS, call_ids, is_models, items_key, items_of
+from .items import SYSTEM_ROLES, TEXT_PARTS, is_models, items_key, items_of, makes_call
 from .needs import Json
 
 _REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
@@ -25,12 +26,17 @@ class StandIns:
         end = start = len(items) - new_count
         while start and is_models(items[start - 1]):
             start -= 1
-        self._history, self.echo, self._new = items[:start], items[start:end], items[end:]
+        self._history, self._echo, self._new = items[:start], items[start:end], items[end:]
         # A reply that ended as its stand-in does would seem to have no old text there.
-        last_texts = [text.rstrip()[-1:] for item in self.echo for text in _texts(item)]
+        last_texts = [text.rstrip()[-1:] for item in self._echo for text in _texts(item)]
         self._marker, self._other, *_ = sorted(_MARKERS, key=last_texts.__contains__)
 
-    def parent(self) -> Json:
+    def first_request(self) -> Json:
+        """The request as it was before the model had said anything."""
+        opening = takewhile(lambda item: not is_models(item), self._history)
+        return {**self._request, items_key(self._request): list(opening) or self._history}
+
+    def parent_request(self) -> Json:
         """The request that the echoed turn answered."""
         return {**self._request, items_key(self._request): self._history}
 
@@ -58,7 +64,7 @@ class StandIns:
             body["tools"] = [_described(tool, marker) for tool in body["tools"]]
         roles = [item["role"] for item in self._history if item.get("role") in SYSTEM_ROLES]
         history = [{"role": role, "content": marker} for role in [*roles[:1], "user"]]
-        echo = [_replaced_item(item, reply) for item in self.echo]
+        echo = [_replaced_item(item, reply) for item in self._echo]
         if not any(map(_shows, echo)):
             # Most templates drop old reasoning, and the seam would then reach back past the turn.
             echo = _with_text(echo, reply)
@@ -72,7 +78,7 @@ def _texts(item: Json) -> list[str]:
 
 def _shows(item: Json) -> bool:
     """Whether an item of the model's has text or a tool call."""
-    return item.get("type") != "reasoning" and bool(any(_texts(item)) or list(call_ids(item)))
+    return item.get("type") != "reasoning" and (any(_texts(item)) or makes_call(item))
 
 
 def _with_text(echo: list[Json], text: str) -> list[Json]:

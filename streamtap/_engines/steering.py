@@ -15,7 +15,7 @@ from .._core.errors import CaptureError, UsageError
 from .._core.record import Record
 from . import through_chat
 from .endpoints import CHAT, COMPLETIONS, LLAMACPP_COMPLETION, endpoint_at, root_of
-from .findings import ENGINE_UNKNOWN, FLAGS_REFUSED, RENDER_UNAVAILABLE, STEERING_FAILED
+from .findings import ENGINE_UNKNOWN, RENDER_UNAVAILABLE, STEERING_FAILED
 from .flags import ENGINES, impose_flags
 from .hiding import Hider
 from .items import is_text_only
@@ -154,9 +154,8 @@ def _flagged(untouched: Plan, request: Json, engine: str, endpoint: str, known: 
 
     if kind in known.took_flags:
         return attempt(known.took_flags[kind], None)
-    fault = FLAGS_REFUSED.fault("The server refused the request when it had the token flags")
     # vLLM's Rust front end refuses to be asked for weight versions.
-    return attempt(True, attempt(False, replace(untouched, faults=(fault,))))
+    return attempt(True, attempt(False, replace(untouched, without_flags=True)))
 
 
 def _through_chat(native: Plan, request: Json, renderer: Renderer) -> Plan:

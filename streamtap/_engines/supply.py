@@ -5,22 +5,21 @@ rendered. No sampled id is removed or changed. Any doubt raises `Refusal`, and t
 forks just as it would without `supply`.
 """
 
-from .._core.record import Choice, Record
-from .._rollouts.prefix import Prefix
-from .._wire.conversation.fingerprint import fingerprint
+from .._rollouts.calls import Draw
+from .._rollouts.prefix import Match
 from .endpoints import CHAT, MESSAGES, RESPONSES
-from .items import call_ids, is_models, is_text_only
+from .items import is_models, is_text_only
 from .needs import FindPrefix, Json, Steps
 from .prompt_ids import prompt_ids_field
 from .server import Renderer
-from .splice import Refusal, find_seam
+from .splice import Refusal, find_seam, shared_start
 from .stand_ins import StandIns
 
 SUPPLIED, IGNORED = "supplied", "ignored"
 TAKES_IDS = {("vllm", CHAT), ("vllm", MESSAGES), ("vllm", RESPONSES), ("sglang", CHAT)}
 
 _ENDED = ("stop", "tool_calls", "function_call", "completed", "end_turn", "tool_use")
-_CUT = ("length", "max_tokens", "max_output_tokens")
+_CUT = ("length", "max_tokens", "max_output_tokens", "incomplete")
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 # Where no parser has taken these blocks out of the text, an open one shows a cut inside it.
 _BLOCKS = (
@@ -34,24 +33,25 @@ _GENERATION_PROMPT_IDS = 8  # enough to hold a `<think>` that the template opene
 def spliced_prompt(request: Json, renderer: Renderer, *, same_text: bool) -> Steps[list[int]]:
     """The prompt ids for a request that continues a recorded call."""
     _check_request(request)
-    found: tuple[Prefix, Record | None] | None = yield FindPrefix(request)
-    if found is None:
+    match: Match | None = yield FindPrefix(request, renderer.endpoint == MESSAGES)
+    if match is None:
         raise Refusal("lookup_failed")
-    prefix, parent = found
+    prefix, parent = match.prefix, match.draw
     if prefix.token_ids is None or parent is None:
         raise Refusal(prefix.reason)
-    choice = next(c for c in parent.choices if c.index == prefix.parent_choice)
     if not prefix.new_items:
         raise Refusal("no_new_items")
     if any(map(is_models, prefix.new_items)):
         raise Refusal("new_assistant_turn")
-    stand_ins = StandIns(request, len(prefix.new_items))
-    _check_ending(choice)
-    _check_call_ids(request, stand_ins.echo, parent, choice)
+    if match.call_ids_changed:
+        # Some templates print the ids, and the new results would answer calls that were never made.
+        raise Refusal("call_ids_changed")
+    _check_ending(parent)
 
-    known = list(prefix.token_ids)
-    prompt, sampled = known[: prefix.prompt_length], known[prefix.prompt_length :]
-    ids = known + (yield from _rest(request, renderer, stand_ins, parent, choice, prompt, sampled))
+    ids = prefix.token_ids.tolist()
+    prompt, sampled = ids[: prefix.prompt_length], ids[prefix.prompt_length :]
+    stand_ins = StandIns(request, len(prefix.new_items))
+    ids += yield from _rest(request, renderer, stand_ins, parent, prompt, sampled)
     yield from _check_length(request, renderer, ids)
     if same_text:
         yield from _check_text(request, renderer, ids)
@@ -75,10 +75,9 @@ def _check_request(request: Json) -> None:
         raise Refusal("continues_message")
 
 
-def _check_ending(choice: Choice) -> None:
-    if choice.stop_string is not None:
-        raise Refusal("stop_string")  # the ids hold text that the client never saw
-    if choice.finish_reason not in (*_ENDED, *_CUT) or not choice.token_ids:
+def _check_ending(parent: Draw) -> None:
+    choice = parent.choice
+    if parent.aborted or choice.finish_reason not in (*_ENDED, *_CUT) or not choice.token_ids:
         raise Refusal("parent_aborted")
     if choice.finish_reason in _CUT:
         if choice.tool_calls:
@@ -94,42 +93,36 @@ def _check_blocks(text: str) -> None:
             raise Refusal(reason)
 
 
-def _check_call_ids(request: Json, echo: list[Json], parent: Record, choice: Choice) -> None:
-    """Some templates print the ids, and the new results would then answer calls never made."""
-    if [id for item in echo for id in call_ids(item)] != [call.id for call in choice.tool_calls]:
-        raise Refusal("call_ids_changed")
-    if parent.conversation and (earlier := parent.conversation.history.call_ids):
-        asked = fingerprint(request, ())
-        if not (asked and asked.before_echo and asked.before_echo.call_ids == earlier):
-            raise Refusal("call_ids_changed")
-
-
 def _rest(
     request: Json,
     renderer: Renderer,
     stand_ins: StandIns,
-    parent: Record,
-    choice: Choice,
+    parent: Draw,
     prompt: list[int],
     sampled: list[int],
 ) -> Steps[list[int]]:
     """The ids that come after the sampled ones."""
+    choice, was_supplied = parent.choice, parent.record.supply == SUPPLIED
     cut = choice.finish_reason in _CUT
     # A stop token of the caller's choosing need not be one that ends a turn.
     own_stop = sampled[-1] in (request.get("stop_token_ids") or ()) and not choice.tool_calls
     variants = {"plain": stand_ins.plain(), "marked": stand_ins.marked()}
     if cut or own_stop:
         variants["other_ending"] = stand_ins.other_ending()
-    if parent.supply != SUPPLIED:
-        variants["parent"] = stand_ins.parent()
+    variants["earlier"] = stand_ins.first_request() if was_supplied else stand_ins.parent_request()
     renderings = yield from renderer.render(request, list(variants.values()))
     if renderings is None:
         raise Refusal("render_unavailable" if renderer.lacks_route else "render_failed")
     real, rendered = renderings[0], dict(zip(variants, renderings[1:], strict=True))
 
-    # The engine made the parent's prompt itself. If rendering gives other ids for the same request,
-    # it is not the template that generation uses. A supplied parent descends from one that passed.
-    if rendered.get("parent", prompt) != prompt:
+    earlier = rendered["earlier"]
+    if was_supplied:
+        # Its prompt is no rendering, but has to open as this one does. Otherwise something that
+        # digests do not show has changed, such as the server's template or the date in it.
+        if shared_start(real, prompt) < shared_start(real, earlier):
+            raise Refusal("template_changed")
+    elif earlier != prompt:
+        # The same request gave the parent other ids, so this is not how the engine generates.
         raise Refusal("calibration_failed")
     seam = find_seam(real, rendered["plain"], rendered["marked"])
     if not (cut or own_stop):

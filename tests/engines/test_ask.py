@@ -51,7 +51,7 @@ def test_the_caller_gets_the_reply_to_its_own_request(path, fields, stream):
     done = Host(stub(REPLY)).post(path, request, chunk_size=7)
     _, unasked = stub(REPLY)(path, json.dumps(request).encode())
     assert content(done.body) == content(unasked)
-    assert done.body.endswith(unasked[-2:])
+    assert done.body.endswith(b"[DONE]\n\n") == unasked.endswith(b"[DONE]\n\n")
     for choice in done.record.choices:
         assert (choice.verdict, bool(choice.prompt_token_ids)) == ("exact", True)
         assert choice.aligned or (path == RESPONSES and stream)

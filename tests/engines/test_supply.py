@@ -131,7 +131,8 @@ IMAGE = user([{"type": "image_url", "image_url": {"url": "data:,"}}])
 @pytest.mark.parametrize(
     ("reason", "options"),
     [
-        ("no_new_items|parent_closed", {"new": []}),
+        ("parent_closed", {"new": []}),
+        ("no_new_items", {"new": [], "second": {"add_generation_prompt": True}}),
         ("media", {"new": [IMAGE]}),
         ("echo", {"second": {"echo": True}}),
         ("truncation", {"second": {"truncate_prompt_tokens": 9}}),
@@ -145,9 +146,7 @@ IMAGE = user([{"type": "image_url", "image_url": {"url": "data:,"}}])
     ],
 )
 def test_a_request_that_ids_cannot_stand_for_goes_without_them(host, reason, options):
-    done = two_turns(host(), **options)[1]
-    assert done.record.supply in reason.split("|")
-    assert_refused(done, done.record.supply)
+    assert_refused(two_turns(host(), **options)[1], reason)
 
 
 @pytest.mark.parametrize(
@@ -175,6 +174,12 @@ def test_a_reply_cut_inside_a_block_is_not_closed(host, reason, reply, first):
 )
 def test_what_the_engine_says_can_stop_it(host, reason, old, new, only):
     assert_refused(two_turns(host(around=rewriting(old, new, only)))[1], reason)
+
+
+def test_a_template_that_changes_during_the_rollout_stops_it(host):
+    one, two = two_turns(host())
+    restarted = host(around=rewriting(b'"token_ids":[', b'"token_ids":[5,', f"{CHAT}/render"))
+    assert_refused(restarted.chat(HI, one.message, MORE, two.message, MORE), "template_changed")
 
 
 def test_renamed_call_ids_stop_it(host):
@@ -209,7 +214,7 @@ def test_chat_needs_no_render_route(host):
     assert list(two.record.prompt_token_ids) == tokens(one) + NEXT_TURN
     agent.paths.clear()
     assert agent.chat(HI, one.message, MORE, two.message, MORE).record.supply == "supplied"
-    assert agent.paths == ["/tokenize"] * 3 + [CHAT]
+    assert agent.paths == ["/tokenize"] * 4 + [CHAT]
 
 
 def test_ids_that_the_engine_refuses_are_left_out_of_a_second_attempt(host):
