@@ -45,8 +45,9 @@ class Knowledge:
     """
 
     expires: float = field(default_factory=lambda: time.monotonic() + _MEMORY_SECONDS)
-    models: dict[str, _Listed] | None = None
-    """`None` until the server has said what it serves, or that it will not."""
+    models: dict[str, _Listed] = field(default_factory=dict)
+    listed: bool = False
+    """Whether there is no need to ask for the list of models, until this expires."""
     engine_seen: str | None = None
     """The engine that signed a reply. A router writes its own list of models."""
     without_render_route: set[str] = field(default_factory=set)
@@ -55,14 +56,19 @@ class Knowledge:
     """The kinds of request that have succeeded with flags, and whether with that for spans too."""
 
     def renewed(self) -> "Knowledge":
-        return self if time.monotonic() < self.expires else Knowledge(engine_seen=self.engine_seen)
+        """The engine's name is kept, so that a failure to list the models costs no call its ids."""
+        if time.monotonic() < self.expires:
+            return self
+        return Knowledge(models=self.models, engine_seen=self.engine_seen)
 
-    def list_models(self, root: str) -> Steps[None]:
-        if self.models is not None:
+    def list_models(self, root: str, *, needed: bool) -> Steps[None]:
+        """After a failure, it is tried again with the next call only if it is `needed`."""
+        if self.listed:
             return
         (reply,) = yield Fetch((SideRequest("GET", f"{root}/v1/models"),))
         if reply is None or reply.status not in (200, 404, 405):
-            return  # it may be starting, or this one caller's key may be wrong
+            self.listed = not needed  # it may be starting, or this one caller's key may be wrong
+            return
         entries = fields_of(reply).get("data")
         self.models = {
             str(entry.get("id")): _Listed(
@@ -72,6 +78,7 @@ class Knowledge:
             for entry in (entries if isinstance(entries, list) else ())
             if isinstance(entry, dict)
         }
+        self.listed = True
 
     def engine_for(self, model: object) -> str | None:
         return self._listed(model).engine or self.engine_seen
@@ -81,7 +88,7 @@ class Knowledge:
 
     def _listed(self, model: object) -> _Listed:
         """Most engines answer to any name, so an unlisted one is what the listed ones agree on."""
-        models = self.models or {}
+        models = self.models
         entry = models.get(str(model), _Listed(None, None))
         engines = {other.engine for other in models.values()}
         lengths = {other.context_length for other in models.values()} - {None}

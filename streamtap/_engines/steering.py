@@ -82,8 +82,9 @@ class Steering:
         known = self._knowledge(server, root_of(path))
         engine = self._ask
         if engine == "auto":
-            yield from known.list_models(root_of(path))
-            engine = known.engine_for(request.get("model"))
+            model = request.get("model")
+            yield from known.list_models(root_of(path), needed=known.engine_for(model) is None)
+            engine = known.engine_for(model)
         if engine is None:
             fault = ENGINE_UNKNOWN.fault("The server's list of models does not name its engine")
             plan = replace(untouched, faults=(fault,), on_success=partial(_note_engine, known))

@@ -162,7 +162,7 @@ def _legible(text: str) -> str:
 
 def _check_length(request: Json, renderer: Renderer, ids: list[int]) -> Steps[None]:
     """Reasoning that is kept can make a prompt too long where the engine's own would fit."""
-    yield from renderer.known.list_models(renderer.root)
+    yield from renderer.known.list_models(renderer.root, needed=False)
     limit = renderer.known.context_length(request.get("model"))
     wanted = next((request[name] for name in _LIMITS if type(request.get(name)) is int), 1)
     if limit is not None and len(ids) + wanted > limit:

@@ -172,6 +172,21 @@ def test_auto_changes_nothing_until_a_reply_has_named_the_engine():
     assert second.record.choices[0].verdict == "exact"
 
 
+def test_auto_outlasts_a_list_of_models_that_fails_at_first_and_again_later(monkeypatch):
+    monkeypatch.setattr("streamtap._engines.server._MEMORY_SECONDS", 0)
+    server, listings = stub(), iter([False, True, False])
+
+    def nameless(path, body):
+        if body or next(listings):
+            status, reply = server(path, body)
+            return status, reply.replace(b"vllm-stub", b"fp")
+        return None
+
+    host = Host(nameless, ask="auto")
+    verdicts = [host.chat(*HI).record.choices[0].verdict for _ in range(3)]
+    assert verdicts == ["absent", "exact", "exact"]
+
+
 def refusing(word):
     server = stub()
     return lambda at, body: (400, b"{}") if word in body else server(at, body)

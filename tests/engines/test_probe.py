@@ -98,6 +98,9 @@ def test_vllm(probe):
     assert exact(report) == {(p, s) for p in (CHAT, GENERATE, RESPONSES) for s in (True, False)}
     chat = report["endpoints"][CHAT, True]
     assert chat["aligned"] and chat["prompt_ids"] and chat["weight_versions"]
+    assert (report["samples"], report["supply"]) == (True, True)
+    assert all(api["samples"] and api["supply"] for api in report["steered"])
+    assert report["logprobs"] == "before_temperature"
     assert "Exact capture is possible." in text
     assert '"return_token_ids": true' in text
     assert "/v1/completions, streamed: unavailable (HTTP 400" in text
@@ -108,6 +111,34 @@ def test_a_vllm_that_loses_tokens_is_not_taken_on_trust(probe):
     report, text = probe(StubEngine(StubReply("abcd", fault="drop")))
     assert (report["engine"], report["exact"]) == ("vllm", False)
     assert "ids were lost" in text
+    assert not report["samples"]
+
+
+def test_a_router_that_drops_the_ids_and_the_render_routes(probe):
+    async def router(path, body):
+        if path.endswith("/render"):
+            return Response(status_code=403)
+        return await nameless_stub(path, {**body, "kv_transfer_params": None})
+
+    report, text = probe(Fake(router, owner="vllm"))
+    assert (report["samples"], report["supply"]) == (True, False)
+    assert "no supply (the ids sent were not used)" in text
+    assert "/v1/messages, streamed: no samples" in text and "--enable-scale-out" in text
+
+
+def test_logprobs_that_follow_the_temperature(probe):
+    async def tempered(path, body):
+        response = await nameless_stub(path, body)
+        if "top_logprobs" not in body:
+            return response
+        reply = json.loads(response.body)
+        for rival in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]:
+            rival["logprob"] = rival["logprob"] / body["temperature"] - 0.3
+        return JSONResponse(reply)
+
+    report, text = probe(Fake(tempered, owner="vllm"))
+    assert report["logprobs"] == "after_temperature"
+    assert "Logprobs come after temperature." in text
 
 
 def test_vllms_rust_front_end_behind_a_gateway(probe):
@@ -132,7 +163,33 @@ def test_sglang(probe):
     report, text = probe(Fake(recordings(cases)))
     assert (report["engine"], exact(report)) == ("sglang", set(cases))
     assert "return_token_ids" not in report["endpoints"][CHAT, True]["flags"]
-    assert "drops the logprob" in text
+    assert "It drops the logprob" in text
+    assert report["logprobs"] is None
+
+
+@pytest.mark.parametrize("has_parser", [True, False])
+def test_sglangs_stream_is_judged_on_a_reply_that_ends_by_itself(probe, has_parser):
+    async def sglang(path, body):
+        """A model that talks on until it meets a stop token."""
+        if path != CHAT or not body["stream"]:
+            return Response(CASES["sglang-chat-whole-cumulative"].body)
+        ends = 6 in body.get("stop_token_ids", ())
+        entries = [{"token": "a", "logprob": -1.0}] * (1 if ends and not has_parser else 2)
+        choice = {"index": 0, "delta": {"content": "a"}, "logprobs": {"content": entries}}
+        chunks = [
+            {"choices": [choice | {"finish_reason": "stop" if ends else "length"}]},
+            {"choices": [], "sglext": {"input_ids": [1], "output_ids": [[5, 6]]}},
+            {"choices": [], "usage": {"prompt_tokens": 1, "completion_tokens": 2}},
+        ]
+        head = {"id": "c", "object": "chat.completion.chunk"}
+        return Response(
+            "".join(f"data: {json.dumps(head | c)}\n\n" for c in chunks) + "data: [DONE]\n\n"
+        )
+
+    report, _ = probe(Fake(sglang, owner="sglang"))
+    streamed = report["endpoints"][CHAT, True]
+    assert (streamed["exact"], streamed["aligned"]) == (True, has_parser)
+    assert report["steered"][0]["samples"] is has_parser
 
 
 def test_llamacpp_is_not_exact_even_when_a_reply_is(probe):
