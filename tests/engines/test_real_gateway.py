@@ -59,7 +59,7 @@ def chat(path, model, *flags):
             agent.say(question, limit=40, temperature=1, seed=seed)
         return str(seed), agent.history
 
-    with gateway(path, *flags) as url, ThreadPoolExecutor(4) as pool:
+    with gateway(path, *flags) as url, ThreadPoolExecutor(10) as pool:
         histories = dict(pool.map(one, range(CHATS)))
     rollouts = list(streamtap.rollouts(streamtap.read(path)))
     links = collections.Counter(link.kind for rollout in rollouts for link in rollout.links)
