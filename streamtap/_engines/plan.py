@@ -9,8 +9,7 @@ from msgspec.structs import replace
 
 from .._core.deltas import Fault
 from .._core.packed import TokenIds
-from .._core.record import Record
-from .findings import FLAGS_REFUSED
+from .._core.record import Finding, Record
 from .needs import Json
 from .relay import ReplyFilter
 from .supply import IGNORED, SUPPLIED
@@ -36,8 +35,8 @@ class Plan:
     refusal: str | None = None
     rendered_ids: list[int] | None = None
     """The engine's own rendering, where its reply has no prompt ids."""
-    without_flags: bool = False
-    """Whether this attempt is made because the one with the token flags was refused."""
+    if_accepted: Finding | None = None
+    """What a fallback has given up. If it is refused too, the fault was the caller's."""
     on_success: Callable[[Record], None] | None = None
 
     @property
@@ -59,9 +58,8 @@ class Plan:
         """The record with what steering knows of its call."""
         if self.on_success is not None and record.status == "complete":
             self.on_success(record)
-        if self.without_flags and record.http_status == 200:  # else the fault was the caller's
-            finding = FLAGS_REFUSED.finding("The server took the request only without token flags")
-            record = replace(record, findings=(*record.findings, finding))
+        if self.if_accepted is not None and record.http_status == 200:
+            record = replace(record, findings=(*record.findings, self.if_accepted))
         if self.rendered_ids:
             record = _with_prompt(record, self.rendered_ids)
         outcome = self.refusal or self._outcome(record)

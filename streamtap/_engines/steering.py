@@ -15,7 +15,7 @@ from .._core.errors import CaptureError, UsageError
 from .._core.record import Record
 from . import through_chat
 from .endpoints import CHAT, COMPLETIONS, LLAMACPP_COMPLETION, endpoint_at, root_of
-from .findings import ENGINE_UNKNOWN, RENDER_UNAVAILABLE, STEERING_FAILED
+from .findings import ENGINE_UNKNOWN, FLAGS_REFUSED, RENDER_UNAVAILABLE, STEERING_FAILED
 from .flags import ENGINES, impose_flags
 from .hiding import Hider
 from .items import is_text_only
@@ -155,8 +155,9 @@ def _flagged(untouched: Plan, request: Json, engine: str, endpoint: str, known: 
 
     if kind in known.took_flags:
         return attempt(known.took_flags[kind], None)
+    refused = FLAGS_REFUSED.finding("The server took the request only without the token flags")
     # vLLM's Rust front end refuses to be asked for weight versions.
-    return attempt(True, attempt(False, replace(untouched, without_flags=True)))
+    return attempt(True, attempt(False, replace(untouched, if_accepted=refused)))
 
 
 def _through_chat(native: Plan, request: Json, renderer: Renderer) -> Plan:
@@ -172,13 +173,14 @@ def _through_chat(native: Plan, request: Json, renderer: Renderer) -> Plan:
         return _with_fault(native, fault)
     chat = through_chat.chat_request(renderer.endpoint, request, renderer.own.template_options)
     fields, _ = impose_flags(chat, "vllm", CHAT, weight_versions=True)
+    refused = FLAGS_REFUSED.finding("The server took the request only on its own route, not Chat")
     return replace(
         native,
         path=f"{renderer.root}/v1/chat/completions",
         on_success=None,
         fields=with_prompt_ids(fields, "vllm", renderer.own.ids),
         make_filter=partial(through_chat.reply_filter, renderer.endpoint, request),
-        fallback=native,
+        fallback=replace(native, if_accepted=refused),
     )
 
 

@@ -104,10 +104,12 @@ def _rest(
     """The ids that come after the sampled ones."""
     choice, was_supplied = parent.choice, parent.record.supply == SUPPLIED
     cut = choice.finish_reason in _CUT
-    # A stop token of the caller's choosing need not be one that ends a turn.
-    own_stop = sampled[-1] in (request.get("stop_token_ids") or ()) and not choice.tool_calls
+    # The last id may not be one that ends a turn, and yet be in the seam, like ChatML's `user`: the
+    # caller chose it as a stop token, or Responses has said `completed` of an abort.
+    chosen = sampled[-1] in (request.get("stop_token_ids") or ())
+    doubted = (chosen or parent.record.dialect == RESPONSES) and not choice.tool_calls
     variants = {"plain": stand_ins.plain(), "marked": stand_ins.marked()}
-    if cut or own_stop:
+    if cut or doubted:
         variants["other_ending"] = stand_ins.other_ending()
     variants["earlier"] = stand_ins.first_request() if was_supplied else stand_ins.parent_request()
     renderings = yield from renderer.render(request, list(variants.values()))
@@ -125,7 +127,7 @@ def _rest(
         # The same request gave the parent other ids, so this is not how the engine generates.
         raise Refusal("calibration_failed")
     seam = find_seam(real, rendered["plain"], rendered["marked"])
-    if not (cut or own_stop):
+    if not (cut or doubted):
         return seam.after(sampled[-1])
     rest = seam.after_text(rendered["plain"], rendered["other_ending"])
     # SGLang says `length` even if the last token that fitted was the end token.

@@ -52,7 +52,8 @@ def probe(server: Server, model: str | None = None) -> Report:
         exact=any(result.exact for result in results),
         endpoints=results,
         advice=ADVICE.get(engine or "", []),
-        samples=any(api.samples for api in steered),
+        samples=any(api.samples for api in steered)
+        or any(result.exact and result.aligned and result.prompt_ids for result in results),
         supply=any(api.supply for api in steered),
         logprobs=logprobs_mode(server, served.name),
         steered=steered,

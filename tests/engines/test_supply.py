@@ -6,7 +6,7 @@ import streamtap
 from streamtap._engines import Steering
 from streamtap.testing import StubEngine, StubReply
 
-from .calls import CHAT
+from .calls import CHAT, RESPONSES
 from .steered import Host, bytewise, stub, user
 
 encode = StubEngine.encode
@@ -115,6 +115,41 @@ def rewriting(old, new, only=None):
 def test_an_end_token_that_is_reported_as_a_cut_is_not_doubled(host):
     one, two = two_turns(host(around=rewriting(b'"stop"', b'"length"')))
     assert list(two.record.prompt_token_ids) == tokens(one) + NEXT_TURN
+
+
+def test_a_stop_token_of_the_callers_is_not_taken_for_the_end_of_the_turn(host):
+    (mark,) = encode("<|user|>")
+    agent = host(StubReply(token_ids=[*b"Hi", mark]), around=rewriting(b'"length"', b'"stop"'))
+    options = {"stop_token_ids": [mark], "max_tokens": 3}
+    assert_refused(two_turns(agent, options, options)[1], "closer_missing")
+
+
+def test_responses_that_stay_on_their_own_route_are_supplied_too(host):
+    agent, request = host(), {"input": [HI], "store": True}
+    one = agent.post(RESPONSES, request)
+    two = agent.post(RESPONSES, request | {"input": [HI, *json.loads(one.body)["output"], MORE]})
+    assert (two.record.dialect, two.record.supply) == ("openai.responses", "supplied")
+    assert list(two.record.prompt_token_ids) == tokens(one) + NEXT_TURN
+
+
+def test_sglang_renders_at_tokenize_and_takes_input_ids(host):
+    def as_sglang(server):
+        def answer(path, body):
+            request = json.loads(body or "null")
+            assert not path.endswith("render")
+            if path == CHAT:
+                ids = {"prompt_token_ids": request.pop("input_ids", None)}
+                body = json.dumps(request | {"kv_transfer_params": ids}).encode()
+            return server(path, body)
+
+        return answer
+
+    one, two = two_turns(host(around=as_sglang, ask="sglang"))
+    assert (two.sent["input_ids"], two.record.supply) == (tokens(one) + NEXT_TURN, "supplied")
+
+
+def test_an_engine_that_takes_no_ids_is_sent_none(host):
+    assert_refused(two_turns(host(ask="dynamo"))[1], "not_supported")
 
 
 def test_same_text_supplies_other_ids_but_never_other_text(host):

@@ -206,6 +206,16 @@ def test_without_the_render_route_the_flag_is_named(path, caplog):
     assert "--enable-scale-out" in caplog.text
 
 
+@each_path
+def test_a_request_that_chat_refuses_is_answered_by_its_own_route(path):
+    server = stub()
+    done = Host(lambda at, body: (400, b"{}") if at == CHAT else server(at, body)).post(
+        path, ASK[path]
+    )
+    assert done.status == 200
+    assert "flags_refused" in [finding.code for finding in done.record.findings]
+
+
 def test_one_callers_unknown_model_is_not_taken_for_a_missing_route():
     server = stub()
     unknown = 404, b'{"error":{"message":"No such model.","param":"model"}}'
