@@ -3,8 +3,8 @@
 from .auditing import audit
 from .collating import collate
 from .exporting import export, rows
-from .feed import Group, follow
+from .feed import Group, follow, prune
 from .loading import rollouts
 from .summary import Summary
 
-__all__ = ["Group", "Summary", "audit", "collate", "export", "follow", "rollouts", "rows"]
+__all__ = ["Group", "Summary", "audit", "collate", "export", "follow", "prune", "rollouts", "rows"]

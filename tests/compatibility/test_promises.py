@@ -6,10 +6,12 @@ import pytest
 
 import streamtap
 from tests.corpus import CASES, assert_as_expected, capture
+from tests.episodes.playing import groups, reasons, trained
 
 from .surface import promised, surface
 
 V1 = Path(__file__).with_name("v1")
+V1_EPISODES = Path(__file__).with_name("v1-episodes")
 TURNS = [f"vllm-conv-drifts-turn{number}" for number in (1, 2, 3)]
 
 
@@ -53,3 +55,44 @@ def test_a_version_1_ledger_takes_new_calls_that_link_to_its_old_ones(frozen):
         ledger.write(capture(case.body, request=case.request, labels={"rollout": "drifts"}))
     (rollout,) = streamtap.rollouts(streamtap.read(frozen, rollout="drifts"))
     assert [link.kind for link in rollout.links] == ["root", "drifted", "drifted"]
+
+
+@pytest.fixture(params=["runs", "runs.db"])
+def with_episodes(request, tmp_path):
+    """A frozen ledger, and two cursors that were saved on it: before its prune, and at it."""
+    shutil.copytree(V1_EPISODES, tmp_path / "v1")
+    cursors = json.loads((V1_EPISODES / "cursors.json").read_text())
+    return tmp_path / "v1" / request.param, *cursors[request.param]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_version_1_ledger_with_episodes_opens_whole(with_episodes):
+    found = {
+        one.id: (one.status, one.group, one.rewards, one.complete, trained(one), reasons(one))
+        for one in streamtap.rollouts(with_episodes[0])
+    }
+    rewards = {"reward": 0.5, "format": -1.0, "reward@turn-2": 0.25}
+    assert found == {
+        "half": ("finished", "a", rewards, True, [11, 12], ["after_end"]),
+        "open": ("open", "a", {"reward": 1.0}, True, [], ["episode_open"]),
+        "failed": ("failed", "b", {}, True, [], ["episode_failed"]),
+        "disputed": ("failed", "b", {}, True, [], ["episode_failed"]),
+        "empty": ("finished", None, {}, True, [], []),
+        "labelled": (None, None, {}, True, [17], []),
+    }
+
+
+def test_its_saved_cursors_go_on_from_where_they_stood(with_episodes):
+    path, too_old, cursor = with_episodes
+    with pytest.raises(streamtap.Error, match="older than a prune"):
+        streamtap.follow(path, after=too_old)
+    with streamtap.Ledger(path) as ledger:
+        for name in ("open", "pruned-1"):
+            ledger.episode(rollout=name).finish()
+    found = groups(path, group_size=2, after=cursor)
+    assert {group.id: ([one.id for one in group.rollouts], group.dropped) for group in found} == {
+        "a": (["half", "open"], {}),
+        "b": ([], {"failed": "episode_failed", "disputed": "episode_failed"}),
+        "empty": (["empty"], {}),
+    }
+    assert streamtap.prune(path, before=found[-1].cursor) == 5

@@ -6,9 +6,11 @@ import time
 
 import anyio
 import pytest
+from msgspec.structs import replace
 
 import streamtap
 from tests.ledger.stores import damage
+from tests.records import record
 
 from .playing import call, groups, members, play, running_call, trained
 
@@ -72,6 +74,17 @@ def test_the_unlabelled_side_of_an_exchange_comes_with_its_episode(ledger, path)
         call(ledger, text="hi", exchange="x", side="served")
     ((rollout,),) = (group.rollouts for group in groups(path))
     assert rollout.records[0].choices[0].token_ids == upstream.choices[0].token_ids
+
+
+def test_a_reply_that_episodes_share_is_trained_on_in_the_first_that_is_yielded(ledger, path):
+    episodes = [ledger.episode(rollout=name, group=name[0]) for name in ["a1", "a2", "b1", "b2", "c1", "c2"]]
+    for episode in episodes:
+        reply = record([1, 2], [5], rollout=episode.id)
+        ledger.write(replace(reply, response_id="chatcmpl-9f8e7d6c5b4a39281706"))
+    for episode in reversed(episodes):
+        episode.finish(failed=episode.id == "c2")
+    found = [(r.id, trained(r)) for group in groups(path, group_size=2) for r in group.rollouts]
+    assert found == [("c1", [5]), ("b2", []), ("b1", []), ("a2", []), ("a1", [])]
 
 
 def test_a_waiting_follower_gets_a_group_and_stops_at_its_timeout(ledger, path):
@@ -162,7 +175,7 @@ def test_an_episode_waits_for_the_file_that_has_its_calls(tmp_path):
 def test_files_may_arrive_in_any_order_and_any_form(tmp_path):
     there, here = tmp_path / "there", tmp_path / "here"
     here.mkdir()
-    with streamtap.Ledger(there, file_bytes=1500) as ledger:
+    with streamtap.Ledger(there, max_file_bytes=1500) as ledger:
         played = [play(ledger) for _ in range(6)]
     files, found, cursor = sorted(there.glob("*.jsonl")), [], None
     assert len(files) > 3

@@ -3,6 +3,7 @@
 following   `follow` and `Group`: the waiting, sync and async.
 follower    One step: from a cursor to the next group.
 merging     The starts and ends that a cursor has not passed, from all writers.
+members     Reads a group's episodes as rollouts.
 silence     How long an episode has been silent, with no clock that hosts share.
 cursor      What a follower must remember, and its form as a string.
 floor       What `prune` has taken, and so which cursors still work.
@@ -10,5 +11,6 @@ pruning     `prune`.
 """
 
 from .following import Group, follow
+from .pruning import prune
 
-__all__ = ["Group", "follow"]
+__all__ = ["Group", "follow", "prune"]

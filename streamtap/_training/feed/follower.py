@@ -10,16 +10,14 @@ from typing import NamedTuple
 
 from ..._core.episodes import EpisodeState
 from ..._core.errors import UsageError
-from ..._core.record import Record
 from ..._ledger import Sink, open_reader
 from ..._ledger.episode_state import End, episode_from, is_a
-from ..._ledger.errors import warn
-from ..._ledger.marks import is_mark
 from ..._ledger.notes import Note
 from ..._ledger.reader import Reader
-from ..._rollouts import Rollout, rollouts
+from ..._rollouts import Rollout
 from .cursor import Cursor
-from .floor import floor_of, older_than_prune, resume
+from .floor import floor_of, resume
+from .members import load_members, state_of
 from .merging import Merge
 from .silence import silent_seconds
 
@@ -103,7 +101,7 @@ class Follower:
             self._meet(reader, cursor, note)
             self._merge.pass_note(reader, cursor)
         group, members = full
-        return group, [_load(reader, episode) for episode in members]
+        return group, load_members(reader, cursor, members)
 
     def _meet(self, reader: Reader, cursor: Cursor, note: Note) -> None:
         if note.ledger not in cursor.ledgers:
@@ -170,7 +168,7 @@ def _has_passed_an_end(reader: Reader, cursor: Cursor, episode: str) -> bool:
 def _look_at(reader: Reader, episode: str) -> _Look:
     notes, calls = reader.notes(episode), reader.calls(episode)
     finished = {call for call in calls if calls[call].finished}
-    state = _state(episode, notes, finished)
+    state = state_of(episode, notes, finished)
     # The end saw these stored. One that began in the end's own file was written before the end
     # there, so it is damaged. Any other may be in a file that another host has yet to deliver.
     ends_files = {note.file for note in notes if is_a(End, note)}
@@ -179,32 +177,3 @@ def _look_at(reader: Reader, episode: str) -> _Look:
         for call in state.missing & state.calls
     )
     return _Look(state, len(notes) + len(calls) + len(finished), awaits_files)
-
-
-def _state(episode: str, notes: list[Note], finished: set[str]) -> EpisodeState:
-    state = episode_from(notes, finished)
-    if state is not None and state.pruned:
-        raise older_than_prune()
-    return state or EpisodeState(id=episode)  # its file has been moved away
-
-
-def _load(reader: Reader, episode: str) -> Rollout:
-    notes = reader.notes(episode)
-    if not notes:
-        warn(f"episode {episode!r} is no longer in the ledger: was one of its files removed?")
-    records = list(reader.records(episode))
-    state = _state(episode, notes, {record.id for record in records if not is_mark(record)})
-    found = rollouts([*records, *_unlabelled_sides(reader, records)], [state])
-    return next(rollout for rollout in found if rollout.id == episode)
-
-
-def _unlabelled_sides(reader: Reader, records: list[Record]) -> list[Record]:
-    """A proxy may put the `rollout` label on only one side of an exchange."""
-    sides: dict[str, set[str | None]] = {}
-    for record in records:
-        if "exchange" in record.labels:
-            sides.setdefault(record.labels["exchange"], set()).add(record.labels.get("side"))
-    halves = {exchange for exchange, seen in sides.items() if not seen >= {"served", "upstream"}}
-    if not halves:
-        return []
-    return [record for record in reader.records(None) if record.labels.get("exchange") in halves]

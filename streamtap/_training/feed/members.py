@@ -1,0 +1,98 @@
+"""Reads the episodes of one group, with the few other records that bear on them.
+
+An export sees the whole ledger, and so finds a call's second recording, or the other side of its
+exchange, wherever that is filed. A follower must come to the same samples by looking them up.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from ..._core.episodes import EpisodeState
+from ..._core.record import Record
+from ..._ledger.episode_state import episode_from
+from ..._ledger.errors import warn
+from ..._ledger.marks import is_mark
+from ..._ledger.notes import Note
+from ..._ledger.reader import Reader
+from ..._rollouts import Rollout, is_random, mark_repeats, rollouts
+from .cursor import Cursor
+from .floor import older_than_prune
+
+# A stub may give every response one id, so a look-up by id has to stop somewhere.
+_FEW_RECORDINGS = 4
+_MANY_RECORDINGS = 1024
+
+
+def state_of(episode: str, notes: Sequence[Note], finished: set[str]) -> EpisodeState:
+    """For an episode that has not been handed out, and so cannot rightly have been pruned."""
+    state = episode_from(notes, finished)
+    if state is not None and state.pruned:
+        raise older_than_prune()
+    return state or EpisodeState(id=episode)  # its file has been moved away
+
+
+def load_members(reader: Reader, cursor: Cursor, members: Sequence[str]) -> list[Rollout]:
+    """`cursor` stands after the group."""
+    to_come = {*cursor.episodes(), *members}
+
+    def was_handed_out(episode: str) -> bool:
+        return episode not in to_come and any(map(cursor.has_passed, reader.notes(episode)))
+
+    loaded = []
+    for episode in members:
+        if not (notes := reader.notes(episode)):
+            warn(f"episode {episode!r} is no longer in the ledger: was one of its files removed?")
+        records = list(reader.records(episode))
+        elsewhere = {
+            response: reader.other_recordings(response, episode, _FEW_RECORDINGS)
+            for response in {record.response_id for record in records if record.response_id}
+        }
+        state = state_of(episode, notes, _finished(records))
+        records += (r for found in elsewhere.values() for r in found if "rollout" not in r.labels)
+        rollout = _rollout(state, [*records, *_unlabelled_sides(reader, records)])
+        # A cache can serve one reply to two episodes. The first to reach the trainer has it.
+        for response, found in elsewhere.items():
+            if found and is_random(response):
+                others = _labels_with(reader, response, episode, found)
+                mark_repeats(rollout, _first_trained(reader, others, was_handed_out))
+        to_come.remove(episode)
+        loaded.append(rollout)
+    return loaded
+
+
+def _finished(records: Iterable[Record]) -> set[str]:
+    return {record.id for record in records if not is_mark(record)}
+
+
+def _rollout(state: EpisodeState, records: Iterable[Record]) -> Rollout:
+    return next(rollout for rollout in rollouts(records, [state]) if rollout.id == state.id)
+
+
+def _unlabelled_sides(reader: Reader, records: list[Record]) -> list[Record]:
+    """A proxy may put the `rollout` label on only one side of an exchange."""
+    sides: dict[str, set[str | None]] = {}
+    for record in records:
+        if "exchange" in record.labels:
+            sides.setdefault(record.labels["exchange"], set()).add(record.labels.get("side"))
+    halves = {exchange for exchange, seen in sides.items() if not seen >= {"served", "upstream"}}
+    if not halves:
+        return []
+    return [record for record in reader.records(None) if record.labels.get("exchange") in halves]
+
+
+def _labels_with(reader: Reader, response: str, episode: str, few: list[Record]) -> Iterator[str]:
+    """The other rollouts that have this response. It looks past `few` only if it is asked to."""
+    yield from (record.labels["rollout"] for record in few if "rollout" in record.labels)
+    if len(few) == _FEW_RECORDINGS:
+        many = reader.other_recordings(response, episode, _MANY_RECORDINGS)
+        yield from (record.labels["rollout"] for record in many if "rollout" in record.labels)
+
+
+def _first_trained(
+    reader: Reader, episodes: Iterable[str], was_handed_out: Callable[[str], bool]
+) -> list[Rollout]:
+    for episode in filter(was_handed_out, episodes):
+        notes, records = reader.notes(episode), list(reader.records(episode))
+        state = episode_from(notes, _finished(records))
+        if state and state.status == "finished" and not state.missing and not state.pruned:
+            return [_rollout(state, records)]
+    return []

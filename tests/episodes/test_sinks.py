@@ -1,0 +1,60 @@
+import pytest
+
+import streamtap
+from streamtap.testing import SinkSuite
+
+from .playing import call, groups, only, play, trained
+
+
+class ReleasedSink:
+    """It has the three methods that the first release asked for."""
+
+    def __init__(self):
+        self.records = {}
+
+    def write(self, marks, records):
+        marks = {mark.id: mark for mark in marks}
+        self.records = marks | self.records | {record.id: record for record in records}
+
+    def read(self, rollout=None):
+        return [r for r in self.records.values() if rollout in (None, r.labels.get("rollout"))]
+
+    def close(self):
+        pass
+
+
+class SinkWithEpisodes(ReleasedSink):
+    episodes = ()
+
+    def write_episodes(self, entries):
+        self.episodes += tuple(entries)
+
+    def read_episodes(self):
+        return self.episodes
+
+
+class TestSinkWithEpisodes(SinkSuite):
+    def setup_method(self):
+        self.sink = SinkWithEpisodes()
+
+    def open(self, folder):
+        return self.sink
+
+
+def test_a_released_sink_keeps_working_and_episode_says_why_it_cannot():
+    with streamtap.Ledger(sink := ReleasedSink()) as ledger:
+        with pytest.raises(streamtap.Error, match="episodes"):
+            ledger.episode()
+        call(ledger, 5, rollout="r")
+    assert (only(sink).status, trained(only(sink))) == (None, [5])
+    with pytest.raises(streamtap.Error, match="cannot hold episodes"):
+        streamtap.follow(sink)
+
+
+def test_a_sink_with_episodes_is_read_and_followed_but_not_pruned():
+    with streamtap.Ledger(sink := SinkWithEpisodes()) as ledger:
+        play(ledger, "r", failed=True)
+    assert only(sink).status == only(list(streamtap.read(sink))).status == "failed"
+    (group,) = groups(sink)
+    with pytest.raises(streamtap.Error, match="not on your own Sink"):
+        streamtap.prune(sink, before=group.cursor)
