@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from .. import _rollouts
 from .._core.record import Record
 from .._ledger import Sink, read
@@ -22,4 +24,10 @@ def rollouts(records: StrPath | Sink | Iterable[Record]) -> list[Rollout]:
     """
     if isinstance(records, str | os.PathLike | Sink):
         records = read(records)
-    return _rollouts.rollouts(records, records.episodes() if isinstance(records, Calls) else ())
+    if not isinstance(records, Calls):
+        return _rollouts.rollouts(records)
+    calls = list(records)
+    # A prune may have taken some of an episode's calls after its state was read.
+    ids = {call.id for call in calls}
+    episodes = [replace(one, missing=one.missing | (one.calls - ids)) for one in records.episodes()]
+    return _rollouts.rollouts(calls, episodes)

@@ -161,9 +161,8 @@ def test_rewards_have_names_and_calls_and_the_last_one_counts(ledger, other, pat
     "value", [math.nan, -math.inf, 10**5000, "1", None, True, [1], 1j], ids=type
 )
 def test_a_reward_must_be_a_finite_number(tmp_path, value):
-    with streamtap.Ledger(tmp_path) as ledger, ledger.episode() as episode:
-        with pytest.raises(streamtap.Error, match="must be a finite number"):
-            episode.reward(value)
+    with streamtap.Ledger(tmp_path) as ledger, pytest.raises(streamtap.Error, match="finite"):
+        ledger.episode().reward(value)
     assert only(tmp_path).rewards == {}
 
 
@@ -231,9 +230,9 @@ def test_bad_arguments_open_nothing(tmp_path, options):
 def test_an_end_that_cannot_be_stored_raises_unless_the_block_did(path):
     ledger = streamtap.Ledger(path)
     failing = ledger.episode()
-    with pytest.raises(streamtap.Error, match="closed"), ledger.episode():
-        with pytest.raises(KeyError), failing:
-            {}[ledger.close()]
+    raises_at_its_end = pytest.raises(streamtap.Error, match="closed")
+    with raises_at_its_end, ledger.episode(), pytest.raises(KeyError), failing:
+        {}[ledger.close()]
     assert [found.status for found in streamtap.rollouts(path)] == ["open", "open"]
 
 

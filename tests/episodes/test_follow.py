@@ -77,7 +77,9 @@ def test_the_unlabelled_side_of_an_exchange_comes_with_its_episode(ledger, path)
 
 
 def test_a_reply_that_episodes_share_is_trained_on_in_the_first_that_is_yielded(ledger, path):
-    episodes = [ledger.episode(rollout=name, group=name[0]) for name in ["a1", "a2", "b1", "b2", "c1", "c2"]]
+    episodes = [
+        ledger.episode(rollout=name, group=name[0]) for name in ["a1", "a2", "b1", "b2", "c1", "c2"]
+    ]
     for episode in episodes:
         reply = record([1, 2], [5], rollout=episode.id)
         ledger.write(replace(reply, response_id="chatcmpl-9f8e7d6c5b4a39281706"))

@@ -55,6 +55,7 @@ class Follower:
         with open_reader(ledger) as reader:
             self._floor = floor_of(reader)
             self._cursor = resume(after, reader, self._floor)
+            reader.report_skipped()
         self._forget()
 
     def cursor(self) -> str:
