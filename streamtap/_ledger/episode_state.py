@@ -65,7 +65,8 @@ class _Stored(Protocol):
 
 def tagged(note: Struct) -> dict[str, Any]:
     """What to store for a note: its fields, after the tag that names its shape."""
-    return {"type": note.__struct_config__.tag, **asdict(note)}
+    fields = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(note).items()}
+    return {"type": note.__struct_config__.tag, **fields}
 
 
 def is_a(shape: type[Struct], note: _Stored) -> bool:

@@ -1,8 +1,8 @@
 import pytest
 
 import streamtap
+from streamtap._cli import main
 from streamtap._training.feed import follower, pruning
-from tests.cli import run
 from tests.records import chain
 
 from .playing import call, groups, members, only, play, reasons, trained
@@ -29,7 +29,7 @@ def test_it_frees_the_space_of_what_was_passed(path):
 
 
 def test_it_takes_nothing_else_and_writers_go_on(ledger, other, path):
-    unlabelled = call(ledger, 5)
+    unlabelled = call(ledger, 4)
     call(ledger, 5, rollout="labelled", group="done")
     still_open = ledger.episode(rollout="open", group="half")
     call(other, 6, rollout="open")
@@ -175,10 +175,11 @@ def test_a_bad_cursor_takes_nothing(ledger, path):
     assert left_in(path) == {"r": "finished"}
 
 
-def test_the_command(ledger, path):
+def test_the_command(ledger, path, capsys):
     play(ledger), play(ledger)
     first, second = (group.cursor for group in groups(path))
     for arguments in (["--before", first], [second]):
-        assert run("prune", str(path), *arguments).stdout.startswith("Pruned 1 episode: ")
-    done = run("prune", str(path), "--before", first)
-    assert (done.returncode, "older than a prune" in done.stderr) == (2, True)
+        assert main(["prune", str(path), *arguments]) == 0
+        assert capsys.readouterr().out.startswith("Pruned 1 episode: ")
+    assert main(["prune", str(path), "--before", first]) == 2
+    assert "older than a prune" in capsys.readouterr().err

@@ -31,16 +31,16 @@ def _unchanged_seconds(ledger: Path) -> float:
     try:
         with tempfile.TemporaryFile(dir=ledger if ledger.is_dir() else ledger.parent) as new:
             storages_time = os.fstat(new.fileno()).st_mtime
-        return max(storages_time - max(_times_of_change(ledger)), 0.0)
+        return max(storages_time - _last_change(ledger), 0.0)
     except (OSError, ValueError):
         return 0.0
 
 
-def _times_of_change(ledger: Path) -> list[float]:
+def _last_change(ledger: Path) -> float:
     """Readers make hidden files and empty logs, which say nothing of the writers."""
     if ledger.is_dir():
         found = [file.stat() for file in ledger.iterdir() if not file.name.startswith(".")]
         # A file from another host can keep that host's `mtime`. Its `ctime` is when it arrived.
-        return [max(stat.st_mtime, stat.st_ctime) for stat in found]
-    found = [file.stat() for file in (ledger, Path(f"{ledger}-wal")) if file.exists()]
-    return [stat.st_mtime for stat in found if stat.st_size]
+        return max(max(stat.st_mtime, stat.st_ctime) for stat in found)
+    log = Path(f"{ledger}-wal")  # each commit goes here, and to the database only later
+    return (log if log.exists() and log.stat().st_size else ledger).stat().st_mtime
