@@ -47,11 +47,11 @@ class SavedCalls:
         if stored and (method == "GET" or stored[2]):
             self._take_stored(stored[1], exchange, line)
             return None
+        options = self._options
+        if self._own is not None and url is not None:
+            options = options._replace(dialect=dialect_to_force(url, self._own))
         if url is not None and not self._is_call(exchange, url, line):
             return None
-        options = self._options
-        if self._own and url and is_generation(method, url, self._own):
-            options = options._replace(dialect=dialect_to_force(url, self._own))
         call = SavedCall(line, exchange, options, at)
         if url and url.rstrip("/").endswith("/responses") and _RUNNING.search(exchange.body):
             first = _probe(exchange.body)
@@ -68,16 +68,16 @@ class SavedCalls:
     def _is_call(self, exchange: Exchange, url: str, line: int) -> bool:
         method, body = exchange.method, exchange.body
         api = api_at(url) if method == "POST" else None
-        if is_generation(method, url, self._own) and (self._own or not api):
+        own = dialect_to_force(url, self._own)
+        if is_generation(method, url, self._own) and (own or not api):
             return True
         if is_no_generation(url) or method in ("DELETE", "OPTIONS", "HEAD"):
             return False
         # Gateways have paths of their own, and Bedrock relays other formats as they are. A page or
         # a file that was fetched may quote a reply, so only a stream counts unless it was posted.
-        if method == "POST" or body.lstrip().startswith((b"data:", b"event:")):
-            pathless = self._own if self._own and not self._own.paths else None
-            if has_reply(_probe(body)) or (pathless and has_reply(_probe(body, pathless))):
-                return True
+        may_be_reply = method == "POST" or body.lstrip().startswith((b"data:", b"event:"))
+        if may_be_reply and has_reply(_probe(body, own)):
+            return True
         if api is not None:
             self._notes.add_call(api)
         elif may_hold_a_reply(body) and (method == "POST" or body.lstrip().startswith(b"{")):

@@ -23,7 +23,7 @@ ReadRecord = Callable[[dict[str, Any], int], list[Item] | None]
 _ARRAY_START = re.compile(rb"\[\s*(?=\{|$)")
 _GAP = re.compile(rb"(?:[\s,]|%b)*+" % BOM_UTF8)
 # Files are joined with `cat`, and one that was cut has no line end.
-_GLUED = re.compile(rb'data: ?\{\s*"|event: ?[\w.-]+\s*$|HTTP/[123](?:\.\d)? \d{3}[\w ]*$')
+_GLUED = re.compile(rb'data: ?\{\s*"(?:\w|$)|event: ?[\w.-]+\s*$|HTTP/[123](?:\.\d)? \d{3}[\w ]*$')
 _BROKEN = "an event that is broken over lines, as a terminal wraps them; save it with `>` or `-o`"
 
 
@@ -62,8 +62,8 @@ class EventReader:
         self._comment = self._complaint = b""
         self._value: _Value | None = None
         self._array = 0
-        self._broken_at = -1
-        """The last line that ended in the middle of a string."""
+        self._broken_at = -2
+        """The last line that ended in the middle of a string, or only went on with that."""
 
     @property
     def is_between_events(self) -> bool:
@@ -193,6 +193,7 @@ class EventReader:
             if self._broken_at == self._line - 1:
                 yield skipped_item(text, self._line, _BROKEN)
         elif text and not text.startswith((b"id:", b"retry:")):
+            self._broken_at += self._broken_at == self._line - 1
             item = text_item(text, self._line)
             yield from [item] if whole_line or item.kind == "skipped" else []
 
@@ -236,6 +237,8 @@ class EventReader:
         if value is None:
             return
         data = bytes(value.text).strip()
+        if value.bare:
+            data = _up_to_bad_byte(data)
         if value.is_oversized:
             yield damaged_item(Event(b"", OVERSIZED_EVENT), value.line, self._array)
         elif value.bare and not data.lstrip(b"{ \n\t").startswith(b'"'):
@@ -255,6 +258,15 @@ class EventReader:
         array, self._array = self._array, 0
         if array:
             yield damaged_item(Event(b"["), self._line, array)
+
+
+def _up_to_bad_byte(data: bytes) -> bytes:
+    """A dialect skips fields that it does not know, so would see no damage in a logger's record."""
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        return data[: error.end]
+    return data
 
 
 def _is_part_of_json(text: bytes, *, whole_line: bool) -> bool:

@@ -33,11 +33,14 @@ def runs_backwards(response: LoggedResponse, item: Item, ahead: Lookahead) -> bo
             set(other.finished) & set(cues.finished) for other in own
         )
     nearby = islice(ahead.upcoming(_NEARBY_ITEMS), _NEARBY_ITEMS)
-    following = next((other.cues for other in nearby if other.dialect == item.dialect), None)
+    alike = (other.cues for other in nearby if other.dialect == item.dialect)
+    following, third = next(alike, None), next(alike, None)
     if response.spoke or following is None or following.opens or following.ends:
         return False
     if cues.time is not None and following.time not in (None, cues.time):
         return following.time < cues.time
     if cues.numbered:
         return cues.position is None or following.position == cues.position - 1
-    return cues.only_ends or not cues.content or following.position is not None
+    if following.position is not None and third is not None and third.position is not None:
+        return third.position < following.position
+    return cues.only_ends or not cues.content

@@ -140,7 +140,7 @@ class _LineReader:
         return [item for held in found for item in self._read_held(held, record, number)]
 
     def _read_held(self, held: Held, record: dict[str, Any], number: int) -> list[Item]:
-        path, value, asked = held
+        path, value, asked, _ = held
         if isinstance(value, Exchange):
             return [Item("exchange", number, exchange=value)]
         if isinstance(value, dict):

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._core.json import Unreadable, loads
-from .._wire.dialects import REQUEST_FIELDS
+from .._wire.dialects import REQUEST_FIELDS, recognise
 from .._wire.dialects.cues import fields
 from .._wire.dialects.errors import error_in
 from .._wire.other_apis import api_of, may_hold_a_reply
@@ -36,7 +36,10 @@ _RESPONSE_KEYS = ("response", "response_body", "responseBody", "res", "modelOutp
 _PROMPT_KEYS = frozenset({*REQUEST_FIELDS.conversation, *REQUEST_FIELDS.prompt})
 _ROW_KEYS = frozenset({"custom_id", "recordId", "key"})
 _OPENING = re.compile(rb"data: ?(?:[{\[]|$)|\bevent: ?[\w.-]+\s*$|^(?:< )?HTTP/[\d.]+ \d{3}", re.M)
-_BASE64 = re.compile(rb"(?:ZGF0YTo|ZXZlbnQ6|eyJ)[A-Za-z0-9+/]*+={0,2}")  # data:, event:, {"
+# Base64 of text that begins with `data:`, `event:` or `{"`.
+_BASE64 = re.compile(
+    rb"(?=ZGF0YTo|ZXZlbnQ6|eyJ)(?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)?"
+)
 
 
 class Held(NamedTuple):
@@ -44,6 +47,8 @@ class Held(NamedTuple):
     """The keys that lead to it."""
     value: dict[str, Any] | bytes | Exchange
     asked: Asked | None = None
+    is_plain: bool = True
+    """It shows by itself what it is, and is not only in a field that is known."""
 
 
 class RecordReader:
@@ -57,44 +62,52 @@ class RecordReader:
         """Nothing, if the object is a payload itself, or has no trace of one."""
         if self._is_bare_payload(record):
             return []
-        found = _once_each(list(self._in_object(record, (), quoted=False)))
+        return _once_each(list(self._in_object(record, (), quoted=False)))
+
+    def _learnt(self, path: Path, value: dict[str, Any] | bytes) -> Held:
         if len(self._known) < _MAX_KNOWN:
-            self._known.update(held.path for held in found if not isinstance(held.value, Exchange))
-        return found
+            self._known.add(path)
+        return Held(path, value)
 
     def _is_bare_payload(self, value: dict[str, Any]) -> bool:
         """`{"type": "message_start", "data": {...}}` only looks like the payload that it wraps."""
         if not self._is_payload(value):
             return False
-        wrapped = (self._in(value[key], ("", key)) for key in value.keys() & _WRAPPING_KEYS)
-        return not any(next(some, None) for some in wrapped)
+        wrapped = map(value.get, value.keys() & _WRAPPING_KEYS)
+        return not any(
+            _looks_like_log(_encoded(inner))
+            if isinstance(inner, str)
+            else self._is_payload(fields(inner))
+            for inner in wrapped
+        )
 
     def _in(self, value: Any, path: Path, *, quoted: bool = False) -> Iterator[Held]:
         if len(path) > _MAX_DEPTH:
             return
         if isinstance(value, str):
-            if not quoted and (text := self._as_log(value, path)) is not None:
-                yield Held(path, text)
+            yield from () if quoted else self._in_text(value, path)
         elif isinstance(value, dict):
             if self._is_bare_payload(value) or api_of(value) or _is_wrapped_error(value, path):
-                yield Held(path, value)
+                yield self._learnt(path, value)
             elif found := list(self._in_object(value, path, quoted=quoted)):
                 yield from found
             elif path in self._known:
-                yield Held(path, value)
+                yield Held(path, value, is_plain=False)
         elif isinstance(value, list) and value:
             if type(value[0]) not in (int, float):
                 for item in value:
                     yield from self._in(item, (*path, ""), quoted=quoted)
-            elif path[-1] == "MESSAGE" and all(byte in range(256) for byte in value):
+            elif path[-1] == "MESSAGE" and all(_is_byte(byte) for byte in value):
                 yield Held(path, bytes(value))  # journald, if the line has a control character
 
-    def _as_log(self, value: str, path: Path) -> bytes | None:
-        text = value.encode("utf-8", "surrogatepass")
-        if len(text) % 4 == 0 and _BASE64.fullmatch(text) and _looks_like_log(b64decode(text)):
-            return b64decode(text)
-        known = path in self._known or path[-1] in _OUTPUT_KEYS
-        return text if known or _looks_like_log(text) else None
+    def _in_text(self, value: str, path: Path) -> Iterator[Held]:
+        text = _encoded(value)
+        if _BASE64.fullmatch(text) and _looks_like_log(decoded := b64decode(text)):
+            yield self._learnt(path, decoded)
+        elif _looks_like_log(text):
+            yield self._learnt(path, text)
+        elif path in self._known or path[-1] in _OUTPUT_KEYS:
+            yield Held(path, text, is_plain=False)
 
     def _in_object(self, record: dict[str, Any], path: Path, *, quoted: bool) -> Iterator[Held]:
         if (exchange := _http_exchange(record)) is not None and exchange.body:
@@ -113,12 +126,27 @@ class RecordReader:
             return
         response = next((record[key] for key in _RESPONSE_KEYS if key in record), None)
         status = status_in(fields(response)) or status_in(record)
-        if is_row and len(found) == 1 and isinstance(reply := found[0].value, dict):
-            yield Held(path, Exchange(request, status, event_of(reply).data))
-        elif found:
-            yield from (held._replace(asked=held.asked or Asked(request, status)) for held in found)
-        elif (body := _failure(record, response, status)) is not None:
+        replies = [held.value for held in found if held.is_plain]
+        if not replies and (body := _failure(record, response, status)) is not None:
             yield Held(path, Exchange(request, status, body))
+        elif is_row and len(replies) == 1 and _is_whole(reply := fields(replies[0]), record):
+            yield Held(path, Exchange(request, status, event_of(reply).data))
+        elif replies or "custom_id" not in record:
+            asked = None if request is None else Asked(request, status)
+            yield from (held._replace(asked=held.asked or asked) for held in found)
+
+
+def _is_whole(reply: dict[str, Any], row: dict[str, Any]) -> bool:
+    """A record with only a `key` may be a cache's or a queue's, and hold one event of many."""
+    return recognise(reply) is not None and ("key" not in row or "response" in row)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
+
+
+def _is_byte(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 256
 
 
 def _looks_like_log(text: bytes) -> bool:

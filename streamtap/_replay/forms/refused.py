@@ -14,6 +14,7 @@ _YAML_VALUE = re.compile(
          (?: [^'\\]++ | \\. | (?P<doubled>'') )*+ (?P<closed>')?""",
     re.VERBOSE,
 )
+_YAML_FOLDED = re.compile(rb'\s*+(?:- )?[\w-]++: "(?:data: |event: )(?:[^"\\]++|\\.)*+\\?$')
 
 
 class Refused(Form):
@@ -24,6 +25,7 @@ class Refused(Form):
             raise refusal("a trace by curl, which hides some bytes", "use `curl -i` or `curl -v`")
         value = _YAML_VALUE.match(line)
         misleads = value and (value["doubled"] or not value["closed"])
-        if value and misleads and (value["stream"] or may_hold_a_reply(line)):
+        is_reply = value and misleads and (value["stream"] or may_hold_a_reply(line))
+        if is_reply or _YAML_FOLDED.match(line):
             raise refusal("YAML, but no VCR cassette", "convert it to JSON")
         return [line]

@@ -1,17 +1,15 @@
 """OpenAI's Chat Completions, as the engines and the compatible providers write it."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
-from math import nan
 from operator import iadd
 from typing import Any
 
 from msgspec.json import Decoder
 
 from ..._core.deltas import Delta, ExtraStep, Restated, Snapshot, Step, TokenLogprob
-from ..._core.json import as_text, convert, shallow
+from ..._core.json import as_text, shallow
 from ..._core.record import Extra, TokenId, ToolCall
 from .base import RequestShape
 from .choices.extensions import restore_moved
@@ -21,12 +19,11 @@ from .choices.tool_calls import ToolCallRouter, WireFunction, WireToolCall
 from .choices.wire import Chunk, EngineFields, WireChoice, WireLogprobs, entries
 from .cues import fields
 from .ordinary import narrowed
-
-_DIGITS = re.compile(r"[0-9]{1,10}")
+from .token_data import GymTokens, nan_for_null
 
 
 class _MessageTokens(EngineFields, gc=False):
-    """NeMo Gym's fields, which ride on the message. Older versions write each id as a string."""
+    """What rides on a message: NeMo Gym's fields, and an engine's if a gateway moved them."""
 
     generation_token_ids: list[TokenId | str] | None = None
     generation_log_probs: list[float | None] | None = None
@@ -181,7 +178,7 @@ class OpenAIChat(ChoicesDialect[_Choice]):
         if choice.token_ids is not None:
             deltas.append(Snapshot("token_ids", choice.token_ids, index))
         if scores := _logprobs(choice, text):
-            deltas.append(Snapshot("logprobs", _known(s.logprob for s in scores), index))
+            deltas.append(Snapshot("logprobs", nan_for_null(s.logprob for s in scores), index))
         if index not in self._with_extras:
             deltas += (ExtraStep(index, extra) for extra in (*parts, *_extras(message)))
             self._with_extras.add(index)
@@ -240,25 +237,15 @@ def _token_data(choice: _Choice, message: _Message, index: int, *, whole: bool) 
     deltas: list[Delta] = []
     for place in filter(None, (message, message.provider_specific_fields)):
         deltas += restore_moved(choice, place, index)
-        ids, values = _generated_ids(place), place.generation_log_probs
+        values = place.generation_log_probs
+        gym = GymTokens(None, place.generation_token_ids, values)
         if whole:
-            deltas += [Snapshot("token_ids", ids, index)] if ids is not None else []
-            deltas += [Snapshot("logprobs", _known(values), index)] if values else []
+            deltas += gym.snapshots(index)
             continue
-        deltas += restore_moved(choice, EngineFields(token_ids=ids), index)
+        deltas += restore_moved(choice, EngineFields(token_ids=gym.ids()), index)
         if values is not None and choice.logprobs is None:
             choice.logprobs = WireLogprobs(token_logprobs=values)
     return deltas
-
-
-def _generated_ids(place: _MessageTokens) -> list[int] | None:
-    if (ids := place.generation_token_ids) is None:
-        return None
-    return convert([int(id) if _DIGITS.fullmatch(str(id)) else id for id in ids], list[TokenId])
-
-
-def _known(logprobs: Iterable[float | None]) -> list[float]:
-    return [nan if value is None else value for value in logprobs]
 
 
 def _joined(lists: list[list[Any] | None]) -> list[Any] | None:

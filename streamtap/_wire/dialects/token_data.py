@@ -3,17 +3,19 @@
 import base64
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import nan
 from typing import Any
 
 from msgspec import Struct
 
+from ..._core.deltas import Delta, Snapshot
 from ..._core.json import Unreadable, convert
 from ..._core.packed import TokenIds
 from ..._core.record import RoutedExperts, SamplingMask, TokenId, WeightSpan
 from .base import Size
 
+_DIGITS = re.compile(r"[0-9]{1,10}")
 _NPY_MAGIC = b"\x93NUMPY"
 _NPY_HEADER = re.compile(
     rb"'descr': *'([<>|=]?\w+)'.*'fortran_order': *False.*'shape': *\(([\d, ]*)\)"
@@ -56,6 +58,32 @@ class FlatMask(Struct, kw_only=True):
         if sum(counts) != len(ids):
             raise Unreadable("the rows of its sampling mask do not add up to the mask's ids")
         return SamplingMask(TokenIds(ids), TokenIds(counts))
+
+
+class GymTokens(Struct, gc=False):
+    """NeMo Gym's bundle, which rides on a Chat message or on a Responses item."""
+
+    prompt_token_ids: list[TokenId] | None = None
+    generation_token_ids: list[TokenId | str] | None = None
+    generation_log_probs: list[float | None] | None = None
+
+    def ids(self) -> list[int] | None:
+        """Older versions write each id as a string of digits."""
+        if (ids := self.generation_token_ids) is None:
+            return None
+        return convert([int(id) if _DIGITS.fullmatch(str(id)) else id for id in ids], list[TokenId])
+
+    def snapshots(self, choice: int) -> Iterator[Delta]:
+        if self.prompt_token_ids is not None:
+            yield Snapshot("prompt_token_ids", self.prompt_token_ids, choice)
+        if (ids := self.ids()) is not None:
+            yield Snapshot("token_ids", ids, choice)
+        if self.generation_log_probs:
+            yield Snapshot("logprobs", nan_for_null(self.generation_log_probs), choice)
+
+
+def nan_for_null(logprobs: Iterable[float | None]) -> list[float]:
+    return [nan if value is None else value for value in logprobs]
 
 
 class _ExpertsObject(Struct):

@@ -1,7 +1,6 @@
 """Reads what engines add to the OpenAI shapes."""
 
 from collections.abc import Iterator
-from math import nan
 from typing import Any
 
 from msgspec import UNSET
@@ -12,7 +11,13 @@ from ...._core.json import Unreadable, convert
 from ...._core.limits import MAX_CHOICES
 from ...._core.record import ServerError
 from ..errors import server_error
-from ..token_data import ids_from_base64, prompt_logprobs, routed_experts, weight_spans
+from ..token_data import (
+    ids_from_base64,
+    nan_for_null,
+    prompt_logprobs,
+    routed_experts,
+    weight_spans,
+)
 from .wire import (
     ChoiceMeta,
     Chunk,
@@ -115,7 +120,7 @@ def _meta(meta: ChoiceMeta, index: int) -> Iterator[Delta]:
         yield Snapshot("sampling_mask", mask, index)
     if scored := meta.output_token_logprobs:
         yield Snapshot("token_ids", [token.id for token in scored], index)
-        yield Snapshot("logprobs", [nan if t.logprob is None else t.logprob for t in scored], index)
+        yield Snapshot("logprobs", nan_for_null(token.logprob for token in scored), index)
     if meta.routed_experts is not None:
         yield Snapshot("routed_experts", routed_experts(meta.routed_experts), index)
     if meta.completion_tokens is not None:
@@ -150,6 +155,6 @@ def _dynamo(extension: DynamoExtension) -> Iterator[Delta]:
     if whole.completion_token_ids is not None:
         yield Snapshot("token_ids", whole.completion_token_ids, 0)
     if whole.completion_logprobs is not None:
-        yield Snapshot("logprobs", [nan if v is None else v for v in whole.completion_logprobs], 0)
+        yield Snapshot("logprobs", nan_for_null(whole.completion_logprobs), 0)
     if not whole.finished:
         yield Snapshot("error", ServerError("Dynamo's engine did not finish the request"))

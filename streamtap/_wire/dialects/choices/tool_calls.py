@@ -2,6 +2,9 @@
 
 The `index` is meant to, but providers omit it, reuse it, and start it at 1. Others give each
 fragment a new `id`, or repeat the name. So a fragment continues a call unless it plainly opens one.
+
+Both mistakes are costly. Two calls that are joined give `{"a":1}{"b":2}`, which is no JSON, and
+one that is split gives a call with no name. Each rule below says which it avoids.
 """
 
 from typing import Any
@@ -75,12 +78,25 @@ class ToolCallRouter:
         return ToolCallStep(self._choice, call.slot, id, name, arguments)
 
     def _open(self, index: int | None) -> _Call:
-        # Calls are ordered by index, then by arrival: parallel ones need not begin in order.
+        """A new call, whose slot sorts by index and then by arrival.
+
+        By index, as parallel calls need not begin in order. Then by arrival, as Gemini gives every
+        call the index 0. The index is the slot's high bits, and a call with none takes the last's.
+        """
         self._opened += 1
         position = index if index is not None else self._latest.slot >> 32 if self._latest else 0
         return _Call((position << 32) + self._opened)
 
     def _continued(self, index: int | None, id: str, name: str, arguments: str) -> _Call | None:
+        """The call that this fragment goes on with, or `None` if it opens one.
+
+        The index points at a call, and with no index, the latest is meant. The id can overrule it:
+
+        - A known id wins, as some providers give all calls one index and go back and forth.
+        - A new id with a name is a new call: `(0, "a", "ls")`, then `(0, "b", "cat")`.
+        - A new id with no name is not, as some providers make one up for every fragment.
+        - A new index with a name is a new call even under a known id, as mocks reuse one id.
+        """
         call = self._latest if index is None else self._by_index.get(index)
         if call is not None and id and id == call.id:
             return call
@@ -94,7 +110,12 @@ class ToolCallRouter:
 
 
 def _starts_over(call: _Call, name: str, arguments: str) -> bool:
-    """With no id to go by, a name opens a new call if the last one's arguments are whole."""
+    """With no id to go by, a name opens a new call if the last one's arguments are whole.
+
+    After `ls` with `{"a":1}`, both `cat` and `ls` with `{` open a call. But `ls` with nothing is
+    only a provider that repeats the name on each fragment, the last included. And after `{"a":`,
+    anything goes on with the same call.
+    """
     if not call.fragments or not call.fragments[-1].rstrip().endswith("}"):
         return False
     opens = name != call.name or arguments.lstrip().startswith("{")

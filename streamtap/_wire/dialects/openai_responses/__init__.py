@@ -13,11 +13,12 @@ from msgspec.structs import replace
 
 from ...._core.deltas import NOT_PAYLOADS, Count, Delta, End, Event, Snapshot, TokenLogprob
 from ...._core.findings import RESPONSES_MIXED
-from ...._core.json import Unreadable, decode
+from ...._core.json import Unreadable, convert, decode
 from ..base import BuiltinDialect, RequestShape, identity
 from ..cues import Cues, fields, name, number, objects
 from ..errors import server_error
 from ..ordinary import narrowed
+from ..token_data import GymTokens
 from .output import Channel, Output
 from .sequence import SequenceCheck
 from .wire import RawMessage, Response, WireEvent
@@ -187,6 +188,10 @@ class OpenAIResponses(BuiltinDialect):
         if (ids := _only_tokens(response.output_messages)) is not None:
             yield Snapshot("token_ids", ids, 0)
             yield Snapshot("engine", "vllm")
+        # Several such items are several generations, which are no one sequence.
+        match [item for item in response.output or () if item.get("generation_token_ids")]:
+            case [item]:
+                yield from convert(item, GymTokens).snapshots(0)
         if (usage := response.usage) is not None:
             yield Count(None, usage.output_tokens, usage.input_tokens, final=True)
         if response.error or "failed" in (status, final_status):
