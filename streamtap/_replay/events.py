@@ -23,7 +23,7 @@ ReadRecord = Callable[[dict[str, Any], int], list[Item] | None]
 _ARRAY_START = re.compile(rb"\[\s*(?=\{|$)")
 _GAP = re.compile(rb"(?:[\s,]|%b)*+" % BOM_UTF8)
 # Files are joined with `cat`, and one that was cut has no line end.
-_GLUED = re.compile(rb'data: ?\{\s*"(?:\w|$)|event: ?[\w.-]+\s*$|HTTP/[123](?:\.\d)? \d{3}[\w ]*$')
+_GLUED = re.compile(rb'data: ?\{\s*"\w|event: ?[\w.-]+\s*$|HTTP/[123](?:\.\d)? \d{3}[\w ]*$')
 _BROKEN = "an event that is broken over lines, as a terminal wraps them; save it with `>` or `-o`"
 
 

@@ -73,10 +73,13 @@ class PayloadItems:
 
     def is_payload(self, value: dict[str, Any]) -> bool:
         """Whether this object, found among anything else, is a reply or an event of one."""
-        if recognise(value) is not None:
+        if value.get("type") == "message" and value.keys().isdisjoint(("stop_reason", "usage")):
+            return False  # a turn of a conversation
+        if (dialect := recognise(value)) is not None and value.keys() & {"usage", "usageMetadata"}:
             return True
         cues = cues_of(self._own, value, event_of(value)) if self._own else None
-        return bool(cues and (cues.content or cues.finished or cues.ends or cues.id))
+        cues = dialect.cues(value) if cues is None and dialect is not None else cues
+        return bool(cues and (cues.content or cues.finished or cues.opens or cues.ends or cues.id))
 
     def of(self, payload: Any, event: Event, line: int, array: int, *, bare: bool) -> Item:
         """`bare` JSON has no `data:` before it, and may be anything that a program logged."""

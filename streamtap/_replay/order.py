@@ -4,6 +4,7 @@ Read as it stands, such a log gives the right count of tokens in the wrong order
 round, as lines with one timestamp often keep their order while the rest are reversed.
 """
 
+from collections.abc import Sequence
 from itertools import islice
 
 from .items import Item
@@ -26,12 +27,7 @@ def runs_backwards(response: LoggedResponse, item: Item, ahead: Lookahead) -> bo
     if response.spoke and not cues.id_may_change:
         return False
     if cues.id is not None and not cues.numbered:
-        later = [other.cues for other in ahead.naming(cues.id)]
-        own = [other for other in later if set(other.choices) & set(cues.finished)]
-        # If it finishes again, then this finish was Gemini's early one, or a mock's last reply.
-        return any(other.content or other.opens for other in own) and not any(
-            set(other.finished) & set(cues.finished) for other in own
-        )
+        return _begins_later(item, ahead.naming(cues.id), spoke=response.spoke)
     nearby = islice(ahead.upcoming(_NEARBY_ITEMS), _NEARBY_ITEMS)
     alike = (other.cues for other in nearby if other.dialect == item.dialect)
     following, third = next(alike, None), next(alike, None)
@@ -44,3 +40,17 @@ def runs_backwards(response: LoggedResponse, item: Item, ahead: Lookahead) -> bo
     if following.position is not None and third is not None and third.position is not None:
         return third.position < following.position
     return cues.only_ends or not cues.content
+
+
+def _begins_later(ending: Item, later: Sequence[Item], *, spoke: bool) -> bool:
+    """Whether the later events under an ending's id are the start of what it ends."""
+    finished, count = set(ending.cues.finished), ending.cues.count
+    own = [item.cues for item in later if finished.intersection(item.cues.choices)]
+    # If it finishes again or counts on, this was Gemini's early finish, or a mock's last reply.
+    if any(finished.intersection(cues.finished) for cues in own):
+        return False
+    if not own or (count and (own[-1].count or 0) >= count):
+        return False
+    # A token that only strayed past the finish is for the verdict to judge.
+    strayed = spoke or any(item.counts and not item.cues.choices for item in later)
+    return any(cues.opens or (cues.content and not strayed) for cues in own)

@@ -16,6 +16,9 @@ _FIELDS = (b"data:", b"event:", b"id:", b"retry:")
 _SHORT_LINES = (b"data: [DONE]", b"event: ")
 # The quotes are not escaped, so this cannot be text inside a string of the piece before.
 _NEW_EVENT = re.compile(rb'data: ?\{"\w+":|^\{"(?:id|model|type)":.*\}$')
+_LABEL = re.compile(rb'(?!data:|event:)[^\n{}"]{3,200}?(?=data: |event: |\{")')
+_ANY_DIGIT = bytes.maketrans(b"123456789", b"0" * 9)
+_PRINTED = re.compile(rb"""[^{'"]*+(?<=\bb)(['"]).*\1""")
 
 
 class Pieces:
@@ -25,6 +28,8 @@ class Pieces:
         self._limit = SizeLimit(MAX_EVENT_BYTES)
         self._braces: Braces | None = None
         """Set while the held text is inside a JSON object."""
+        self._label = b""
+        """What the program last wrote before an event, such as `got chunk: `."""
 
     @property
     def holding(self) -> bool:
@@ -33,6 +38,11 @@ class Pieces:
     def add(self, piece: bytes) -> list[bytes]:
         self.are_chunks = self.are_chunks or b"\n" in piece
         lines = self.flush() if self._held and self._begins_a_line(piece) else []
+        if not self._held:
+            if label := _LABEL.match(piece):
+                self._label = label[0].translate(_ANY_DIGIT)
+            if not self.are_chunks and _PRINTED.fullmatch(piece):
+                return [*lines, piece]  # a line, whatever is between its quotes
         *ended, rest = piece.split(b"\n")
         for line in ended:
             self._held += line
@@ -52,6 +62,9 @@ class Pieces:
 
     def _begins_a_line(self, piece: bytes) -> bool:
         if self._limit.is_passed(len(self._held), self._held):
+            return True
+        # To join this would put the label into the reply, if the cut fell inside its text.
+        if self._label and piece[: len(self._label)].translate(_ANY_DIGIT) == self._label:
             return True
         if self.are_chunks:
             return False

@@ -20,10 +20,11 @@ from .pieces import Pieces
 from .records import Held, RecordReader
 
 _MAX_DEPTH = 4  # records within records: a shipper's, Docker's, the program's
+_TOO_DEEP = "a record that is nested too deep"
 _MAX_FIELDS = 1024
 # Keys that say who wrote a record. The halves of a line are joined only if these agree.
 _WRITER = re.compile(
-    r"stream|source|_?pid|(?:req|request|trace|container|conn|connection|call|stream)[_-]?id",
+    r"stream|source|logger|_?pid|(?:req|request|trace|container|conn|connection|call|stream)[_-]?id",
     re.IGNORECASE,
 )
 
@@ -135,9 +136,12 @@ class _LineReader:
 
     def _read_record(self, record: dict[str, Any], number: int) -> list[Item] | None:
         """`None` if this bare object holds nothing, and so may be a payload itself."""
-        if not (found := self._records.held_in(record)):
-            return None
-        return [item for held in found for item in self._read_held(held, record, number)]
+        try:
+            if not (found := self._records.held_in(record)):
+                return None
+            return [item for held in found for item in self._read_held(held, record, number)]
+        except RecursionError:
+            return [skipped_item(b"", number, _TOO_DEEP)]
 
     def _read_held(self, held: Held, record: dict[str, Any], number: int) -> list[Item]:
         path, value, asked, _ = held
@@ -147,7 +151,7 @@ class _LineReader:
             event = event_of(value, "error" if record.get("event") == "error" else JSON_EVENT)
             return _of_call([self._payloads.of(value, event, number, 0, bare=True)], asked)
         if self._depth == _MAX_DEPTH:
-            return [skipped_item(value, number, "records that are nested too deep")]
+            return [skipped_item(value, number, _TOO_DEEP)]
         key = path, *(str(who) for name, who in record.items() if _WRITER.fullmatch(name))
         field = self._fields.pop(key, None)
         items = field.close() if field and field.asked != asked else []

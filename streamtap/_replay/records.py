@@ -34,7 +34,7 @@ _WRAPPING_KEYS = frozenset({"data", "payload", "chunk", "body"})
 _REQUEST_KEYS = ("request", "request_body", "requestBody", "req", "modelInput", "input")
 _RESPONSE_KEYS = ("response", "response_body", "responseBody", "res", "modelOutput", "result")
 _PROMPT_KEYS = frozenset({*REQUEST_FIELDS.conversation, *REQUEST_FIELDS.prompt})
-_ROW_KEYS = frozenset({"custom_id", "recordId", "key"})
+_GEMINI_ROW = frozenset({"key", "request", "response", "error", "status", "metadata"})
 _OPENING = re.compile(rb"data: ?(?:[{\[]|$)|\bevent: ?[\w.-]+\s*$|^(?:< )?HTTP/[\d.]+ \d{3}", re.M)
 # Base64 of text that begins with `data:`, `event:` or `{"`.
 _BASE64 = re.compile(
@@ -75,16 +75,14 @@ class RecordReader:
             return False
         wrapped = map(value.get, value.keys() & _WRAPPING_KEYS)
         return not any(
-            _looks_like_log(_encoded(inner))
-            if isinstance(inner, str)
-            else self._is_payload(fields(inner))
+            _looks_like_log(_encoded(inner)) if isinstance(inner, str) else recognise(fields(inner))
             for inner in wrapped
         )
 
     def _in(self, value: Any, path: Path, *, quoted: bool = False) -> Iterator[Held]:
-        if len(path) > _MAX_DEPTH:
-            return
-        if isinstance(value, str):
+        if len(path) > _MAX_DEPTH:  # it is read as a record of its own, or else reported
+            yield from self._in_text(event_of(value).data.decode(), path)
+        elif isinstance(value, str):
             yield from () if quoted else self._in_text(value, path)
         elif isinstance(value, dict):
             if self._is_bare_payload(value) or api_of(value) or _is_wrapped_error(value, path):
@@ -120,7 +118,7 @@ class RecordReader:
             if key != request_key
             for held in self._in(value, (*path, key), quoted=quoted or _quotes(record, key))
         ]
-        is_row = not _ROW_KEYS.isdisjoint(record) and not path
+        is_row = not path and _is_row(record)
         if request is None and not is_row:
             yield from found
             return
@@ -129,16 +127,17 @@ class RecordReader:
         replies = [held.value for held in found if held.is_plain]
         if not replies and (body := _failure(record, response, status)) is not None:
             yield Held(path, Exchange(request, status, body))
-        elif is_row and len(replies) == 1 and _is_whole(reply := fields(replies[0]), record):
+        elif is_row and len(replies) == 1 and recognise(reply := fields(replies[0])):
             yield Held(path, Exchange(request, status, event_of(reply).data))
         elif replies or "custom_id" not in record:
             asked = None if request is None else Asked(request, status)
             yield from (held._replace(asked=held.asked or asked) for held in found)
 
 
-def _is_whole(reply: dict[str, Any], row: dict[str, Any]) -> bool:
-    """A record with only a `key` may be a cache's or a queue's, and hold one event of many."""
-    return recognise(reply) is not None and ("key" not in row or "response" in row)
+def _is_row(record: dict[str, Any]) -> bool:
+    """Whether this is a line of a batch's output, and so one whole call."""
+    is_geminis = "key" in record and record.keys() <= _GEMINI_ROW
+    return is_geminis or "custom_id" in record or "recordId" in record
 
 
 def _encoded(text: str) -> bytes:
@@ -187,7 +186,7 @@ def _request_in(record: dict[str, Any]) -> tuple[str | None, SavedRequest]:
         except (Unreadable, ValueError, TypeError):
             continue
         if isinstance(request, dict) and not _PROMPT_KEYS.isdisjoint(request):
-            return key, request
+            return key, event_of(request).data
     return None, None
 
 

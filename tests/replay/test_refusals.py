@@ -52,6 +52,7 @@ def as_csv():
     return file.getvalue().encode()
 
 
+LONG = sse(chunk(1, text="tea " * 40, finish="stop"))
 REFUSED = {
     "tar": (tar(tarfile.PAX_FORMAT), "tar archive"),
     "tar.gz": (gzip.compress(tar(tarfile.GNU_FORMAT)), "tar archive"),
@@ -71,7 +72,7 @@ REFUSED = {
     "dicts in Docker": (docker(b"%r\n" % WHOLE), "Python"),
     "a cut list": (repr(lines(BODY))[:300], "printed list"),
     "html": (html.escape(BODY.decode()), "nothing in it was understood"),
-    "wrapped": ("\n".join(textwrap.fill(line, 48) for line in lines(BODY)), "broken over lines"),
+    "wrapped": ("\n".join(textwrap.fill(line, 48) for line in lines(LONG)), "broken over lines"),
     "unknown events": (sse({"token": {"text": "a"}}) + DONE, "nothing in it was understood"),
     "a chat log": (jsonl({"type": "message", "content": []}), "nothing in it was understood"),
     "an unknown batch": (jsonl({"custom_id": "a", "response": {"said": "a"}}), "nothing in it"),

@@ -263,3 +263,32 @@ def test_an_unknown_escape_neither_warns_nor_touches_the_filters(monkeypatch):
     monkeypatch.setattr(warnings, "catch_warnings", None)
     log = rb"""b'data: {"choices": [{"delta": {"content": "a\/b"}, "finish_reason": "stop"}]}'"""
     assert next(streamtap.replay(log)).choices[0].text == "a/b"
+
+
+def test_turns_of_a_conversation_and_a_programs_own_fields_are_no_replies():
+    turn = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "a"}]}
+    own = [
+        {"model": "m", "input": [turn]},
+        {"msg": "ranked", "result": {"candidates": ["a"]}},
+        {"level": "warn", "key": "k", "error": "miss"},
+    ]
+    assert_said(jsonl(*own) + BODY + jsonl(*own))
+
+
+def test_chunks_that_a_structured_logger_printed():
+    log = jsonl(*({"msg": f"got {part!r}"} for part in pieces(BODY, 40)))
+    assert replayed(log) == live(BODY)
+
+
+def test_a_label_on_each_chunk_never_gets_into_the_reply():
+    body = sse(chunk(text="tea " * 30), chunk(finish="stop")).decode()
+    log = jsonl(*({"msg": f"chunk {n}: {part}"} for n, part in enumerate(pieces(body, 100))))
+    with warnings.catch_warnings(action="ignore"):
+        (record,) = streamtap.replay(log)
+    assert record.findings and "chunk" not in record.choices[0].text
+
+
+def test_a_reply_deep_inside_a_record():
+    assert_said(b'{"a":' * 40 + json.dumps(WHOLE).encode() + b"}" * 40)
+    with pytest.warns(streamtap.LogWarning, match="nested too deep"):
+        assert_said(b'{"a":' * 900 + json.dumps(WHOLE).encode() + b"}" * 900 + b"\n" + BODY)

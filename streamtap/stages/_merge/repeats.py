@@ -1,6 +1,7 @@
 """What a server says twice: a call's arguments, or a whole message at the end of its stream."""
 
 import json
+import re
 from collections.abc import Callable
 from itertools import dropwhile, pairwise
 from typing import Any
@@ -11,6 +12,7 @@ from ..._core.json import Unreadable, is_json, loads
 from ..._core.record import ToolCall
 
 _PLACEHOLDER = "{}"
+_OPENING = re.compile(r"\s*(?=\{)")
 _AGAIN = "The arguments to {!r} are sent again whole"
 
 
@@ -45,17 +47,14 @@ def _is_object(text: str) -> bool:
 
 def _objects(text: str) -> list[tuple[str, str]]:
     """Each one's text and its plainest spelling, if the text is nothing but JSON objects."""
-    found, decoder = [], json.JSONDecoder()
-    while (text := text.lstrip()).startswith("{"):
+    found, decoder, end = [], json.JSONDecoder(), 0
+    while opening := _OPENING.match(text, end):
         try:
-            value, end = decoder.raw_decode(text)
-            found.append((text[:end], json.dumps(value, sort_keys=True)))
+            value, end = decoder.raw_decode(text, opening.end())
+            found.append((text[opening.end() : end], json.dumps(value, sort_keys=True)))
         except (ValueError, RecursionError):
-            break
-        if found[-1][1] != found[0][1]:
-            break
-        text = text[end:]
-    return [] if text else found
+            return []
+    return [] if text[end:].strip() else found
 
 
 def with_restated(
