@@ -19,9 +19,11 @@ with atheris.instrument_imports(include=["streamtap"]):
     import streamtap._live
     import streamtap._replay  # noqa: F401 (the package imports these lazily, too late to instrument)
 
+import yaml
 from hypothesis import Phase, find, settings
 
 from tests.corpus import DATA
+from tests.replay import test_archives, test_refusals, test_wrapped
 
 from .calls import calls
 from .damage import frames_of, spoil_a_value
@@ -74,11 +76,32 @@ def _seeds():
             yield call.whole_body
 
 
+def _log_seeds():
+    """A log in each form that is read or refused, as chance would never find them."""
+    body = test_wrapped.BODY
+    yield from (wrap(body) for wrap in test_wrapped.WRAPPERS.values())
+    yield from (
+        log.encode() if isinstance(log, str) else log for log, _ in test_refusals.REFUSED.values()
+    )
+    yield from map(test_refusals.backwards, test_refusals.STREAMS)
+    yield test_wrapped.jsonl(*test_wrapped.BATCH_ROWS)
+    yield test_wrapped.jsonl({"request": test_wrapped.REQUEST, "response": body.decode()})
+    begun = test_archives.call("/v1/responses", test_archives.response("queued"))
+    fetched = test_archives.call(
+        "/v1/responses/r1", test_archives.response("completed", "a"), "GET"
+    )
+    yield test_archives.har(begun, test_archives.PLAIN, fetched, indent=None)
+    one = test_archives.interaction({"string": body})
+    yield yaml.dump({"interactions": [one, one]}).encode()
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         for number, seed in enumerate(_seeds()):
             for how in (0, AS_LOG):
                 Path(folder, f"{number}-{how}").write_bytes(bytes([how]) + seed)
+        for number, seed in enumerate(_log_seeds()):
+            Path(folder, f"log-{number}").write_bytes(bytes([AS_LOG]) + seed)
         replaying = any(Path(argument).is_file() for argument in sys.argv[1:])
         defaults = [f"-max_len={MAX_BYTES}", "-timeout=30", "-print_final_stats=1"]
         arguments = [sys.argv[0], *defaults, *sys.argv[1:], *[folder] * (not replaying)]

@@ -5,7 +5,7 @@ round, as lines with one timestamp often keep their order while the rest are rev
 """
 
 from collections.abc import Sequence
-from itertools import islice
+from itertools import dropwhile, islice
 
 from .items import Item
 from .lookahead import Lookahead
@@ -21,17 +21,19 @@ def runs_backwards(response: LoggedResponse, item: Item, ahead: Lookahead) -> bo
     another response, and here it is an earlier one of the same.
     """
     cues = item.cues
-    if not (cues.ends or cues.finished) or cues.opens or response.first.cues.opens:
+    if not (cues.ends or cues.finished) or "surely" in (cues.opens, response.first.cues.opens):
         return False
-    # Only Chat always greets, so only there is a missing greeting reason enough to look ahead.
-    if response.spoke and not cues.id_may_change:
+    # After tokens, only a missing greeting is a reason to look ahead, and only Chat always greets.
+    if response.spoke and (response.first.cues.opens or not cues.id_may_change):
         return False
     if cues.id is not None and not cues.numbered:
         return _begins_later(item, ahead.naming(cues.id), spoke=response.spoke)
     nearby = islice(ahead.upcoming(_NEARBY_ITEMS), _NEARBY_ITEMS)
     alike = (other.cues for other in nearby if other.dialect == item.dialect)
     following, third = next(alike, None), next(alike, None)
-    if response.spoke or following is None or following.opens or following.ends:
+    if response.spoke or response.first.cues.opens or following is None:
+        return False
+    if following.opens or following.ends:
         return False
     if cues.time is not None and following.time not in (None, cues.time):
         return following.time < cues.time
@@ -46,6 +48,7 @@ def _begins_later(ending: Item, later: Sequence[Item], *, spoke: bool) -> bool:
     """Whether the later events under an ending's id are the start of what it ends."""
     finished, count = set(ending.cues.finished), ending.cues.count
     own = [item.cues for item in later if finished.intersection(item.cues.choices)]
+    own = list(dropwhile(lambda cues: cues.finished and not cues.content, own))  # said twice
     # If it finishes again or counts on, this was Gemini's early finish, or a mock's last reply.
     if any(finished.intersection(cues.finished) for cues in own):
         return False

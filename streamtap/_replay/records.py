@@ -28,17 +28,18 @@ Path = tuple[str, ...]
 
 _MAX_DEPTH = 16
 _MAX_KNOWN = 1024
-# Where Docker, journald and Google Cloud keep a program's output, whatever it looks like.
-_OUTPUT_KEYS = frozenset({"log", "MESSAGE", "textPayload"})
+# Fields that are read whatever they look like: a program's output in Docker, journald and Google
+# Cloud, and a chunk, which may be too short to look like anything.
+_OUTPUT_KEYS = frozenset({"log", "MESSAGE", "textPayload", "chunk"})
 _WRAPPING_KEYS = frozenset({"data", "payload", "chunk", "body"})
 _REQUEST_KEYS = ("request", "request_body", "requestBody", "req", "modelInput", "input")
 _RESPONSE_KEYS = ("response", "response_body", "responseBody", "res", "modelOutput", "result")
 _PROMPT_KEYS = frozenset({*REQUEST_FIELDS.conversation, *REQUEST_FIELDS.prompt})
 _GEMINI_ROW = frozenset({"key", "request", "response", "error", "status", "metadata"})
-_OPENING = re.compile(rb"data: ?(?:[{\[]|$)|\bevent: ?[\w.-]+\s*$|^(?:< )?HTTP/[\d.]+ \d{3}", re.M)
-# Base64 of text that begins with `data:`, `event:` or `{"`.
+_OPENING = re.compile(rb"data: ?(?:[{\[]|$)|\bevent: ?[\w.-]*+\r?$|^(?:< )?HTTP/[\d.]+ \d{3}", re.M)
+# Base64 of text that begins with `data:`, `event:`, `: `, `{"` or `[{`.
 _BASE64 = re.compile(
-    rb"(?=ZGF0YTo|ZXZlbnQ6|eyJ)(?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)?"
+    rb"(?=ZGF0YTo|ZXZlbnQ6|Oi|eyJ|W3)(?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)?"
 )
 
 

@@ -96,9 +96,9 @@ class Sorter:
             owners = [self._begin(item)]
         for response in owners:
             if item.kind == "payload" and runs_backwards(response, item, self._items):
-                self._notes.add(item.line, f"{_BACKWARDS}, so no response from here is sound")
+                self._notes.add(item.line, f"{_BACKWARDS}, so later streams are doubted too")
                 self._backwards = True
-            if self._backwards and not response.first.cues.opens:
+            if self._backwards and response.first.cues.opens != "surely":
                 response.doubt(item.line, _BACKWARDS)
             self._give(response, item)
 

@@ -120,9 +120,11 @@ def gemini(*texts):
     return sse(*({"candidates": [part], "responseId": "g"} for part in parts))
 
 
+GREETING = [("a", None), ("b", None), ("", "stop"), ("", "stop")]  # a role on every chunk
 STREAMS = [
     BODY,
     sse(chunk(text="a"), chunk(text="b", finish="stop")),
+    sse(*(chunk(delta={"role": "assistant", "content": t}, finish=f) for t, f in GREETING)) + DONE,
     ollama("a", "b", ""),
     ollama("a", "b"),
     gemini("a", "b", "c"),

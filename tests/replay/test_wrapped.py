@@ -285,7 +285,7 @@ def test_a_label_on_each_chunk_never_gets_into_the_reply():
     log = jsonl(*({"msg": f"chunk {n}: {part}"} for n, part in enumerate(pieces(body, 100))))
     with warnings.catch_warnings(action="ignore"):
         (record,) = streamtap.replay(log)
-    assert record.findings and "chunk" not in record.choices[0].text
+    assert record.findings and not any("chunk" in choice.text for choice in record.choices)
 
 
 def test_a_reply_deep_inside_a_record():
