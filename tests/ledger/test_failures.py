@@ -1,8 +1,10 @@
 """Kills, forks, exits, and disks that fill up or stall."""
 
+import importlib.util
 import subprocess
 import sys
 import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -10,8 +12,9 @@ import pytest
 
 import streamtap
 from tests.corpus import codes
-from tests.records import chain
+from tests.records import chain, record
 
+from .stores import write, write_to
 from .writer import prompt_of
 
 ROOT = Path(__file__).parents[2]
@@ -125,8 +128,7 @@ def test_the_queue_before_a_stalled_disk_is_bounded_and_what_it_drops_shows(monk
     monkeypatch.setattr("streamtap._ledger.writer.QUEUE_BYTES", 5000)
     monkeypatch.setattr("streamtap._ledger.writer.STALL_SECONDS", 0)
     ledger = streamtap.Ledger(sink := StalledSink(), commit_timeout=0)
-    for record in chain(20):
-        ledger.write(record)
+    write_to(ledger, chain(20))
     monkeypatch.undo()
     sink.gate.set()
     with pytest.raises(streamtap.Error, match="behind"):
@@ -142,6 +144,58 @@ def test_close_gives_up_on_a_disk_that_never_answers(monkeypatch):
     with pytest.raises(streamtap.Error, match=r"1 record was lost.*did not answer"):
         ledger.close()
     sink.gate.set()
+
+
+class SlowSink(StalledSink):
+    """It never stops, and takes its time over each record."""
+
+    def write(self, marks, records):
+        time.sleep(0.02 * len(records))
+        self.stored |= {record.id: record for record in records}
+
+
+def test_a_slow_sink_loses_nothing_however_long_the_queue_and_the_close(monkeypatch):
+    monkeypatch.setattr("streamtap._ledger.writer.QUEUE_BYTES", 5000)
+    monkeypatch.setattr("streamtap._ledger.writer.STALL_SECONDS", 1.0)
+    records = [record([1], [2]) for _ in range(90)]
+    with streamtap.Ledger(sink := SlowSink(), commit_timeout=0) as ledger:
+        write_to(ledger, records)
+        assert ledger.stats().queued_bytes > 5000
+    assert sink.read() == records
+
+
+def test_a_burst_far_beyond_the_queues_bound_is_kept_on_a_healthy_disk(path, monkeypatch):
+    monkeypatch.setattr("streamtap._ledger.writer.QUEUE_BYTES", 1)
+    write(path, records := list(chain(50)), commit_timeout=0)
+    assert list(streamtap.read(path)) == records
+
+
+def test_a_quiet_spell_is_no_stall(monkeypatch):
+    monkeypatch.setattr("streamtap._ledger.writer.QUEUE_BYTES", 1)
+    records, now = list(chain(3)), time.monotonic
+    with streamtap.Ledger(sink := StalledSink(), commit_timeout=0) as ledger:
+        monkeypatch.setattr("time.monotonic", lambda: now() + 3600)
+        write_to(ledger, records)
+        sink.gate.set()
+    assert sink.stored == {call.id: call for call in records}
+
+
+GEVENT = """
+streamtap.Ledger, streamtap.tap
+import gevent.monkey
+gevent.monkey.patch_all()
+with streamtap.Ledger(path, commit_timeout=60, strict=True) as ledger:
+    gevent.joinall([gevent.spawn(ledger.write, call) for call in chain(5)], raise_error=True)
+    gevent.sleep(0.2)
+    ledger.write(record([1], [2]))
+"""
+
+
+def test_gevent_may_patch_after_the_import(path):
+    if importlib.util.find_spec("gevent") is None:
+        pytest.skip("gevent is not installed")
+    program(GEVENT, path)
+    assert [call.status for call in streamtap.read(path)] == ["complete"] * 6
 
 
 def test_writing_resumes_after_a_read_only_spell(tmp_path, monkeypatch):

@@ -1,0 +1,200 @@
+"""Files that are rotated, copied, cut and removed under an open ledger."""
+
+import gzip
+import os
+import shutil
+import sqlite3
+import time
+from contextlib import closing
+
+import pytest
+
+import streamtap
+from tests.records import chain
+
+from .stores import compress, opened, write, write_to
+
+pytestmark = pytest.mark.filterwarnings("error::streamtap.LedgerWarning")
+
+CALLS = list(chain(15, step=200, rollout="7"))  # from the third on, prompts borrow
+FIRST, SECOND, THIRD = CALLS[:5], CALLS[5:10], CALLS[10:]
+
+
+def read(path):
+    return list(streamtap.read(path))
+
+
+def copy_and_rename(file):
+    shutil.copy(file, file.with_name("new")).replace(file)
+
+
+def logrotate(file):
+    compress(file.rename(f"{file}.1"))
+    file.touch()
+
+
+def copytruncate(file):
+    shutil.copy(file, f"{file}.1")
+    os.truncate(file, 0)
+
+
+MEDDLERS = [lambda file: file.rename(file.with_name("zz")), compress]
+MEDDLERS += [copy_and_rename, logrotate, copytruncate]
+
+
+@pytest.mark.parametrize("meddle", MEDDLERS)
+def test_the_writer_goes_on_in_a_new_file_whose_prompts_are_whole(tmp_path, meddle):
+    with opened(tmp_path) as ledger:
+        write_to(ledger, FIRST)
+        meddle(*tmp_path.iterdir())
+        old = set(tmp_path.iterdir())
+        write_to(ledger, SECOND)
+    assert read(tmp_path) == list(streamtap.read(tmp_path, rollout="7")) == FIRST + SECOND
+    assert read(*set(tmp_path.iterdir()) - old) == SECOND
+
+
+@pytest.mark.parametrize("later", [THIRD, []], ids=["then writes", "then closes"])
+@pytest.mark.parametrize("way", ["mv", "gzip", "truncate"])
+def test_what_is_written_while_a_file_is_being_copied_is_stored_again(tmp_path, way, later):
+    with opened(tmp_path) as ledger:
+        write_to(ledger, FIRST)
+        (file,), copy = tmp_path.iterdir(), tmp_path / "copy"
+        content = file.read_bytes()
+        copy.write_bytes(gzip.compress(content) if way == "gzip" else content)
+        write_to(ledger, SECOND)
+        {"mv": copy.replace, "gzip": os.unlink, "truncate": lambda f: os.truncate(f, 0)}[way](file)
+        write_to(ledger, later)
+    assert read(tmp_path) == FIRST + SECOND + later
+
+
+def test_a_file_that_is_taken_away_in_the_middle_of_a_write_costs_nothing(tmp_path, monkeypatch):
+    def remove_then_write(descriptor, data):
+        monkeypatch.undo()
+        os.unlink(*tmp_path.iterdir())
+        return os.write(descriptor, data)
+
+    with opened(tmp_path) as ledger:
+        write_to(ledger, FIRST)
+        monkeypatch.setattr("os.write", remove_then_write)
+        write_to(ledger, SECOND)
+    assert read(tmp_path) == SECOND
+
+
+def test_a_shipped_file_is_not_brought_back(tmp_path):
+    with opened(tmp_path / "runs") as ledger:
+        write_to(ledger, FIRST)
+        (file,) = (tmp_path / "runs").iterdir()
+        shutil.copy(file, tmp_path / "shipped")
+        file.unlink()
+        write_to(ledger, SECOND)
+    assert (read(tmp_path / "shipped"), read(tmp_path / "runs")) == (FIRST, SECOND)
+
+
+def test_the_whole_folder_may_be_moved_or_removed(path):
+    inside = path.parent / "now" / path.name
+    with opened(inside) as ledger:
+        write_to(ledger, FIRST)
+        inside.parent.rename(path.parent / "before")
+        write_to(ledger, SECOND)
+        assert read(inside) == SECOND
+        shutil.rmtree(inside.parent)
+        write_to(ledger, THIRD)
+    assert (read(path.parent / "before" / path.name), read(inside)) == (FIRST, THIRD)
+
+
+@pytest.mark.parametrize("commit_timeout", [0, 60], ids=["in batches", "singly"])
+def test_each_file_of_a_set_size_can_be_shipped_by_itself(tmp_path, commit_timeout):
+    write(tmp_path, CALLS, max_file_bytes=20_000, commit_timeout=commit_timeout)
+    *full, _ = files = sorted(tmp_path.iterdir())
+    for file in full:
+        *before, _ = file.read_bytes().splitlines(keepends=True)
+        assert sum(map(len, before)) < 20_000 <= file.stat().st_size
+    assert len(full) > 2 and read(tmp_path) == CALLS
+    assert [call for file in files for call in read(file) if call.choices] == CALLS
+
+
+@pytest.mark.parametrize(("name", "size"), [("a", 0), ("a", 1e6), ("a", True), ("a.db", 1000)])
+def test_a_size_that_cannot_work_is_refused(tmp_path, name, size):
+    with pytest.raises(streamtap.Error, match="max_file_bytes"):
+        streamtap.Ledger(tmp_path / name, max_file_bytes=size)
+
+
+@pytest.mark.parametrize("rollout", [None, "7"])
+def test_a_reader_follows_files_that_are_compressed_under_it(tmp_path, rollout):
+    write(tmp_path, CALLS, max_file_bytes=10_000)
+    first = next(reading := streamtap.read(tmp_path, rollout))
+    for file in list(tmp_path.iterdir()):
+        compress(file)
+    assert [first, *reading] == CALLS
+
+
+@pytest.fixture
+def database(tmp_path, monkeypatch):
+    """Its writers never rest, so the last commits are always in the log alone."""
+    monkeypatch.setattr("streamtap._ledger.writer._REST_SECONDS", 600)
+    monkeypatch.setattr("streamtap._ledger.sqlite_store._CHECKPOINT_SECONDS", 600)
+    return tmp_path / "runs.db"
+
+
+@pytest.mark.parametrize("create", [False, True], ids=["mv", "logrotate"])
+def test_an_open_database_is_renamed(database, create):
+    with opened(database) as ledger:
+        write_to(ledger, FIRST)
+        old = database.rename(database.with_name("step1.db"))
+        if create:
+            database.touch()
+        write_to(ledger, SECOND)
+    assert set(database.parent.iterdir()) == {database, old}
+    assert (read(old), read(database)) == (FIRST, SECOND)
+
+
+def test_a_renamed_database_is_whole_after_a_close_with_no_more_writes(database):
+    with opened(database) as ledger:
+        write_to(ledger, FIRST)
+        old = database.rename(database.with_name("step1.db"))
+    assert list(database.parent.iterdir()) == [old] and read(old) == FIRST
+
+
+def test_a_database_is_renamed_under_two_writers_and_a_third_comes_first(database):
+    with opened(database) as one, opened(database) as two:
+        write_to(one, CALLS[:3])
+        write_to(two, CALLS[3:5])
+        old = database.rename(database.with_name("step1.db"))
+        write(database, SECOND)
+        write_to(one, CALLS[10:12])
+        write_to(two, CALLS[12:])
+    assert (read(old), read(database)) == (FIRST, SECOND + THIRD)
+    assert not list(database.parent.glob("*orphan*"))
+
+
+def test_a_database_is_replaced_by_a_copy_that_lacks_the_log(database):
+    write(database, FIRST)
+    with opened(database) as ledger:
+        write_to(ledger, SECOND)
+        copy_and_rename(database)
+        write_to(ledger, THIRD)
+    assert read(database) == CALLS
+
+
+@pytest.mark.parametrize("destroy", [os.unlink, lambda file: os.truncate(file, 0)])
+def test_a_database_is_copied_without_its_log_and_destroyed(database, destroy):
+    write(database, FIRST)
+    with opened(database) as ledger:
+        write_to(ledger, SECOND)
+        copy = shutil.copy(database, database.with_name("step1.db"))
+        destroy(database)
+        write_to(ledger, THIRD)
+    assert (read(copy), read(database)) == (FIRST, SECOND + THIRD)
+
+
+def test_a_quiet_databases_one_file_has_all_of_it(tmp_path):
+    def rows_without_the_log():
+        with closing(sqlite3.connect(f"file:{path}?immutable=1", uri=True)) as database:
+            return database.execute("SELECT count(*) FROM entries").fetchone()[0]
+
+    with opened(path := tmp_path / "runs.db") as ledger:
+        write_to(ledger, FIRST)
+        deadline = time.monotonic() + 30
+        while rows_without_the_log() < 2 * len(FIRST):
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
