@@ -7,7 +7,9 @@ The order of records and the hosts' clocks show none of that, so no such decisio
 Records become calls:
     calls       A call, and the engine's own record of each of its choices.
     recordings  Which records are of one and the same call.
+    copies      Makes one call of those.
     exchanges   Puts a proxy's served and upstream sides together, through any number of tiers.
+    chains      Upstream calls that continue each other.
     sources     Which upstream reply a served reply came from.
     joining     Gives the one the tokens of the other.
     wording     Whether two replies say the same.

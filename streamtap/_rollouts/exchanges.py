@@ -5,18 +5,17 @@ exchange is joined from the inside out.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-
-from msgspec.structs import replace
 
 from .._core.labels import is_aside
 from .._core.record import Record
-from .._wire.dialects.choices.endings import CONTEXT_ONLY
-from .calls import Call, began, client_left, has_ids, side_of
+from .calls import Call, began, has_ids, side_of
+from .chains import chains_of, without_first_halves
+from .copies import call_of, innermost_of, served_call
 from .joining import join
-from .recordings import by_call, distinct, fullness
-from .sources import Chain, Served, chains_of, find_sources, find_unworded_sources
+from .recordings import by_call, distinct
+from .sources import Served, sources_of
 
 
 def calls_of(records: Iterable[Record]) -> list[Call]:
@@ -26,8 +25,8 @@ def calls_of(records: Iterable[Record]) -> list[Call]:
     if any("exchange" in record.labels for record in records):
         calls = _Tiers(recordings).calls()
     else:
-        calls = [_call_of(same) for same in recordings]
-    return sorted(_without_first_halves(calls), key=lambda call: began(call.record))
+        calls = [call_of(same) for same in recordings]
+    return sorted(without_first_halves(calls), key=lambda call: began(call.record))
 
 
 @dataclass(eq=False)
@@ -69,7 +68,7 @@ class _Tiers:
             if any(side_of(record) == "served" for record in self._recordings[name]):
                 self._join(name)
             else:
-                self._joined[name] = [_call_of(self._recordings[name])]
+                self._joined[name] = [call_of(self._recordings[name])]
         return self._joined[name]
 
     def _join(self, name: str) -> None:
@@ -77,16 +76,14 @@ class _Tiers:
         self._joined |= {each: [] for each in names}
         # A tier that passed its upstream reply on as it came needs no search for its source.
         converting = [exchange for exchange in exchanges if not self._relays(exchange)]
-        candidates = _without_first_halves(self._attempts(converting))
-        others = _without_first_halves(
-            self._attempts([e for e in exchanges if e not in converting])
-        )
-        served = [_served_call(self._recordings[each]) for each in names]
+        candidates = without_first_halves(self._attempts(converting))
+        others = without_first_halves(self._attempts([e for e in exchanges if e not in converting]))
+        served = [served_call(self._recordings[each]) for each in names]
         if converting or len(names) > 1:
             served = [_with_innermost(call, [], only_for_ids=True)[-1] for call in served]
             # A reply from a cache is the upstream of several exchanges, and the first has taken it.
             all_seen = len(converting) == 1 and self._sees_all(converting[0], candidates)
-            sources = _sources(served, candidates, may_be_unworded=all_seen)
+            sources = sources_of(served, candidates, may_be_unworded=all_seen)
             joined = join(served, [*candidates, *others], sources)
         else:
             joined = [_with_innermost(served[0], others, only_for_ids=False)]
@@ -136,60 +133,9 @@ def _exchanges(records: Iterable[Record]) -> Iterator[_Exchange]:
         yield from apart.values()
 
 
-def _sources(
-    served: Sequence[Call], attempts: Sequence[Call], *, may_be_unworded: bool
-) -> Mapping[Served, Chain]:
-    if not all(is_aside(call.record.labels) for call in served):
-        attempts = [call for call in attempts if not is_aside(call.record.labels)]
-    chains = chains_of(attempts)
-    whole = [c for c in served if c.record.status == "complete" and not client_left(c.record)]
-    sources: dict[Served, Chain] = {}
-    for calls in (whole, [call for call in served if call not in whole]):
-        choices = [Served(call, at) for call in calls for at in range(len(call.draws))]
-        taken = {member for chain in sources.values() for member in chain.members()}
-        sources |= find_sources(choices, chains, taken)
-    if sources or not may_be_unworded or len(only := whole or served) > 1:
-        return sources
-    choices = [Served(only[0], at) for at in range(len(only[0].draws))]
-    # An upstream call whose record is missing may have been a rival.
-    in_doubt = any(call.lost for call in attempts) or any(c.best_of(chains) for c in choices)
-    return {} if in_doubt else find_unworded_sources(choices, chains)
-
-
-def _call_of(same: Sequence[Record]) -> Call:
-    """One call from recordings that no server made."""
-    call = Call.of(same[0])
-    if len(same) > 1:
-        call.record = replace(call.record, labels=_labels(same))
-        call.fronts = call.sides = tuple(same)
-        call.copies = len(same) - 1
-    return call
-
-
-def _served_call(same: Sequence[Record]) -> Call:
-    """The reply as the outermost server gave it. It arrived if no recording shows otherwise."""
-    served = [record for record in same if side_of(record) == "served"]
-    front = min(served, key=lambda r: (_is_mirrored(r, same), "rollout" not in r.labels, began(r)))
-    call = Call.of(front)
-    if len(same) == 1:
-        return call
-    call.record = replace(front, labels=_labels([front, *same]))
-    call.fronts = call.sides = tuple(same)
-    exchanges = {record.labels["exchange"] for record in served}
-    relayed = [r for r in same if side_of(r) == "upstream" and r.labels["exchange"] in exchanges]
-    call.copies = len(same) - 1 - bool(relayed)
-    if any(
-        client_left(r) or (r.status != "complete" and side_of(r) != "served")
-        for r in same
-        if r not in relayed
-    ):
-        call.draws = tuple(draw._replace(delivered=False) for draw in call.draws)
-    return call
-
-
 def _with_innermost(served: Call, others: Sequence[Call], *, only_for_ids: bool) -> list[Call]:
     """Give a reply the tokens of its own recording nearest to the engine, and the steps to that."""
-    innermost = _innermost(served.sides)
+    innermost = innermost_of(served.sides)
     if only_for_ids and (innermost.id == served.record.id or not has_ids(innermost)):
         return [served]
     attempts = [inner := Call.of(innermost), *others]
@@ -200,52 +146,3 @@ def _with_innermost(served: Call, others: Sequence[Call], *, only_for_ids: bool)
         Served(served, chain.position): chain for chain in own if chain.position < len(served.draws)
     }
     return join([served], [inner, *others], sources)[0]
-
-
-def _innermost(same: Sequence[Record]) -> Record:
-    """The recording nearest to the engine, whose request has the settings that were used."""
-
-    def depth(record: Record) -> tuple[object, ...]:
-        passed_on = side_of(record) == "upstream" and not _is_mirrored(record, same)
-        return fullness(record), passed_on, side_of(record) is not None, began(record)
-
-    return max(same, key=depth)
-
-
-def _is_mirrored(record: Record, same: Iterable[Record]) -> bool:
-    """Whether another tier recorded this very request, at the other end of the connection."""
-    return any(
-        side_of(other) not in (None, side_of(record))
-        and other.labels["exchange"] != record.labels["exchange"]
-        and (other.conversation, other.sampling) == (record.conversation, record.sampling)
-        for other in same
-    )
-
-
-def _labels(same: Sequence[Record]) -> dict[str, str]:
-    """Those of all the recordings, as only the client's may name the rollout. The first wins."""
-    return {name: value for record in reversed(same) for name, value in record.labels.items()}
-
-
-def _without_first_halves(calls: list[Call]) -> list[Call]:
-    """A context-only reply holds one token, which the reply of the decoding worker repeats."""
-    halves: dict[object, list[Call]] = defaultdict(list)
-    for call in calls:
-        if call.draws and call.draws[0].choice.finish_reason == CONTEXT_ONLY:
-            halves[_opening(call)].append(call)
-    if not halves:
-        return calls
-    repeated = set()
-    for call in calls:
-        if call.draws and call.draws[0].choice.finish_reason != CONTEXT_ONLY:
-            waiting = halves.get(_opening(call), [])
-            if first := next((half for half in waiting if half.prompt == call.prompt), None):
-                waiting.remove(first)
-                repeated.add(first)
-                call.sides += first.sides
-    return [call for call in calls if call not in repeated]
-
-
-def _opening(call: Call) -> object:
-    ids = call.draws[0].choice.token_ids
-    return call.record.labels.get("rollout"), len(call.prompt or ()), ids[0] if ids else None

@@ -9,7 +9,8 @@ from .._core.findings import FindingKind
 from .._core.labels import is_aside
 from .._core.record import Choice, Finding, Record
 from .calls import ABORTS, Call, Draw, has_ids, trusted_prompt
-from .sources import Chain, Served
+from .chains import Chain
+from .sources import Served
 
 EXCHANGE_AMBIGUOUS = FindingKind(
     "exchange_ambiguous",

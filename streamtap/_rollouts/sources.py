@@ -3,9 +3,6 @@
 A proxy makes other calls beside the one that it serves: to a guard, to a router, an attempt that it
 throws away. It may serve a reply that no recorded call gave, such as a canned refusal. So being the
 only upstream call, or the last, shows nothing. Ids or content must.
-
-Upstream calls that continue each other are a chain, and are served together: a reply that was
-resumed after an abort, or the turns of a tool loop that the proxy runs itself.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -13,10 +10,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
-from .calls import Call, Draw
-from .linker import link_calls
-from .links import Link
-from .tokens import tokens_of
+from .._core.labels import is_aside
+from .calls import Call, Draw, client_left
+from .chains import Chain, Reading, chains_of
 from .wording import Wording
 
 
@@ -25,99 +21,6 @@ class Evidence(IntEnum):
     REWORDED = 1
     CONTENT = 2
     IDS = 3
-
-
-@dataclass(eq=False)
-class Chain:
-    """One upstream choice, and through `before`, those that led to it."""
-
-    call: Call
-    position: int
-    before: "Chain | None" = None
-    link: Link | None = None
-
-    @property
-    def draw(self) -> Draw:
-        return self.call.draws[self.position]
-
-    @property
-    def is_resumed(self) -> bool:
-        """Whether it goes on with the reply before it, with no input in between."""
-        if self.before is None:
-            return False
-        asked, earlier = self.call.asked, self.before.draw
-        size = len(earlier.prompt or ()) + len(earlier.choice.token_ids or ())
-        return len(self.draw.prompt or ()) == size > 0 or bool(asked and asked.prefill)
-
-    def members(self) -> list["Chain"]:
-        """First to last."""
-        members = [self]
-        while (before := members[-1].before) is not None:
-            members.append(before)
-        return members[::-1]
-
-    @cached_property
-    def readings(self) -> list["Reading"]:
-        """What a proxy may have served: the last reply, with its earlier pieces, or every turn."""
-        members = self.members()
-        start = max(at for at, member in enumerate(members) if not member.is_resumed)
-        return [Reading(members[at:]) for at in dict.fromkeys([len(members) - 1, start, 0])]
-
-
-class Reading:
-    """A run of upstream choices, taken as one reply."""
-
-    def __init__(self, members: Sequence[Chain]) -> None:
-        self.draws = [member.draw for member in members]
-        choices = [member.call.record.choices[member.position] for member in members]
-        self.ids = b"".join(c.token_ids.tobytes() for c in choices if c.token_ids)
-        self.size = sum(len(choice.token_ids or ()) for choice in choices)
-        self.wording = Wording.of(choices)
-        # A last turn that adds no words is not shown to be a part of the reply by the others'.
-        last = members[-1]
-        self.ends_in_words = (
-            len(members) == 1 or last.is_resumed or not Wording.of(choices[-1:]).is_silent
-        )
-
-
-def chains_of(attempts: Sequence[Call]) -> list[Chain]:
-    """A chain for each upstream choice, that ends in it."""
-    chains = {
-        (call.record.id, choice.index): Chain(call, position)
-        for call in attempts
-        for position, choice in enumerate(call.record.choices)
-    }
-    if len(attempts) > 1:
-        links = {link.call: link for link in link_calls(attempts, related=True)}
-        for chain in chains.values():
-            link = links[chain.call.record.id]
-            if link.parent is None:
-                link = _link_to_broken_head(chain.call, chains.values()) or link
-            before = chains.get((link.parent or "", link.parent_choice or 0))
-            if before and _continues(chain, before, link) and chain not in before.members():
-                chain.before, chain.link = before, link
-    return list(chains.values())
-
-
-def _link_to_broken_head(call: Call, chains: Collection[Chain]) -> Link | None:
-    """A proxy can resume a stream that broke, from ids that no count vouches for."""
-    for head in chains:
-        draw = head.draw
-        unproven = draw.choice.verdict != "exact" and draw.choice.token_ids
-        if unproven and call.prompt and call.prompt.tobytes() == tokens_of(draw):
-            index = head.call.record.choices[head.position].index
-            parent = head.call.record.id
-            return Link(call=call.record.id, kind="unproven", parent=parent, parent_choice=index)
-    return None
-
-
-def _continues(chain: Chain, before: Chain, link: Link) -> bool:
-    """A judge that is shown a reply echoes it too, but has another model or system prompt."""
-    if chain.call.after is not None:
-        return True  # a tier further in has served the two as one
-    later, earlier = chain.call.asked, before.call.asked
-    same_setup = link.kind == "extends" or not (later and earlier) or later.system == earlier.system
-    return same_setup and chain.draw.model == before.draw.model
 
 
 @dataclass(eq=False)
@@ -215,10 +118,31 @@ class Served:
         return usage.completion_tokens in (None, 0, *sampled, counted and counted.completion_tokens)
 
 
-def find_sources(
-    served: Sequence[Served], chains: Sequence[Chain], taken: Collection[Chain] = ()
+def sources_of(
+    served: Sequence[Call], attempts: Sequence[Call], *, may_be_unworded: bool
 ) -> dict[Served, Chain]:
-    """The source of each served choice that has one. No upstream choice is the source of two."""
+    """The source of each served choice that has one. Replies that arrived whole choose first."""
+    if not all(is_aside(call.record.labels) for call in served):
+        attempts = [call for call in attempts if not is_aside(call.record.labels)]
+    chains = chains_of(attempts)
+    whole = [c for c in served if c.record.status == "complete" and not client_left(c.record)]
+    sources: dict[Served, Chain] = {}
+    for calls in (whole, [call for call in served if call not in whole]):
+        choices = [Served(call, at) for call in calls for at in range(len(call.draws))]
+        taken = {member for chain in sources.values() for member in chain.members()}
+        sources |= _by_evidence(choices, chains, taken)
+    if sources or not may_be_unworded or len(only := whole or served) > 1:
+        return sources
+    choices = [Served(only[0], at) for at in range(len(only[0].draws))]
+    # An upstream call whose record is missing may have been a rival.
+    in_doubt = any(call.lost for call in attempts) or any(c.best_of(chains) for c in choices)
+    return {} if in_doubt else _unworded(choices, chains)
+
+
+def _by_evidence(
+    served: Sequence[Served], chains: Sequence[Chain], taken: Collection[Chain]
+) -> dict[Served, Chain]:
+    """No upstream choice is the source of two."""
     ends = [chain for chain in chains if not chain.call.is_step and chain not in taken]
     claims: dict[tuple[Chain, ...], list[Served]] = {}
     for choice in served:
@@ -232,7 +156,7 @@ def find_sources(
     return sources
 
 
-def find_unworded_sources(served: Sequence[Served], chains: Sequence[Chain]) -> dict[Served, Chain]:
+def _unworded(served: Sequence[Served], chains: Sequence[Chain]) -> dict[Served, Chain]:
     """For a token-in endpoint, which gives ids and no text: the only such chain, if any."""
     earlier = {chain.before for chain in chains}
     ends = [

@@ -1,0 +1,134 @@
+"""Upstream calls that continue each other, and so are served together and are not rivals.
+
+They are a reply that was resumed after an abort, the turns of a tool loop that a proxy runs itself,
+or the two halves of a call that one worker begins and another decodes.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from .._wire.dialects.choices.endings import CONTEXT_ONLY
+from .calls import Call, Draw
+from .linker import link_calls
+from .links import Link
+from .tokens import tokens_of
+from .wording import Wording
+
+
+@dataclass(eq=False)
+class Chain:
+    """One upstream choice, and through `before`, those that led to it."""
+
+    call: Call
+    position: int
+    before: "Chain | None" = None
+    link: Link | None = None
+
+    @property
+    def draw(self) -> Draw:
+        return self.call.draws[self.position]
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether it goes on with the reply before it, with no input in between."""
+        if self.before is None:
+            return False
+        asked, earlier = self.call.asked, self.before.draw
+        size = len(earlier.prompt or ()) + len(earlier.choice.token_ids or ())
+        return len(self.draw.prompt or ()) == size > 0 or bool(asked and asked.prefill)
+
+    def members(self) -> list["Chain"]:
+        """First to last."""
+        members = [self]
+        while (before := members[-1].before) is not None:
+            members.append(before)
+        return members[::-1]
+
+    @cached_property
+    def readings(self) -> list["Reading"]:
+        """What a proxy may have served: the last reply, with its earlier pieces, or every turn."""
+        members = self.members()
+        start = max(at for at, member in enumerate(members) if not member.is_resumed)
+        return [Reading(members[at:]) for at in dict.fromkeys([len(members) - 1, start, 0])]
+
+
+class Reading:
+    """A run of upstream choices, taken as one reply."""
+
+    def __init__(self, members: Sequence[Chain]) -> None:
+        self.draws = [member.draw for member in members]
+        choices = [member.call.record.choices[member.position] for member in members]
+        self.ids = b"".join(c.token_ids.tobytes() for c in choices if c.token_ids)
+        self.size = sum(len(choice.token_ids or ()) for choice in choices)
+        self.wording = Wording.of(choices)
+        # A last turn that adds no words is not shown to be a part of the reply by the others'.
+        last = members[-1]
+        self.ends_in_words = (
+            len(members) == 1 or last.is_resumed or not Wording.of(choices[-1:]).is_silent
+        )
+
+
+def chains_of(attempts: Sequence[Call]) -> list[Chain]:
+    """A chain for each upstream choice, that ends in it."""
+    chains = {
+        (call.record.id, choice.index): Chain(call, position)
+        for call in attempts
+        for position, choice in enumerate(call.record.choices)
+    }
+    if len(attempts) > 1:
+        links = {link.call: link for link in link_calls(attempts, related=True)}
+        for chain in chains.values():
+            link = links[chain.call.record.id]
+            if link.parent is None:
+                link = _link_to_broken_head(chain.call, chains.values()) or link
+            before = chains.get((link.parent or "", link.parent_choice or 0))
+            if before and _continues(chain, before, link) and chain not in before.members():
+                chain.before, chain.link = before, link
+    return list(chains.values())
+
+
+def _link_to_broken_head(call: Call, chains: Collection[Chain]) -> Link | None:
+    """A proxy can resume a stream that broke, from ids that no count vouches for."""
+    for head in chains:
+        draw = head.draw
+        unproven = draw.choice.verdict != "exact" and draw.choice.token_ids
+        if unproven and call.prompt and call.prompt.tobytes() == tokens_of(draw):
+            index = head.call.record.choices[head.position].index
+            parent = head.call.record.id
+            return Link(call=call.record.id, kind="unproven", parent=parent, parent_choice=index)
+    return None
+
+
+def _continues(chain: Chain, before: Chain, link: Link) -> bool:
+    """A judge that is shown a reply echoes it too, but has another model or system prompt."""
+    if chain.call.after is not None:
+        return True  # a tier further in has served the two as one
+    later, earlier = chain.call.asked, before.call.asked
+    same_setup = link.kind == "extends" or not (later and earlier) or later.system == earlier.system
+    return same_setup and chain.draw.model == before.draw.model
+
+
+def without_first_halves(calls: list[Call]) -> list[Call]:
+    """A context-only reply holds one token, which the reply of the decoding worker repeats."""
+    halves: dict[object, list[Call]] = defaultdict(list)
+    for call in calls:
+        if call.draws and call.draws[0].choice.finish_reason == CONTEXT_ONLY:
+            halves[_opening(call)].append(call)
+    if not halves:
+        return calls
+    repeated = set()
+    for call in calls:
+        if call.draws and call.draws[0].choice.finish_reason != CONTEXT_ONLY:
+            waiting = halves.get(_opening(call), [])
+            if first := next((half for half in waiting if half.prompt == call.prompt), None):
+                waiting.remove(first)
+                repeated.add(first)
+                call.sides += first.sides
+    return [call for call in calls if call not in repeated]
+
+
+def _opening(call: Call) -> object:
+    ids = call.draws[0].choice.token_ids
+    return call.record.labels.get("rollout"), len(call.prompt or ()), ids[0] if ids else None

@@ -1,0 +1,69 @@
+"""Makes one call of its several recordings, each of which may know something that the others lack.
+
+The client's has the rollout's label and shows whether the reply arrived. The outermost server's has
+the request as the client wrote it. The innermost has the settings that the engine used.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from .._core.record import Record
+from .calls import Call, began, client_left, side_of
+from .recordings import fullness
+
+
+def call_of(same: Sequence[Record]) -> Call:
+    """One call from recordings that no server made."""
+    call = Call.of(same[0])
+    if len(same) > 1:
+        call.record = replace(call.record, labels=_labels(same))
+        call.fronts = call.sides = tuple(same)
+        call.copies = len(same) - 1
+    return call
+
+
+def served_call(same: Sequence[Record]) -> Call:
+    """The reply as the outermost server gave it. It arrived if no recording shows otherwise."""
+    served = [record for record in same if side_of(record) == "served"]
+    front = min(served, key=lambda r: (_is_mirrored(r, same), "rollout" not in r.labels, began(r)))
+    call = Call.of(front)
+    if len(same) == 1:
+        return call
+    call.record = replace(front, labels=_labels([front, *same]))
+    call.fronts = call.sides = tuple(same)
+    exchanges = {record.labels["exchange"] for record in served}
+    relayed = [r for r in same if side_of(r) == "upstream" and r.labels["exchange"] in exchanges]
+    call.copies = len(same) - 1 - bool(relayed)
+    if any(
+        client_left(r) or (r.status != "complete" and side_of(r) != "served")
+        for r in same
+        if r not in relayed
+    ):
+        call.draws = tuple(draw._replace(delivered=False) for draw in call.draws)
+    return call
+
+
+def innermost_of(same: Sequence[Record]) -> Record:
+    """The recording nearest to the engine, whose request has the settings that were used."""
+
+    def depth(record: Record) -> tuple[object, ...]:
+        passed_on = side_of(record) == "upstream" and not _is_mirrored(record, same)
+        return fullness(record), passed_on, side_of(record) is not None, began(record)
+
+    return max(same, key=depth)
+
+
+def _is_mirrored(record: Record, same: Iterable[Record]) -> bool:
+    """Whether another tier recorded this very request, at the other end of the connection."""
+    return any(
+        side_of(other) not in (None, side_of(record))
+        and other.labels["exchange"] != record.labels["exchange"]
+        and (other.conversation, other.sampling) == (record.conversation, record.sampling)
+        for other in same
+    )
+
+
+def _labels(same: Sequence[Record]) -> dict[str, str]:
+    """Those of all the recordings, as only the client's may name the rollout. The first wins."""
+    return {name: value for record in reversed(same) for name, value in record.labels.items()}
