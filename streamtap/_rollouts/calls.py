@@ -57,7 +57,7 @@ class Call:
     """The prompt ids that its choices share, unless the record gives cause to doubt them."""
     media: Media
     fronts: tuple[Record, ...]
-    """The stored records of what the client got."""
+    """The stored records of what the client got, by which an episode knows it."""
     sides: tuple[Record, ...]
     """All the stored records behind it."""
     unserved: tuple[Draw, ...] = ()

@@ -93,7 +93,7 @@ def _link_to_broken_head(call: Call, chains: Collection[Chain]) -> Link | None:
     """A proxy can resume a stream that broke, from ids that no count vouches for."""
     for head in chains:
         draw = head.draw
-        unproven = draw.choice.verdict != "exact" and draw.choice.token_ids
+        unproven = draw.delivered and draw.choice.verdict != "exact" and draw.choice.token_ids
         if unproven and call.prompt and call.prompt.tobytes() == tokens_of(draw):
             index = head.call.record.choices[head.position].index
             parent = head.call.record.id

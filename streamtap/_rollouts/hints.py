@@ -7,7 +7,7 @@ from .._wire.conversation.hashing import digest_turn
 from .._wire.conversation.reading import read_reply
 from .._wire.conversation.transcript import ModelTurn
 from .calls import Call
-from .replies import SILENCE, Clue, Reply, replies_of
+from .replies import SILENCE, Clue, Replies, Reply
 from .wording import DISTINCTIVE
 
 
@@ -69,22 +69,25 @@ def _agent(asked: Conversation, content: str, related: bool) -> Hashable:
     return "agent", asked.system if related else asked.opening, content
 
 
-def previous_in_thread(calls: Iterable[Call]) -> dict[Call, list[Reply]]:
+def previous_in_thread(calls: Iterable[Call], whole: Iterable[Reply]) -> dict[Call, Replies]:
     """For each call in a conversation that the server keeps, the replies of the call before it."""
     threads: dict[str, list[Call]] = {}
     for call in calls:
         if call.asked is not None and call.asked.thread is not None:
             threads.setdefault(call.asked.thread, []).append(call)
     previous = {}
+    replies_of: dict[Call, Replies] = {}
+    for reply in whole:
+        replies_of.setdefault(reply.call, {})[reply] = None
     for thread in threads.values():
         # Each call adds to the prompt, so its size orders them better than a clock does.
         sizes = {call: len(call.prompt or ()) or _counted(call) for call in thread}
         if all(sizes[call] for call in thread if call.draws):
             thread.sort(key=sizes.__getitem__)
-        replies: list[Reply] = []
+        replies: Replies = {}
         for call in thread:
             previous[call] = replies
-            replies = [reply for reply in replies_of(call) if reply.whole] or replies
+            replies = replies_of.get(call, replies)
     return previous
 
 

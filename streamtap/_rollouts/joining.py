@@ -30,8 +30,7 @@ def join(
     """For each served call, the steps that led to it and then the call itself."""
     members = {member for chain in sources.values() for member in chain.members()}
     used = {(member.call, member.position) for member in members}
-    steps = {member.call for member in members if member not in sources.values()}
-    steps -= {chain.call for chain in sources.values()}
+    steps = {member.call for member in members} - {chain.call for chain in sources.values()}
     unserved = [
         draw._replace(delivered=False)
         for call in attempts
@@ -62,6 +61,9 @@ def _with_sources(served: Call, sources: Mapping[int, Chain], attempts: Sequence
     for chain in sources.values():
         labels |= chain.call.record.labels
     record = replace(record, labels=labels | record.labels)
+    if "rollout" not in served.record.labels:  # then the episode knows only the upstream side
+        known = [chain.call for chain in sources.values()] or attempts
+        served = changed(served, fronts=tuple(r for call in known for r in call.fronts))
     # A source with no ids has nothing to give to a reply that has its own.
     giving = {at: c for at, c in sources.items() if has_ids(c.call.record) or not has_ids(record)}
     if giving:
@@ -108,7 +110,8 @@ def _with_tokens(served: Call, record: Record, sources: Mapping[int, Chain]) -> 
 
 def _step(member: Chain, served: Call, last: Call, used: set[tuple[Call, int]]) -> Call:
     """An upstream call on the way to a reply. It belongs to the episode as that reply does."""
-    call = member.call
+    call, labels = member.call, last.record.labels
+    episode = {name: labels[name] for name in _EPISODE_LABELS if name in labels}
     delivered = any(draw.delivered for draw in served.draws)
     draws = (
         _passed_on(draw, served.draws[0], served.record)._replace(
@@ -118,11 +121,11 @@ def _step(member: Chain, served: Call, last: Call, used: set[tuple[Call, int]]) 
     )
     return changed(
         call,
-        record=replace(call.record, labels=last.record.labels | call.record.labels),
+        record=replace(call.record, labels=labels | call.record.labels | episode),
         draws=tuple(draws),
         asked=served.asked,
         media=_media(call.media, served.media),
-        fronts=served.fronts,
+        fronts=last.fronts,
         is_step=True,
         after=member.link,
     )

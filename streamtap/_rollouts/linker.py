@@ -78,8 +78,8 @@ class _Linker:
         return _index(self._whole, lambda reply: hints.weak_keys(reply, related=self._related))
 
     @cached_property
-    def _previous_in_thread(self) -> dict[Call, list[Reply]]:
-        return hints.previous_in_thread(self._calls)
+    def _previous_in_thread(self) -> dict[Call, Replies]:
+        return hints.previous_in_thread(self._calls, self._whole)
 
     @cached_property
     def _by_id(self) -> dict[str, Call]:
@@ -143,9 +143,7 @@ class _Linker:
         if (asked := call.asked) is None:
             return {}, None
         if asked.thread is not None and asked.previous_response_id is None:
-            previous = self._previous_in_thread[call]
-            calls = {reply.call for reply in previous}
-            return {reply: None for reply in self._whole if reply.call in calls}, None
+            return self._previous_in_thread[call], None
         for clue in firm_clues(asked):
             named = self._by_content.named_by(clue)
             if clue.echo is not None and clue.echo is asked.prefill:

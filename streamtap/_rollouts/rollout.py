@@ -236,10 +236,7 @@ def _root(call: str, parents: dict[str, str | None], known: dict[str, str]) -> s
 
 def _is_late(call: Call, episode: EpisodeState) -> bool:
     """By the client's side of it, as a proxy's upstream record may be stored a moment later."""
-    for records in (call.fronts, call.sides):
-        if own := [record.id for record in records if record.labels.get("rollout") == episode.id]:
-            return all(map(episode.is_after_end, own))
-    return episode.status != "open"
+    return all(episode.is_after_end(record.id) for record in call.fronts)
 
 
 def _is_complete(calls: Sequence[Call], episode: EpisodeState | None) -> bool:

@@ -126,11 +126,19 @@ def sources_of(
         attempts = [call for call in attempts if not is_aside(call.record.labels)]
     chains = chains_of(attempts)
     whole = [c for c in served if c.record.status == "complete" and not client_left(c.record)]
+    if len(whole) > 1:  # under one label, the turns of a conversation would look like a tool loop
+        for chain in chains:
+            if not chain.is_resumed and chain.call.after is None:
+                chain.before = chain.link = None
     sources: dict[Served, Chain] = {}
     for calls in (whole, [call for call in served if call not in whole]):
         choices = [Served(call, at) for call in calls for at in range(len(call.draws))]
         taken = {member for chain in sources.values() for member in chain.members()}
         sources |= _by_evidence(choices, chains, taken)
+    giving = {chain.call for chain in sources.values()}
+    for chain in chains:  # a call that is served itself is no step on the way to another
+        if chain.before is not None and chain.before.call in giving:
+            chain.before = chain.link = None
     if sources or not may_be_unworded or len(only := whole or served) > 1:
         return sources
     choices = [Served(only[0], at) for at in range(len(only[0].draws))]

@@ -19,6 +19,7 @@ _ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})|\\+[nrtbf]")
 _WORD = re.compile(r"\w+")
 # Beside its marks, a model writes a few words around a call: "name", "arguments", a channel, an id.
 _WORDS_AROUND_A_CALL = 8
+_CHANNEL_NAMES = len("analysis" + "assistant" + "final")
 
 
 class Wording(NamedTuple):
@@ -62,10 +63,14 @@ class Wording(NamedTuple):
         if self.calls:
             return self._has_the_words_of(sampled.turn.reasoning_and_text()[1])
         pieces = [piece for piece in map(squeezed, _MARK.split(raw)) if piece]
-        whole = "".join(pieces)
-        return bool(self.text) and (
-            pieces[-1:] == [self.text] or whole == self.reasoning + self.text
-        )
+        if not self.text or not (whole := "".join(pieces)).endswith(self.text):
+            return False
+        if self.text in (pieces[-1], whole):
+            return True
+        # An engine that drops special tokens leaves gpt-oss's channel names: "analysis", "final".
+        thought = whole.removesuffix(self.text)
+        spare = len(thought) - len(self.reasoning)
+        return bool(self.reasoning) and self.reasoning in thought and spare <= _CHANNEL_NAMES
 
     def holds(self, sampled: "Wording") -> bool:
         """Whether this is the sampled reply with something added, such as a footer."""

@@ -116,6 +116,10 @@ def test_what_it_may_do_to_earlier_turns(release, before, after, reason):
         ([user([*texts("x"), *picture("QQ==")["content"]])], [user("x"), picture("QQ==")]),
         ([user("x")], [user("x") | {"language": "fr"}]),
         ([shell("ls")], [{"type": "reasoning"}]),
+        (
+            [user([{"type": "note", "id": "a", "n": 1}])],
+            [user([{"type": "note", "id": "b", "n": 1}])],
+        ),
         ([{"type": "item_reference", "id": "a"}], [{"type": "item_reference", "id": "b"}]),
         ([{"type": "new_kind", "id": "a"}], [{"type": "new_kind", "id": "b"}]),
         (

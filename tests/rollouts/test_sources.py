@@ -99,6 +99,8 @@ class TestByContent:
             ("<think>hm", said("", reasoning="hm")),
             ("Hello", said("Hello", reasoning="A summary by the proxy")),
             ("Hello<|im_end|>", "Hello"),
+            ("Hello <b>you</b>", "Hello you"),
+            ("analysishmassistantfinalHello", said("Hello", reasoning="hm")),
             ("<|channel|>analysis<|message|>hm<|channel|>final<|message|>Hello", "Hello"),
             ("[THINK]hm[/THINK]Hello <b>you</b>", said("Hello you", reasoning="hm")),
             (
@@ -120,6 +122,8 @@ class TestByContent:
         ("raw", "reply"),
         [
             ("Hello there", "Hello"),
+            ("analysishmassistantfinalxHello", said("Hello", reasoning="hm")),
+            ("analysisnoassistantfinalHello", said("Hello", reasoning="hm")),
             ("Hello", "Hello there"),
             (LONG, f"Not {LONG[:-5]}"),
             ("<a>Hello<b>there", "Hello"),
@@ -250,6 +254,12 @@ class TestEqualAttempts:
     def test_an_exchange_label_that_is_used_again_pairs_by_content(self):
         records = served([HI], "A"), served([MORE], "B"), up("B", asked=[MORE]), up("A"), up("C")
         assert (trained(*records), reasons(*records)) == (["A|", "B|"], ["not_served"])
+
+    @pytest.mark.parametrize("texts", ["AB", "AA"])
+    def test_turns_under_one_exchange_label_are_not_a_tool_loop(self, texts):
+        turns = zip([[HI], [HI, said("A"), MORE]], texts, strict=True)
+        records = [r for asked, text in turns for r in (served(asked, text), up(text, asked=asked))]
+        assert [s.calls for s in one(*records).samples()] == [[records[0].id, records[2].id]]
 
     def test_two_rollouts_may_number_their_exchanges_alike(self):
         other = {"rollout": "s"}
@@ -442,6 +452,11 @@ class TestChains:
         outer = served([HI], "Hello", labels=SERVED | {"exchange": "0"})
         records = outer, again(inner, UPSTREAM | {"exchange": "0"}), inner, *self.resumed()
         assert trained(*records, include_aborted=True) == ["Hello|"]
+
+    def test_a_choice_that_is_served_is_no_step_to_another(self):
+        turns = [HI], [HI, said("A"), MORE], [HI, said("A"), MORE, said("B"), MORE]
+        calls = [up(text, asked=asked) for asked, text in zip(turns, "ABC", strict=True)]
+        assert sorted(trained(served([HI], "A", "C"), *calls)) == ["A|B|", "C|"]
 
     def test_steps_share_the_fate_of_the_reply(self):
         left = served([HI], "Hello", findings=(finding("client_left"),))

@@ -170,9 +170,13 @@ def _read_input_item(transcript: Transcript, item: Fields, role: str, kind: str)
         inputs += (Input("image", image) for image in _listed(item.get("images")))  # Ollama
         other = _other_fields(item, _OF_INPUT)
         return _laid_out(inputs, kind, other) if other or kind not in ("", "message") else inputs
-    return [
-        Input("item", _without_bookkeeping(item), (_unknown_item(item),), kind.endswith("_output"))
-    ]
+    return [_other_input("item", item)._replace(may_be_servers=kind.endswith("_output"))]
+
+
+def _other_input(role: str, fields: Fields) -> Input:
+    """In a kind of input that we do not know, an id may well name what the model is shown."""
+    layout = tuple(filter(None, [fields.get("id"), fields.get("status")]))
+    return Input(role, _without_bookkeeping(fields), layout)
 
 
 def _result(transcript: Transcript, role: str, item: Fields, content: Any) -> list[Input]:
@@ -206,7 +210,7 @@ def _inputs(transcript: Transcript, role: str, content: Any) -> list[Input]:
             outcome = "failed tool" if fields.get("is_error") else "tool"
             inputs += _result(transcript, outcome, fields, fields.get("content"))
         else:
-            inputs.append(Input(role, _without_bookkeeping(fields) if _fields(part) else part))
+            inputs.append(_other_input(role, fields) if _fields(part) else Input(role, part))
     if run or not inputs:
         inputs.append(_text_run(role, run))
     for at in range(1, len(inputs)):
