@@ -10,12 +10,15 @@ A map of the concepts:
     tap            A Capture around a live stream, which passes through untouched.
     attach         A tap on every generation call of an HTTP or SDK client.
     TapMiddleware  A tap on every generation call that an ASGI app serves.
+    Gateway        A server in front of an engine, for agents that cannot be changed.
     replay         A Capture for each response in a saved log.
 
     Ledger     Stores records, behind a Sink. `read` gives them back.
+    Episode    One attempt at a task, with an end and rewards. `follow` yields each Group once.
     Rollout    The calls of one episode. Its Links say which call continues which, and its
                Samples are the token sequences to train on.
-    export     Writes a ledger's samples for a trainer. `audit` only sums them up.
+    rows       Samples as a trainer reads them. `collate` pads them, `export` writes them to a
+               file, and `audit` only sums them up.
 
 `streamtap.stages` has the parts that a Capture is made of, and `streamtap.testing` a stub engine.
 Every other module is private.
@@ -47,29 +50,47 @@ from ._core.record import (
 
 if TYPE_CHECKING:
     from ._engines import with_token_flags
-    from ._ledger import Ledger, Sink, read, read_raw
-    from ._live import TapMiddleware, attach, tap
-    from ._replay import replay
-    from ._rollouts import LeftOut, Link, Prefix, Rollout, Sample, Segment, rollouts
-    from ._training import Summary, audit, export
+    from ._gateway import Gateway
+    from ._ledger import (
+        Episode,
+        Ledger,
+        LedgerCollector,
+        LedgerWarning,
+        Sink,
+        Stats,
+        read,
+        read_raw,
+    )
+    from ._live import (
+        AsyncTap,
+        DualTap,
+        NotRecordedWarning,
+        Recording,
+        SyncTap,
+        TapMiddleware,
+        attach,
+        tap,
+    )
+    from ._replay import LogWarning, replay
+    from ._rollouts import LeftOut, Link, Prefix, Rollout, Sample, Segment
+    from ._training import Group, Summary, audit, collate, export, follow, prune, rollouts, rows
     from .stages._capture import Capture
 else:
     __getattr__ = lazy_exports(
         __name__,
         {
-            **dict.fromkeys(["Summary", "audit", "export"], "._training"),
-            **dict.fromkeys(["Capture"], ".stages._capture"),
-            **dict.fromkeys(["with_token_flags"], "._engines"),
-            **dict.fromkeys(["Ledger", "Sink", "read", "read_raw"], "._ledger"),
-            **dict.fromkeys(["TapMiddleware", "attach", "tap"], "._live"),
+            "Capture": ".stages._capture",
+            "Gateway": "._gateway",
+            "with_token_flags": "._engines",
+            **dict.fromkeys(["Episode", "Ledger", "Sink", "Stats", "read", "read_raw"], "._ledger"),
+            **dict.fromkeys(["LedgerCollector", "LedgerWarning"], "._ledger"),
+            **dict.fromkeys(["Recording", "TapMiddleware", "attach", "tap"], "._live"),
+            **dict.fromkeys(["AsyncTap", "DualTap", "NotRecordedWarning", "SyncTap"], "._live"),
             **dict.fromkeys(["LogWarning", "replay"], "._replay"),
-            **dict.fromkeys(["Link", "Prefix", "Rollout", "rollouts"], "._rollouts"),
+            **dict.fromkeys(["Link", "Prefix", "Rollout"], "._rollouts"),
             **dict.fromkeys(["LeftOut", "Sample", "Segment"], "._rollouts"),
-            **dict.fromkeys(["Group", "collate", "follow", "prune", "rows"], "._training"),
-            **dict.fromkeys(["Episode", "LedgerCollector", "LedgerWarning", "Stats"], "._ledger"),
-            **dict.fromkeys(["AsyncTap", "DualTap", "SyncTap"], "._live"),
-            **dict.fromkeys(["NotRecordedWarning", "Recording"], "._live"),
-            **dict.fromkeys(["Gateway"], "._gateway"),
+            **dict.fromkeys(["Group", "follow", "prune", "rollouts"], "._training"),
+            **dict.fromkeys(["Summary", "audit", "collate", "export", "rows"], "._training"),
             "stages": ".stages",
             "testing": ".testing",
         },
@@ -84,17 +105,27 @@ sys.modules[f"{__name__}._conversation"] = sys.modules[f"{__name__}._conversatio
 
 __all__ = [
     "Alternative",
+    "AsyncTap",
     "Capture",
     "Choice",
+    "DualTap",
+    "Episode",
     "Error",
     "Extra",
     "Finding",
+    "Gateway",
+    "Group",
     "Ledger",
+    "LedgerCollector",
+    "LedgerWarning",
     "LeftOut",
     "Link",
+    "LogWarning",
     "Logprobs",
+    "NotRecordedWarning",
     "Prefix",
     "Record",
+    "Recording",
     "Rollout",
     "RoutedExperts",
     "Sample",
@@ -102,7 +133,9 @@ __all__ = [
     "Segment",
     "ServerError",
     "Sink",
+    "Stats",
     "Summary",
+    "SyncTap",
     "TapMiddleware",
     "TokenIds",
     "ToolCall",
@@ -112,16 +145,16 @@ __all__ = [
     "attach",
     "audit",
     "bind",
+    "collate",
     "export",
+    "follow",
     "labels",
+    "prune",
     "read",
     "read_raw",
     "replay",
     "rollouts",
+    "rows",
     "tap",
     "with_token_flags",
 ]
-
-
-def __dir__() -> list[str]:
-    return [*__all__, "stages", "testing"]
