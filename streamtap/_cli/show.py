@@ -11,7 +11,7 @@ from typing import get_args
 from .._core.errors import UsageError
 from .._core.record import Verdict
 from .._training.output import open_output
-from .._view.filters import Filters, Selection
+from .._view.filters import Filters, ShownRollout
 from .._view.source import read_rollouts
 from .._view.vocabulary import Vocabulary
 from ._common import complain, label, say
@@ -24,18 +24,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--call", metavar="ID", help="only this call, with its tokens; a response id will do")
     add("--label", type=label, action="append", metavar="NAME=VALUE", help="only calls with this")
     add("--verdict", action="append", choices=get_args(Verdict), help="only calls with this")
+    add("--finding", action="append", metavar="CODE", help="only calls with this finding")
+    add("--cause", action="append", help="only calls whose link drifted or failed for this cause")
+    add("--left-out", action="append", metavar="REASON", help="only calls not trained on for this")
     add("--tokens", action="store_true", help="print the tokens of every call that is shown")
-    add("--html", type=Path, metavar="FILE", help="write a web page instead")
+    add("--html", type=Path, metavar="FILE", help="write a web page instead; - for stdout")
     add("--tokenizer", type=Path, metavar="PATH", help="a tokenizer.json, to spell out bare ids")
 
 
 def run(args: argparse.Namespace) -> int:
     vocabulary = Vocabulary(args.tokenizer) if args.tokenizer else None
-    filters = Filters(args.rollout, args.call, args.label or (), args.verdict or ())
+    lists = args.label, args.verdict, args.finding, args.cause, args.left_out
+    filters = Filters(args.rollout, args.call, *(values or () for values in lists))
     damage: list[str] = []
     selections = filters.select(read_rollouts(args.path, args.rollout, damage))
     if args.html:
-        found = _write_page(args.path, args.html, selections, vocabulary, damage)
+        found = _write_page(args.path, args.html, filters, selections, vocabulary, damage)
     else:
         found = _print(selections, vocabulary, in_full=args.tokens or args.call is not None)
     for message in damage:
@@ -48,27 +52,29 @@ def run(args: argparse.Namespace) -> int:
 def _write_page(
     path: str,
     output: Path,
-    selections: Iterator[Selection],
+    filters: Filters,
+    selections: Iterator[ShownRollout],
     vocabulary: Vocabulary | None,
     damage: list[str],
 ) -> bool:
     from .._view.page import render_page
 
     source = Path(os.path.realpath(path))
-    if source == Path(os.path.realpath(output)):
+    to_stdout = output == Path("-")
+    if not to_stdout and source == Path(os.path.realpath(output)):
         raise UsageError(f"--html {output} would overwrite what it shows: name another file")
-    page = render_page(
-        "standard input" if path == "-" else source.name, selections, vocabulary, damage
-    )
+    title = "standard input" if path == "-" else source.name
+    page = render_page(title, filters.as_flags(), selections, vocabulary, damage)
     if page is not None:
-        with open_output(output, None, binary=False) as file:
+        with open_output(sys.stdout if to_stdout else output, None, binary=False) as file:
             file.write(page.encode())
-        say(f"Wrote {output}")
+        if not to_stdout:
+            say(f"Wrote {output}")
     return page is not None
 
 
 def _print(
-    selections: Iterator[Selection], vocabulary: Vocabulary | None, *, in_full: bool
+    selections: Iterator[ShownRollout], vocabulary: Vocabulary | None, *, in_full: bool
 ) -> bool:
     from .._view.terminal import Screen, print_call, print_tree
 

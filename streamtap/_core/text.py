@@ -1,5 +1,6 @@
-"""Text that arrives in fragments."""
+"""Text that arrives in fragments, and the order of names."""
 
+import re
 from io import StringIO
 
 
@@ -27,3 +28,8 @@ def whole_characters(text: str) -> str:
     if text.isascii():
         return text
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+
+
+def natural_order(name: str) -> tuple[str, str]:
+    """A sort key that puts `v9` before `v10`."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name

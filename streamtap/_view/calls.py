@@ -1,5 +1,6 @@
 """A rollout's calls in the order of its tree, and how troubled each one is."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -11,7 +12,7 @@ Tone = Literal["good", "plain", "warn", "bad"]
 
 _SHORT_ID = 8
 
-# Verdicts, statuses and link kinds, worst first.
+# Verdicts, statuses, link kinds and outcomes of supply, worst first.
 _TONES: dict[str, Tone] = {
     "conflict": "bad",
     "error": "bad",
@@ -19,21 +20,38 @@ _TONES: dict[str, Tone] = {
     "partial": "bad",
     "drifted": "warn",
     "unresolved": "warn",
+    "failed": "warn",
+    "ignored": "warn",
+    "finished": "good",
+    "supplied": "good",
     "exact": "good",
     "extends": "good",
 }
 _RANKS = {word: rank for rank, word in enumerate(_TONES) if _TONES[word] != "good"}
 _ONLY_FINDINGS = len(_RANKS)
-UNTROUBLED = _ONLY_FINDINGS + 1
+_ONLY_LEFT_OUT = _ONLY_FINDINGS + 1
+UNTROUBLED = _ONLY_LEFT_OUT + 1
+# These reasons for not training on a call are no fault of the call or its run.
+_HARMLESS = frozenset({"aside", "duplicate", "episode_open"})
 
 
-class Call(NamedTuple):
+class ShownCall(NamedTuple):
     record: Record
     link: Link
     parent: Record | None
     row: int
     """Its number among all the rows of its rollout, shown or not."""
     place: Place
+    left_out: dict[int, str]
+    """Why a choice is not trained on, by its index."""
+
+    @property
+    def reasons(self) -> list[str]:
+        return list(dict.fromkeys(self.left_out.values()))
+
+    @property
+    def codes(self) -> list[str]:
+        return list(dict.fromkeys(finding.code for finding in self.record.findings))
 
     @property
     def outcomes(self) -> list[str]:
@@ -46,16 +64,34 @@ class Call(NamedTuple):
     @property
     def rank(self) -> int:
         """Lower is more troubled."""
-        at_best = _ONLY_FINDINGS if self.record.findings else UNTROUBLED
+        at_best = UNTROUBLED if _HARMLESS.issuperset(self.reasons) else _ONLY_LEFT_OUT
+        at_best = _ONLY_FINDINGS if self.record.findings else at_best
         return min(_RANKS.get(word, at_best) for word in (self.link.kind, *self.outcomes))
 
 
-def calls_of(rollout: Rollout) -> Iterator[Call]:
+def calls_of(rollout: Rollout) -> Iterator[ShownCall]:
     records = {record.id: record for record in rollout.records}
     links = {link.call: link for link in rollout.links}
     parents = {link.call: link.parent for link in rollout.links}
+    left_out = _left_out(rollout)
     for row, (id, place) in enumerate(lay_out(parents)):
-        yield Call(records[id], links[id], records.get(parents[id] or ""), row, place)
+        parent = records.get(parents[id] or "")
+        yield ShownCall(records[id], links[id], parent, row, place, left_out[id])
+
+
+def _left_out(rollout: Rollout) -> defaultdict[str, dict[int, str]]:
+    """What an export with its default options would leave out."""
+    reasons: defaultdict[str, dict[int, str]] = defaultdict(dict)
+    if not rollout.complete:
+        for record in rollout.records:
+            reasons[record.id] = {choice.index: "incomplete_rollout" for choice in record.choices}
+    for it in rollout.left_out():
+        reasons[it.call][it.choice] = it.reason
+    return reasons
+
+
+def reason_tone(reason: str) -> Tone:
+    return "plain" if reason in _HARMLESS else "warn"
 
 
 def tone(word: str) -> Tone:

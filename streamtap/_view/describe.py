@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from .._core.record import Choice, Finding, Record
-from .calls import Call, short_id
+from .._rollouts import Rollout
+from .._training.advice import REASONS
+from .calls import ShownCall, short_id
 from .text import clip, count
-from .tokens import Strip, Token
 
 Fact = tuple[str, str]
 
@@ -24,6 +25,8 @@ _CAUSES = {
     "tool_call_ids_changed": "The client gave earlier tool calls other ids.",
     "whitespace_changed": "A reply was trimmed, or its spacing was changed.",
     "retokenised": "The text is the same, but the tokenizer cuts it otherwise than it was sampled.",
+    "stop_string": "The parent's ids hold a stop string, which the client never saw.",
+    "media_changed": "The ids agree, but an image, a sound or a file is not the parent's.",
     "parent_not_found": "It continues a reply that no call here produced.",
     "parent_ambiguous": "Several different calls produced the reply that it continues.",
 }
@@ -43,13 +46,22 @@ def preview(record: Record) -> str:
     return clip(" ".join(text[: 4 * _PREVIEW].split()), _PREVIEW)
 
 
-def trouble(call: Call) -> str:
-    """The link's cause and the findings' codes."""
-    words = [call.link.cause, *(finding.code for finding in call.record.findings)]
-    return ", ".join(dict.fromkeys(word for word in words if word))
+def trouble(call: ShownCall) -> str:
+    """The link's cause, the findings' codes, and any other reason for not training on it."""
+    reasons = [f"not trained: {reason}" for reason in call.reasons if reason not in call.outcomes]
+    return ", ".join(word for word in (call.link.cause, *call.codes, *reasons) if word)
 
 
-def link(call: Call) -> Fact | None:
+def why_not_trained(reason: str) -> str:
+    return f"These tokens are not trained on: {REASONS.get(reason, reason)}."
+
+
+def episode_facts(rollout: Rollout) -> list[Fact]:
+    rewards = [(name, f"{value:.4g}") for name, value in rollout.rewards.items()]
+    return [("group", rollout.group), *rewards] if rollout.group is not None else rewards
+
+
+def link(call: ShownCall) -> Fact | None:
     """A headline and an explanation, for a link that needs them."""
     found = call.link
     if found.kind not in ("drifted", "unresolved"):
@@ -66,7 +78,7 @@ def finding_text(record: Record, finding: Finding) -> str:
     return f"Choice {finding.choice}: {finding.message}"
 
 
-def call_facts(call: Call) -> list[Fact]:
+def call_facts(call: ShownCall) -> list[Fact]:
     record, link = call.record, call.link
     parent = link.parent and short_id(link.parent)
     if parent and call.parent and len(call.parent.choices) > 1:
@@ -75,7 +87,9 @@ def call_facts(call: Call) -> list[Fact]:
     facts = {
         "id": record.id,
         "parent": parent,
+        "response": record.response_id,
         "model": record.model,
+        "supply": record.supply,
         "engine": record.engine,
         "dialect": record.dialect,
         "prompt": record.prompt_token_ids and count(len(record.prompt_token_ids), "token"),
@@ -96,12 +110,10 @@ def choice_facts(choice: Choice) -> list[Fact]:
     return [(name, value) for name, value in facts.items() if value]
 
 
-def passages(choice: Choice, shown: list[Strip]) -> Iterator[Fact]:
-    """The parts of the reply that cannot be read off the strips that are `shown`."""
-    items = shown[0].items if shown else ()
-    spelled = "".join(item.text or "" for item in items if isinstance(item, Token))
+def passages(choice: Choice) -> Iterator[Fact]:
+    """The reply as prose. Tokens cut characters apart, and undo right-to-left order."""
     for name, text in (("reasoning", choice.reasoning), ("text", choice.text)):
-        if text not in spelled:
+        if text:
             yield name, text
     for tool in choice.tool_calls:
         yield "tool call", f"{tool.name}({tool.arguments})"

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from .._core.record import Choice, Record
-from .calls import Call
+from .calls import ShownCall
 from .tokens import Token, labels_by_position
 from .vocabulary import Vocabulary
 
@@ -14,6 +14,7 @@ _BEFORE = 5
 _AFTER = 9
 _LOOKAHEAD = 64
 """How far to look for the place where the sequences meet again."""
+_LONGEST_BLANK = 3
 
 
 class Pair(NamedTuple):
@@ -24,7 +25,7 @@ class Pair(NamedTuple):
     same: bool
 
 
-def parting(call: Call, vocabulary: Vocabulary | None) -> list[Pair]:
+def parting(call: ShownCall, vocabulary: Vocabulary | None) -> list[Pair]:
     """Nothing, unless the call's link is `drifted`."""
     parent, prompt, at = call.parent, call.record.prompt_token_ids, call.link.diverges_at
     if parent is None or prompt is None or at is None:
@@ -44,8 +45,13 @@ def _pair_up(
     left = [t._replace(text=labels.get(t.position)) if t.text is None else t for t in left]
     right = _window(prompt, start, end, vocabulary)
     shared = at - start
-    pairs = [*_alike(left[:shared], right[:shared]), *_align(left[shared:], right[shared:])]
-    return pairs[: shared + _AFTER]
+    after = list(islice(_align(left[shared:], right[shared:]), _AFTER))
+    if sum(None in (pair.parent, pair.prompt) for pair in after) > _LONGEST_BLANK:
+        # One side has a long run that the other lacks, such as reasoning that was dropped. Lining
+        # them up would leave the other blank, so each shows what it has at these positions.
+        unlike = zip_longest(left[shared : shared + _AFTER], right[shared : shared + _AFTER])
+        after = [Pair(ours, theirs, same=False) for ours, theirs in unlike]
+    return [*_alike(left[:shared], right[:shared]), *after]
 
 
 def _window(ids: Sequence[int], start: int, end: int, vocabulary: Vocabulary | None) -> list[Token]:

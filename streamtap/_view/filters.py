@@ -3,18 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .._core.record import Record
 from .._rollouts import Rollout
-from .calls import Call, calls_of, short_id
+from .calls import ShownCall, calls_of, short_id
 
 
-class Selection(NamedTuple):
+class ShownRollout(NamedTuple):
     rollout: Rollout
-    calls: list[Call]
+    calls: list[ShownCall]
 
     @property
     def label(self) -> str | None:
-        return self.rollout.labels.get("rollout")
+        return self.rollout.id if self.rollout.status else self.rollout.labels.get("rollout")
 
     @property
     def name(self) -> str:
@@ -26,28 +25,51 @@ class Selection(NamedTuple):
 
 
 class Filters(NamedTuple):
-    """A call must meet them all. One of `verdicts` is enough."""
+    """A call must meet them all. Of the values of one filter, but for `labels`, one is enough."""
 
     rollout: str | None = None
     call: str | None = None
     labels: Sequence[tuple[str, str]] = ()
     verdicts: Sequence[str] = ()
+    findings: Sequence[str] = ()
+    causes: Sequence[str] = ()
+    reasons: Sequence[str] = ()
 
-    def select(self, rollouts: Iterable[Rollout]) -> Iterator[Selection]:
+    def as_flags(self) -> str:
+        given: dict[str, Sequence[str | None]] = {
+            "--rollout": [self.rollout],
+            "--call": [self.call],
+            "--label": ["=".join(label) for label in self.labels],
+            "--verdict": self.verdicts,
+            "--finding": self.findings,
+            "--cause": self.causes,
+            "--left-out": self.reasons,
+        }
+        return " ".join(f"{flag} {it}" for flag in given for it in given[flag] if it is not None)
+
+    def select(self, rollouts: Iterable[Rollout]) -> Iterator[ShownRollout]:
         for rollout in rollouts:
             unlabelled = "rollout" not in rollout.labels
             if self.rollout in (None, rollout.id) or (
                 unlabelled and _names(self.rollout, rollout.id)
             ):
-                calls = [call for call in calls_of(rollout) if self._takes(call.record)]
-                if calls:
-                    yield Selection(rollout, calls)
+                calls = [call for call in calls_of(rollout) if self._takes(call)]
+                # An episode can end before it has made a call. It still counts in its group.
+                if calls or not (rollout.records or any(self._replace(rollout=None))):
+                    yield ShownRollout(rollout, calls)
 
-    def _takes(self, record: Record) -> bool:
+    def _takes(self, call: ShownCall) -> bool:
+        record = call.record
         if self.call not in (None, record.response_id) and not _names(self.call, record.id):
             return False
-        if self.verdicts and not any(choice.verdict in self.verdicts for choice in record.choices):
-            return False
+        for wanted, found in (
+            (self.verdicts, [choice.verdict for choice in record.choices]),
+            (self.findings, call.codes),
+            (self.causes, [call.link.cause]),
+            (self.reasons, call.reasons),
+        ):
+            if wanted and set(wanted).isdisjoint(found):
+                return False
         return all(record.labels.get(name) == value for name, value in self.labels)
 
 

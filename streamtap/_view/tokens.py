@@ -6,7 +6,7 @@ to pair, a placeholder is never shaded, and a gap is placed only where the serve
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from math import log
 from typing import Literal, NamedTuple
 
@@ -30,10 +30,18 @@ _ID_AS_LABEL = re.compile(r"token_id:\d+")  # vLLM, with `return_tokens_as_token
 
 class Token(NamedTuple):
     position: int
+    """Its place among the sampled tokens, those that never came included."""
     id: int | None = None
     text: str | None = None
     logprob: float | None = None
     alternatives: tuple[Alternative, ...] = ()
+    leeway: int = 0
+    """How much later it may really be, as tokens are missing near it in places unknown."""
+
+    @property
+    def place(self) -> str:
+        last = self.position + self.leeway
+        return f"{self.position} to {last}" if self.leeway else str(self.position)
 
     @property
     def shade(self) -> int | None:
@@ -54,6 +62,17 @@ class Strip(NamedTuple):
     items: list[Token | Mark]
     note: str | None = None
     """What a reader must know so as not to misread the items."""
+
+
+class _Gap(NamedTuple):
+    """`missing` tokens belong somewhere among the received ones from `first` up to `last`."""
+
+    first: int
+    last: int
+    missing: int
+    at: int
+    """Where its mark goes."""
+    mark: Mark
 
 
 def strips(record: Record, choice: Choice, vocabulary: Vocabulary | None) -> list[Strip]:
@@ -133,13 +152,15 @@ def _named(
     bare = any(token.text is None for token in tokens)
     pieces = vocabulary.pieces(ids) if vocabulary and bare else [None] * len(ids)
     return [
-        Token(at, id, piece if text is None else text, logprob, alternatives)
-        for (at, _, text, logprob, alternatives), id, piece in zip(tokens, ids, pieces, strict=True)
+        token._replace(id=id, text=piece if token.text is None else token.text)
+        for token, id, piece in zip(tokens, ids, pieces, strict=True)
     ]
 
 
 def _with_marks(record: Record, choice: Choice, tokens: list[Token]) -> list[Token | Mark]:
-    marks = [*_gaps(record, choice, len(tokens)), *_weight_changes(record, choice)]
+    gaps = list(_gaps(record, choice, len(tokens)))
+    tokens = _positioned(tokens, gaps)
+    marks = [*((gap.at, gap.mark) for gap in gaps), *_weight_changes(record, choice)]
     items: list[Token | Mark] = []
     done = 0
     for before, mark in sorted(marks, key=lambda placed: placed[0]):
@@ -148,29 +169,50 @@ def _with_marks(record: Record, choice: Choice, tokens: list[Token]) -> list[Tok
     return items + tokens[done:]
 
 
-def _gaps(record: Record, choice: Choice, size: int) -> Iterator[tuple[int, Mark]]:
-    """Yield each gap, with the number of received tokens that come before it."""
+def _positioned(tokens: list[Token], gaps: list[_Gap]) -> list[Token]:
+    if not gaps:
+        return tokens
+    shifts, leeways = [0] * (len(tokens) + 1), [0] * (len(tokens) + 1)
+    for gap in gaps:
+        first, last = min(gap.first, len(tokens)), min(gap.last, len(tokens))
+        leeways[first] += gap.missing
+        leeways[last] -= gap.missing
+        shifts[last] += gap.missing
+    moves = zip(tokens, accumulate(shifts), accumulate(leeways), strict=False)
+    return [t._replace(position=t.position + shift, leeway=leeway) for t, shift, leeway in moves]
+
+
+def _gaps(record: Record, choice: Choice, size: int) -> Iterator[_Gap]:
     placed = 0
     for finding in _findings(record, choice, TOKEN_GAP):
         if finding.start is None or finding.end is None:
             continue
-        # The range is in sampled positions, and may hold tokens that did come. Only the message
-        # says how many did not.
+        # The range is in sampled positions, and may hold tokens that did come.
         width = finding.end - finding.start
-        stated = re.match(r"\d+", finding.message)
-        missing = int(stated[0]) if stated else width
+        missing = finding.count or _count_in_an_old_message(finding) or width
         among = f" among the next {width}" if missing < width else ""
-        yield max(finding.start - placed, 0), Mark("gap", f"gap: {missing} missing{among}")
+        first = max(finding.start - placed, 0)
+        mark = Mark("gap", f"gap: {missing} missing{among}")
+        yield _Gap(first, first + width - missing, missing, first, mark)
         placed += missing
     if _findings(record, choice, TOKENS_MISSING):
         counted = record.usage and record.usage.completion_tokens
         if len(record.choices) > 1 or not counted:
             if not placed:
-                yield size, Mark("gap", "gap: tokens may be missing, place unknown")
+                yield _Gap(
+                    0, size, 0, size, Mark("gap", "gap: tokens may be missing, place unknown")
+                )
         elif (unplaced := counted - size - placed) > 0:
-            yield size, Mark("gap", f"gap: {unplaced} missing, place unknown")
+            mark = Mark("gap", f"gap: {unplaced} missing, place unknown")
+            yield _Gap(0, size, unplaced, size, mark)
     elif choice.verdict == "partial" and not placed:
-        yield size, Mark("gap", "gap: tokens may be missing")
+        yield _Gap(0, size, 0, size, Mark("gap", "gap: tokens may be missing"))
+
+
+def _count_in_an_old_message(finding: Finding) -> int | None:
+    """A stored finding may have no `count`. Its message then begins with it."""
+    stated = re.match(r"\d+", finding.message)
+    return int(stated[0]) if stated else None
 
 
 def _weight_changes(record: Record, choice: Choice) -> Iterator[tuple[int, Mark]]:

@@ -1,20 +1,25 @@
 """The report, in headless Chromium."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 from playwright.sync_api import sync_playwright
 
 import streamtap
+from streamtap._cli import main
 from tests.cli import run
+from tests.corpus import capture
 from tests.records import record
+from tests.wire import DONE, chunk, sse, usage
 
 from .conftest import HOSTILE
 
 CHROMIUM = (
     shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 )
+STREAMS = Path(__file__).parent.parent / "data" / "page"
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
 
 
@@ -31,13 +36,13 @@ def show(browser, tmp_path):
     for event in ("pageerror", "console", "request"):
         page.on(event, lambda what: seen.append(getattr(what, "url", what)))
 
-    def open_page(ledger):
-        assert run("show", ledger, "--html", tmp_path / "page.html").returncode == 0
+    def open_page(ledger, *flags):
+        assert main(["show", str(ledger), *flags, "--html", str(tmp_path / "page.html")]) == 0
         page.goto((tmp_path / "page.html").as_uri())
         return page
 
     yield open_page
-    assert seen == [(tmp_path / "page.html").as_uri()]
+    assert set(seen) == {(tmp_path / "page.html").as_uri()}
     page.close()
 
 
@@ -59,9 +64,9 @@ def test_hovering_shows_a_tokens_id_logprob_and_alternatives(show, ledger):
 
 def test_drift_gaps_and_weight_changes_are_drawn(show, ledger):
     page = show(ledger)
-    parent, prompt = page.locator(".parting tr").all()
-    assert parent.locator(".differs small").all_inner_texts()[:2] == ["72", "101"]
-    assert str(*streamtap.testing.StubEngine.encode("Hello")) in prompt.inner_text()
+    assert page.locator(".differs:first-child small").all_inner_texts()[:2] == ["72", "101"]
+    hello = str(*streamtap.testing.StubEngine.encode("Hello"))
+    assert page.locator(".differs:last-child").first.inner_text() == hello
     assert page.locator(".mark").all_inner_texts() == ["weights v1 → v2", "gap: 1 missing"]
     page.fill("#search", "partial")
     assert page.locator("h3:has-text('rollout')").all_inner_texts() == ["rollout gap"]
@@ -82,15 +87,176 @@ def test_light_and_dark_differ(show, ledger):
     assert brightness[0] > 200 and brightness[1] < 50
 
 
-def test_a_large_ledger_keeps_its_troubled_call_and_says_what_it_left_out(show, tmp_path):
-    sound = record([1], range(100))
-    with streamtap.Ledger(tmp_path / "runs", commit_timeout=0) as ledger:
-        for number in range(9_999):
-            ledger.write(replace(sound, id=str(number), labels={"rollout": str(number // 10)}))
-        ledger.write(record([1], [2], count=5, rollout="last"))
-    page = show(tmp_path / "runs")
-    assert "2,000 of 10,000 calls" in page.inner_text(".notice")
+@pytest.fixture
+def show_records(show, tmp_path):
+    def open_page(*records):
+        with streamtap.Ledger(tmp_path / "runs", commit_timeout=0) as ledger:
+            for it in records:
+                ledger.write(it)
+        return show(tmp_path / "runs")
+
+    return open_page
+
+
+def test_a_large_ledger_keeps_some_of_each_trouble_and_says_what_it_left_out(
+    show_records, tmp_path
+):
+    short = record([1], range(9), count=10)
+    many = [
+        replace(short, id=str(n), response_id=None, labels={"rollout": str(n // 10)})
+        for n in range(2_499)
+    ]
+    logits = record([1], [2], rollout="last")
+    logits = replace(logits, findings=(streamtap.Finding("logprob_invalid", "A logit."),))
+    page = show_records(*many, logits)
+    assert "2,000 of 2,500 calls" in page.inner_text("#notices")
     assert (tmp_path / "page.html").stat().st_size < 5 * 2**20
     assert page.evaluate("document.querySelectorAll('*').length") < 20_000
+    page.fill("#search", "logprob_invalid")
+    assert "A logit." in page.inner_text("#rollouts") and page.locator(".token").count() == 1
+    page.fill("#search", "rollout=240")
+    assert "does not list 500 calls" in page.inner_text("#rollouts")
+
+
+def test_a_right_to_left_reply_is_whole_and_its_tokens_run_from_the_right(show):
+    (reply,) = streamtap.replay(STREAMS / "hebrew.sse")
+    page = show(STREAMS / "hebrew.sse")
+    assert page.locator(".passage pre").text_content() == reply.choices[0].text
+    first, second = (page.locator(".token").nth(at).bounding_box()["x"] for at in (0, 1))
+    assert first > second
+
+
+def test_an_emoji_that_is_split_over_tokens_is_shown_whole(show_records):
+    pieces = ["", "👩", "\u200d", "", "👧"]
+    (choice,) = (split := record([1], range(5), text="".join(pieces))).choices
+    page = show_records(replace(split, choices=(replace(choice, tokens=tuple(pieces)),)))
+    assert page.inner_text(".passage pre") == "👩\u200d👧"
+
+
+@pytest.mark.parametrize("name", ["top20.sse", "rare.sse"])
+def test_hovering_shows_all_twenty_alternatives(show, name):
+    page = show(STREAMS / name)
+    page.locator(".token").first.hover()
+    assert page.locator("#tip li").count() == 20
+
+
+def test_hovering_counts_the_alternatives_that_do_not_fit(show_records):
+    (choice,) = (sound := record([1], [2])).choices
+    top = tuple(streamtap.Alternative(str(n), -1.0) for n in range(31))
+    page = show_records(replace(sound, choices=(replace(choice, top_logprobs=(top,)),)))
+    page.locator(".token").hover()
+    assert page.inner_text("#tip").endswith("10 more")
+
+
+def test_an_exact_call_that_is_not_trained_on_says_why_and_is_troubled(show_records):
+    bare = chunk(token_ids=[5], finish="stop") | {"prompt_token_ids": [3]}
+    page = show_records(
+        record([1], [2], rollout="sound"),
+        record([2], [2], finish="abort", rollout="aborted"),
+        capture(sse(bare, usage(1, 1)) + DONE, labels={"rollout": "bare"}),
+    )
     page.check("#troubled")
-    assert "gap: 4 missing" in page.inner_text("#rollouts")
+    assert page.locator(".finding code").all_inner_texts() == ["aborted", "misaligned"]
+    assert "stopped from outside" in page.inner_text("#rollouts")
+    assert page.locator("#rollouts .good").count() == 0
+
+
+def test_every_long_partial_call_has_its_finding_and_its_last_tokens(show_records):
+    short = record([1], range(2000))
+    top = (tuple(streamtap.Alternative(str(n), -1.0) for n in range(5)),) * 2000
+    finding = streamtap.Finding("tokens_missing", "One never came.", 0)
+    short = replace(
+        short,
+        findings=(finding,),
+        choices=(replace(short.choices[0], verdict="partial", top_logprobs=top),),
+    )
+    page = show_records(*(replace(short, id=f"c{n}", response_id=f"r{n}.") for n in range(30)))
+    page.fill("#search", "r29.")
+    assert "One never came." in page.inner_text("#rollouts")
+    page.locator(".token").last.focus()
+    assert page.locator("#tip dd").first.inner_text() == "1999"
+
+
+def test_the_one_troubled_choice_of_many_is_shown(show_records):
+    (choice,) = (sound := record([1], range(20))).choices
+    choices = [
+        replace(choice, index=n, verdict="partial" if n == 99 else "exact") for n in range(100)
+    ]
+    page = show_records(replace(sound, choices=tuple(choices)))
+    assert page.locator(".choice h4").last.inner_text().split() == ["Choice", "99", "partial"]
+    assert "36 choices" in page.inner_text(".detail > .facts")
+
+
+def test_the_page_names_its_filter(show, ledger):
+    assert not show(ledger).is_visible("#scope")
+    assert "Filtered by --verdict partial" in show(ledger, "--verdict", "partial").inner_text(
+        "#scope"
+    )
+
+
+def test_back_applies_the_filter_again(show, ledger):
+    page = show(ledger)
+    page.fill("#search", "partial")
+    page.goto("about:blank")
+    page.go_back()
+    assert (page.input_value("#search"), page.locator(".call").count()) == ("partial", 1)
+
+
+def test_a_long_reply_with_no_ids_shows_its_end_and_unfolds(show_records):
+    text = " ".join(f"word{n}" for n in range(3000))
+    page = show_records(capture(sse(chunk(text=text, finish="stop")) + DONE))
+    shown = page.locator(".passage pre")
+    assert shown.inner_text().endswith("word2999") and "more characters" in shown.inner_text()
+    assert shown.evaluate("box => box.scrollHeight <= box.clientHeight")
+    page.click(".passage button")
+    assert shown.inner_text() == text
+
+
+def test_a_drift_after_dropped_reasoning_has_both_sides_on_a_narrow_screen(show, ledger):
+    page = show(ledger.with_name("reasoning"))
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.locator(".differs:last-child").count() >= 3
+    boxes = [cell.bounding_box() for cell in page.locator(".cell").all()]
+    assert all(box["x"] + box["width"] <= 390 for box in boxes)
+
+
+def test_the_token_after_a_gap_has_its_own_position(show, ledger):
+    page = show(ledger, "--rollout", "gap")
+    page.locator(".mark.gap + .token").hover()
+    assert page.locator("#tip dd").nth(1).inner_text() == "2"
+
+
+def test_search_finds_response_ids_models_and_versions(show_records):
+    plain = record([1], [2])
+    named = replace(record([2], [3], version="v77"), model="judge", response_id="resp-9")
+    page = show_records(plain, named)
+    for word in ("v77", "judge", "resp-9"):
+        page.fill("#search", word)
+        assert page.locator("summary code").all_inner_texts() == [named.id[-8:]]
+
+
+def test_rewards_groups_warnings_and_supply_are_drawn(show, tmp_path):
+    rewards = {"step2/a": [0, 1], "step10/a": [1, 1], "step2/b": [0]}
+    with streamtap.Ledger(tmp_path / "runs") as ledger:
+        for group in rewards:
+            for reward in rewards[group]:
+                with ledger.episode(group=group) as episode:
+                    made = record([1], [2], request={"top_p": 0.5})
+                    ledger.write(replace(made, supply="supplied", response_id=episode.id))
+                    episode.reward(reward)
+    page = show(tmp_path / "runs")
+    dots = page.locator(".curve title").all_text_contents()
+    assert dots == ["step2: 0.3333 over 3 episodes", "step10: 1 over 2 episodes"]
+    assert [row.split("\t") for row in page.locator(".groups tr").all_inner_texts()[1:]] == [
+        ["step2/a", "2 finished", "0.5", "0 to 1"],
+        ["step2/b", "1 finished", "0", ""],
+        ["step10/a", "2 finished", "1", "all equal"],
+    ]
+    assert "filtered_sampling (5)" in page.inner_text("#warnings")
+    assert page.inner_text(".chart:has-text('Supply') li") == "supplied\n5"
+    assert "finished" in page.inner_text(".heading") and "step2/a" in page.inner_text(".heading")
+
+
+def test_a_dash_writes_the_page_to_standard_output(ledger):
+    done = run("show", ledger, "--html", "-")
+    assert done.stdout.startswith("<!doctype html>") and not (done.stderr or Path("-").exists())

@@ -30,7 +30,14 @@ def test_a_side_branch_moves_over_and_the_longest_keeps_its_lane():
 
 
 @pytest.mark.parametrize(
-    "option", [("--verdict", "partial"), ("--label", "env=b"), ("--rollout", "gap")]
+    "option",
+    [
+        ("--verdict", "partial"),
+        ("--label", "env=b"),
+        ("--rollout", "gap"),
+        ("--finding", "token_gap"),
+        ("--left-out", "partial"),
+    ],
 )
 def test_each_filter_finds_the_gap_between_its_neighbours(ledger, option):
     assert re.search(r'"The"\n  ⟦gap: 1 missing⟧\n.*" fox"', run("show", ledger, *option).stdout)
@@ -40,7 +47,8 @@ def test_a_call_shows_its_weight_change_and_where_it_drifted(ledger):
     first, second = streamtap.read(ledger, rollout="drift")
     shown = run("show", ledger, "--call", first.id[-8:]).stdout
     assert re.search(r'"e"\n  ⟦weights v1 → v2⟧\n.*"l"', shown)
-    shown = run("show", ledger, "--call", second.id).stdout
+    shown = run("show", ledger, "--cause", "retokenised").stdout
+    assert second.id in shown
     assert f"retokenised at position {len(first.prompt_token_ids)}" in shown
     assert re.search(r'≠ .* 72 "H" +│', shown)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from math import log
 from statistics import median
 
+from ..._training.advice import WARNINGS
 from ..._training.summary import Summary
 from ..calls import tone
 from ..describe import duration
@@ -33,13 +34,21 @@ def summary_data(summary: Summary, waits: Sequence[float]) -> Json:
         _bars("Tokens by weight version", summary.weight_versions, versioned, "plain"),
         _waits(waits),
     ]
+    if summary.supply:
+        asked = f"{count(sum(summary.supply.values()), 'call')} under supply"
+        charts.append(_bars("Supply", summary.supply, asked))
+    if summary.episodes:
+        episodes = count(sum(summary.episodes.values()), "episode")
+        charts.append(_bars("Episodes", summary.episodes, episodes))
     tallies = {
+        "Tokens by model": summary.models,
         "Findings": summary.findings,
         "Tokens not trainable": summary.left_out_tokens,
         "Rollouts": {"incomplete": summary.incomplete_rollouts},
     }
     shown = [(title, list(t.items())) for title, t in tallies.items() if any(t.values())]
-    return {"figures": figures, "charts": charts, "tallies": shown}
+    warnings = [(code, n, WARNINGS.get(code, "")) for code, n in summary.warnings.items()]
+    return {"figures": figures, "charts": charts, "tallies": shown, "warnings": warnings}
 
 
 def _bars(title: str, table: Mapping[str, int], note: str, colour: str | None = None) -> Json:

@@ -9,39 +9,51 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-from ..._training.summary import Summary, combine, summarize
-from ..filters import Selection
-from ..text import visible
+from ..._training.census import Census
+from ..filters import ShownRollout
+from ..text import count, visible
 from ..tokens import SHADES
 from ..vocabulary import Vocabulary
 from .budget import Budget
 from .charts import summary_data
+from .episodes import Episodes
 
-_STYLES = ("theme", "summary", "calls", "tokens")
-_SCRIPTS = ("dom", "summary", "tokens", "calls", "main")
+_STYLES = ("theme", "summary", "episodes", "calls", "tokens")
+_SCRIPTS = ("dom", "summary", "episodes", "tokens", "calls", "main")
 _MAX_DAMAGE_NOTICES = 5
 
 
 def render_page(
-    title: str, selections: Iterable[Selection], vocabulary: Vocabulary | None, damage: list[str]
+    title: str,
+    flags: str,
+    selections: Iterable[ShownRollout],
+    vocabulary: Vocabulary | None,
+    damage: list[str],
 ) -> str | None:
-    """`None` if nothing is selected. `damage` is read only once the selections have been."""
-    summary, budget, waits = Summary(), Budget(), []
+    """`None` if nothing is selected. `flags` are the filters that chose the selections.
+
+    `damage` is read only once the selections have been.
+    """
+    census, episodes, budget, waits = Census(), Episodes(), Budget(), []
     for selection in selections:
-        summary = combine([summary, summarize([selection.rollout])])
+        census.add(selection.rollout)
+        episodes.add(selection.rollout)
         records = selection.rollout.records
         waits += [r.first_token_at - r.started_at for r in records if r.first_token_at is not None]
         budget.add(selection)
-    if not summary.calls:
+    summary = census.summary()
+    if not summary.rollouts:
         return None
     rollouts, notices = budget.spend(vocabulary)
-    if budget.calls < summary.calls:
-        notices.append("The figures count every call of the rollouts that the filters chose from.")
     notices += damage[:_MAX_DAMAGE_NOTICES]
     if len(damage) > _MAX_DAMAGE_NOTICES:
         notices.append(f"{len(damage) - _MAX_DAMAGE_NOTICES:,} more damaged parts were skipped.")
     data = {
         "summary": summary_data(summary, waits),
+        "curve": episodes.curve(),
+        "groups": episodes.groups(),
+        "scope": flags and _scope(flags, budget.calls, summary.rollouts),
+        "calls": budget.calls,
         "notices": notices,
         "shades": SHADES,
         "rollouts": rollouts,
@@ -55,6 +67,13 @@ def render_page(
         script=script,
         # With no `<` in it, nothing can end the element that holds the data.
         data=json.dumps(_made_visible(data), separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+def _scope(flags: str, calls: int, rollouts: int) -> str:
+    return (
+        f"Filtered by {flags}. The figures are not those of the whole run, but of the "
+        f"{count(rollouts, 'rollout')} with the {count(calls, 'call')} that matched."
     )
 
 

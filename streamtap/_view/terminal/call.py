@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from rich.cells import cell_len
 
-from ..._core.record import Choice, Record
+from ..._core.record import Choice
 from .. import describe
-from ..calls import Call, short_id
+from ..calls import ShownCall, short_id
 from ..drift import Pair, parting
 from ..text import visible
 from ..tokens import SHADES, Mark, Strip, Token, strips
@@ -24,7 +24,7 @@ _SHADE_STYLES = (
 _MARK_STYLES = {"gap": "bold red", "weights": "bold yellow"}
 
 
-def print_call(screen: Screen, call: Call, vocabulary: Vocabulary | None) -> None:
+def print_call(screen: Screen, call: ShownCall, vocabulary: Vocabulary | None) -> None:
     record = call.record
     screen.line(
         (f"call {short_id(record.id)}  ", "bold"),
@@ -40,7 +40,7 @@ def print_call(screen: Screen, call: Call, vocabulary: Vocabulary | None) -> Non
         _print_pairs(screen, parting(call, vocabulary))
     for choice in record.choices:
         screen.line()
-        _print_choice(screen, record, choice, vocabulary)
+        _print_choice(screen, call, choice, vocabulary)
     if record.findings:
         screen.line()
     for finding in record.findings:
@@ -71,15 +71,14 @@ def _side(token: Token | None) -> str:
 
 
 def _print_choice(
-    screen: Screen, record: Record, choice: Choice, vocabulary: Vocabulary | None
+    screen: Screen, call: ShownCall, choice: Choice, vocabulary: Vocabulary | None
 ) -> None:
     aligned = "aligned" if choice.aligned else "not aligned"
     screen.line((f"choice {choice.index}  ", "bold"), toned(choice.verdict), f"  {aligned}")
-    shown = strips(record, choice, vocabulary)
-    # A table cannot be read as prose, so the text is printed beside it.
-    passages = describe.passages(choice, shown if screen.colored else [])
-    _print_facts(screen, [*describe.choice_facts(choice), *passages])
-    for strip in shown:
+    if reason := call.left_out.get(choice.index):
+        screen.line((f"{reason}  ", "bold yellow"), describe.why_not_trained(reason))
+    _print_facts(screen, [*describe.choice_facts(choice), *describe.passages(choice)])
+    for strip in strips(call.record, choice, vocabulary):
         screen.line()
         if strip.note:
             screen.line((strip.note, "dim"))
@@ -117,7 +116,7 @@ def _print_table(screen: Screen, strip: Strip) -> None:
         id = "-" if item.id is None else item.id
         logprob = "-" if item.logprob is None else f"{item.logprob:.4f}"
         bar = "▪" * (item.shade or 0)
-        screen.line(f"{item.position:>10} {id:>7} {logprob:>9} {bar:<4}  {_quoted(item.text)}")
+        screen.line(f"{item.place:>10} {id:>7} {logprob:>9} {bar:<4}  {_quoted(item.text)}")
 
 
 def _quoted(text: str | None) -> str:

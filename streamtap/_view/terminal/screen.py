@@ -47,4 +47,4 @@ class Screen:
 
 def toned(word: str, width: int = 0) -> Part:
     """A verdict, a status or a link's kind, in its colour."""
-    return word.ljust(width), _STYLES[tone(word)]
+    return word.ljust(width), _STYLES[tone(word.strip())]

@@ -1,8 +1,8 @@
 """A rollout's calls, one to a line."""
 
 from .. import describe
-from ..calls import Call, short_id
-from ..filters import Selection
+from ..calls import ShownCall, short_id
+from ..filters import ShownRollout
 from ..text import count
 from ..tree import Place
 from .screen import Part, Screen, toned
@@ -10,17 +10,19 @@ from .screen import Part, Screen, toned
 _OUTCOMES = 10
 
 
-def print_tree(screen: Screen, selection: Selection) -> None:
+def print_tree(screen: Screen, selection: ShownRollout) -> None:
     """Draw the tree if every call is selected. Otherwise list them, each naming its parent."""
     calls, size = selection.calls, selection.size
-    whole = len(calls) == size
+    rollout, whole = selection.rollout, len(calls) == size
     if selection.label is not None or size > 1:
         screen.line(
             (selection.name, "bold"),
             (f"  {'' if whole else f'{len(calls):,} of '}{count(size, 'call')}  ", "dim"),
-            ("" if selection.rollout.complete else "incomplete", "bold red"),
+            toned(f"{rollout.status}  " if rollout.status else ""),
+            *(f"{name} {value}  " for name, value in describe.episode_facts(rollout)),
+            ("" if rollout.complete else "incomplete", "bold red"),
         )
-    width = 2 * max(call.place.lane for call in calls) + 2 if whole else 2
+    width = 2 * max((call.place.lane for call in calls), default=0) + 2 if whole else 2
     for call in calls:
         gutter = _gutter(call.place) if whole else "-"
         screen.line(
@@ -39,7 +41,7 @@ def _gutter(place: Place) -> str:
     return "│ " * place.lane + ("○" if place.turn == 1 else "●")
 
 
-def _columns(call: Call, *, name_parent: bool) -> list[Part]:
+def _columns(call: ShownCall, *, name_parent: bool) -> list[Part]:
     parts: list[Part] = [(f" turn {call.place.turn:<3} ", "dim"), toned(call.link.kind, 11)]
     if name_parent:
         parts.append(f"{f'← {short_id(call.link.parent)}' if call.link.parent else '':<12}")

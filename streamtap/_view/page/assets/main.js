@@ -41,17 +41,42 @@ function drawMore(open = new Set()) {
   byId("more").textContent = `Show more (${count(waiting.length, "rollout")} to go)`;
 }
 
+function nothingMatches() {
+  const unlisted = data.calls - data.rollouts.reduce((sum, { calls }) => sum + calls.length, 0);
+  return unlisted ? `No call on this page matches. It does not list ${count(unlisted, "call")}: see the notice above.` : "No call matches.";
+}
+
 function drawRollouts() {
   waiting = matching();
-  byId("rollouts").replaceChildren(waiting.length ? "" : el("p.note", "No call matches."));
+  byId("rollouts").replaceChildren(waiting.length ? "" : el("p.note", nothingMatches()));
   drawMore(callsToOpen(waiting.flatMap(([, calls]) => calls)));
 }
 
+// The filter lives in the address, so that Back, a reload and a copied link all bring it back.
+function applyAddress() {
+  const saved = new URLSearchParams(location.hash.slice(1));
+  byId("search").value = saved.get("search") ?? "";
+  byId("troubled").checked = saved.has("troubled");
+  drawRollouts();
+}
+
+function applyFilter() {
+  const saved = new URLSearchParams();
+  if (byId("search").value) saved.set("search", byId("search").value);
+  if (byId("troubled").checked) saved.set("troubled", "only");
+  drawRollouts();
+  history.replaceState(null, "", `#${saved}`);
+}
+
+byId("scope").append(data.scope);
+byId("scope").hidden = !data.scope;
 drawSummary(data.summary);
+drawEpisodes(data.curve, data.groups);
 byId("notices").append(...data.notices.map((notice) => el("p.notice", notice)));
 byId("legend").append(...data.shades.map((label, shade) => el(`span.shade-${shade}`, label)));
-drawRollouts();
+applyAddress();
 watchTokens();
-byId("search").addEventListener("input", drawRollouts);
-byId("troubled").addEventListener("change", drawRollouts);
+addEventListener("hashchange", applyAddress);
+byId("search").addEventListener("input", applyFilter);
+byId("troubled").addEventListener("change", applyFilter);
 byId("more").addEventListener("click", () => drawMore());

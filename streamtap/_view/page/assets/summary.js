@@ -26,9 +26,11 @@ function chart({ title, bars, spread, note }) {
   );
 }
 
-function drawSummary({ figures, charts, tallies }) {
+function drawSummary({ figures, charts, tallies, warnings }) {
   const tally = ([title, counts]) =>
     el("span", `${title}: `, counts.map(([name, value], at) => [at && ", ", `${name} `, el("b", number(value))]));
   byId("figures").append(...figures.map(term));
   byId("charts").append(...charts.map(chart), el("p.tally.note", tallies.map(tally)));
+  const warning = ([code, times, remedy]) => el("p.finding.warn", el("code", `${code} (${number(times)})`), remedy);
+  byId("warnings").append(...warnings.map(warning));
 }

@@ -16,12 +16,13 @@ function tokenNode(token) {
 function strip({ items, note }) {
   const item = (it) => (Array.isArray(it) ? tokenNode(it) : el(`span.mark.${it.kind}`, it.label));
   const node = el("div.strip", items.map(item));
+  node.dir = "auto"; // the tokens of a Hebrew or Arabic reply run from the right
   // One tab stop for the whole strip. The arrow keys move inside it.
   node.querySelector(".token")?.setAttribute("tabindex", "0");
   return [note && el("p.note", note), node];
 }
 
-function tipContent([position, id, text, logprob, , alternatives]) {
+function tipContent([position, id, text, logprob, , alternatives, more]) {
   const alternative = ([otherId, otherText, otherLogprob]) => {
     const sampled = otherId === null ? otherText === text && otherLogprob === logprob : otherId === id;
     return el(
@@ -35,10 +36,11 @@ function tipContent([position, id, text, logprob, , alternatives]) {
     text !== null && el("code", spaced(text)),
     facts([
       ["id", String(id ?? "none")],
-      ["position", String(position)],
+      ["position", position],
       ["logprob", logprob === null ? "none" : `${logprob} (${percent(logprob)})`],
     ]),
     alternatives.length > 0 && el("ul", alternatives.map(alternative)),
+    more > 0 && el("p.note", `${number(more)} more`),
   ].filter(Boolean);
 }
 
@@ -59,7 +61,8 @@ function moveFocus(event) {
   if (!tokenOf.has(event.target) || event.altKey || event.metaKey) return;
   const tokens = [...event.target.parentNode.querySelectorAll(".token")];
   const at = tokens.indexOf(event.target);
-  const next = tokens[{ ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: tokens.length - 1 }[event.key]];
+  const right = event.target.parentNode.matches(":dir(rtl)") ? -1 : 1;
+  const next = tokens[{ ArrowLeft: at - right, ArrowRight: at + right, Home: 0, End: tokens.length - 1 }[event.key]];
   if (!next) return;
   event.preventDefault();
   event.target.tabIndex = -1;
