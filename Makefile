@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench fuzz atheris mutation
+.PHONY: demo test lint docs bench fuzz atheris mutation
 
 demo: .venv/.core
-	$(BIN)/streamtap replay examples/streams/exact.sse examples/streams/lost-tokens.sse
+	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
 	$(BIN)/pytest -q
@@ -15,7 +15,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
-bench: .venv/.dev .venv/.peers
+docs: .venv/.docs
+	$(BIN)/mkdocs build
+
+bench: .venv/.dev .venv/.peers .venv/.gateways
 	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks
 
 fuzz: .venv/.dev
@@ -33,7 +36,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.core: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q --disable-pip-version-check -e .
+	$(BIN)/pip install -q --disable-pip-version-check -e '.[httpx,numpy]'
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
@@ -42,7 +45,19 @@ $(BIN)/pip:
 	$(BIN)/pip install -q --disable-pip-version-check --no-deps trl==1.20.0
 	touch $@
 
+.venv/.docs: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q --disable-pip-version-check -e '.[docs]'
+	touch $@
+
 # Kept apart, as litellm pins versions of packages that the tests use.
 .venv/.peers: | $(BIN)/pip
 	$(BIN)/pip install -q --disable-pip-version-check --target .venv/peers litellm
+	touch $@
+
+# The gateways that ours is measured beside. Each is a server, with an environment of its own.
+.venv/.gateways: | $(BIN)/pip
+	$(PYTHON) -m venv .venv/gateways/rllm
+	.venv/gateways/rllm/bin/pip install -q --disable-pip-version-check rllm-model-gateway
+	$(PYTHON) -m venv .venv/gateways/litellm
+	.venv/gateways/litellm/bin/pip install -q --disable-pip-version-check 'litellm[proxy]>=1.100'
 	touch $@

@@ -5,6 +5,8 @@ import inspect
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -48,7 +50,8 @@ def test_its_code_runs(page, url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text().replace("http://127.0.0.1:8000", url), {}
     for language, code in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", text):
-        assert language in ("python", "sh", "text")
+        # `py` blocks need a framework, and `tests/live/test_recipes.py` runs them.
+        assert language in ("python", "sh", "text", "py", "yaml")
         if language == "python":
             run_python(code, page, names)
         for line in code.splitlines() if language == "sh" else ():
@@ -77,6 +80,33 @@ def test_every_finding_is_documented_and_no_other():
     assert set(re.findall(r"(?m)^\| `(\w+)`", (ROOT / "docs/findings.md").read_text())) == made
 
 
-def test_the_demo_streams_are_what_the_readme_says():
+def test_the_demo_goes_from_an_agent_to_a_batch(tmp_path):
+    command = [sys.executable, ROOT / "examples/demo.py", tmp_path]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert printed.count("root (exact), extends (exact)") == 4
+    assert "input_ids      (4, " in printed and "gets 0 of those groups again" in printed
+    assert streamtap.audit(tmp_path).trainable_share == 1
+
+
+def undocumented(name, value):
+    if not value.__doc__:
+        yield name
+    for member, it in inspect.getmembers(value) if inspect.isclass(value) else ():
+        ours = getattr(getattr(it, "fget", it), "__module__", "") or ""
+        is_method = inspect.isroutine(it) or isinstance(it, property)
+        public = not member.startswith(("_", "test_"))
+        if public and is_method and ours.startswith("streamtap") and not inspect.getdoc(it):
+            yield f"{name}.{member}"
+
+
+@pytest.mark.parametrize("module", [streamtap, streamtap.stages, streamtap.testing])
+def test_every_public_name_has_a_docstring_and_is_in_the_reference(module):
+    reference = (ROOT / "docs/reference.md").read_text()
+    listed = re.findall(rf"(?m)^::: {module.__name__}\.(\w+)$", reference)
+    assert sorted(listed) == sorted(module.__all__)
+    assert [it for name in module.__all__ for it in undocumented(name, getattr(module, name))] == []
+
+
+def test_the_example_streams_are_what_their_names_say():
     records = streamtap.replay(ROOT / "examples/streams")
     assert [record.choices[0].verdict for record in records] == ["exact", "partial"]
