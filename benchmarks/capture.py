@@ -82,20 +82,29 @@ def profile():
         for item in items:
             feed(item)
 
-    def output(stage, items):
-        return [made for item in items for made in stage.feed(item)]
+    def in_runs(stage, reads):
+        given = []
+        for items in reads:
+            stage._feed_all(items, given)
+        return given
+
+    def detect():
+        detector = stages.DialectDetector()
+        for items in reads:
+            detector._feed_all(items, [])
 
     chunks = streams.in_large_reads(streams.vllm_chat(TOKENS))
-    events = output(stages.BodyParser(), chunks)
-    deltas = output(stages.DialectDetector(), events)
-    replies = output(stages.DeltaMerger(), deltas)
-    payloads = [event.data for event in events[:-1]]
+    reads = list(map(stages.BodyParser().feed, chunks))
+    events = [event for items in reads for event in items]
+    deltas = in_runs(stages.DialectDetector(), reads)
+    replies = in_runs(stages.DeltaMerger(), [deltas])
+    choices = [event.data.partition(b'"choices":[')[2][:-2] for event in events[1:-3]]
     parts = {
         "floor": partial(peers.floor, chunks, peers.ChatChunk),
         "all of Capture": partial(capture, chunks),
         "parser": partial(feed_all, stages.BodyParser, chunks),
-        "dialect": partial(feed_all, stages.DialectDetector, events),
-        "of which decoding": lambda: deque(map(OpenAIChat.decoder.decode, payloads), 0),
+        "dialect": detect,
+        "of which decoding": lambda: deque(map(OpenAIChat.ordinary.decode_choice, choices), 0),
         "merger": partial(feed_all, stages.DeltaMerger, deltas),
         "reconciler": partial(feed_all, stages.TokenReconciler, replies),
     }
