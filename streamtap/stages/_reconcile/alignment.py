@@ -44,9 +44,11 @@ def check_logprobs(
 
 def _has_logits_among_alternatives(scores: Scores) -> bool:
     """A sampled token's logit can be negative. The best comes first, or after the sampled one."""
-    return any(
-        _HIGHEST < (other.logprob or 0) < inf for top in scores.top if top for other in top[:2]
-    )
+    for top in filter(None, scores.top):
+        for other in top[:2]:
+            if _HIGHEST < (other.logprob or 0) < inf:
+                return True
+    return False
 
 
 def is_real(logprob: float) -> bool:
@@ -55,7 +57,7 @@ def is_real(logprob: float) -> bool:
 
 
 def _unreal(scores: Scores, *, zero_means_unknown: bool) -> list[int]:
-    values = scores.logprobs
+    values = scores.logprobs.tolist()
     # A sum is finite only if every item is, which spares a good list the slower loop.
     in_range = is_real(min(values, default=0)) and is_real(max(values, default=0))
     if in_range and isfinite(sum(values)) and not zero_means_unknown:

@@ -12,6 +12,7 @@ from ..ordinary import narrowed
 from .wire import Chunk, Envelope
 
 _OBJECTS = Literal["chat.completion.chunk", "chat.completion", "text_completion", ""]
+_MANY = 8
 _LEARN_EVERY = 32  # events that do not fit the frame, as some servers make each one differ
 
 
@@ -81,6 +82,31 @@ class Runs:
 
     def take(self, events: Sequence[Event]) -> int:
         """Hold events up to the first that is not ordinary, and return how many those are."""
+        if len(events) < _MANY:
+            return self._take_each(events)
+        # The first goes alone, so that a stream of events that are not ordinary wastes little.
+        if not self._take_each(events[:1]):
+            return 0
+        rest = events[1:]
+        return len(events) if self._take_all(rest) else 1 + self._take_each(rest)
+
+    def _take_all(self, events: Sequence[Event]) -> bool:
+        """`_take_each` in fewer steps, if every event is in the frame and of the frame's choice."""
+        head, tail, size, index, run = self._frame
+        datas = [event.data for event in events if event.event not in NOT_PAYLOADS]
+        insides = [data.removeprefix(head).removesuffix(tail) for data in datas]
+        if sum(map(len, datas)) - sum(map(len, insides)) != size * len(events):
+            return False
+        try:
+            choices = list(map(self._types.decode_choice, insides))
+        except (ValueError, RecursionError):
+            return False
+        if {choice.index for choice in choices} != {index}:
+            return False
+        run.choices += choices
+        return True
+
+    def _take_each(self, events: Sequence[Event]) -> int:
         head, tail, size, index, run = self._frame
         decode, taken = self._types.decode_choice, 0
         for event in events:
