@@ -1,6 +1,7 @@
 """Leniency, kept beside the strict parser: the forms that response bodies really take."""
 
 import re
+from collections.abc import Sequence
 
 from .._core.deltas import NOISE_EVENT, Event
 from ._json_body import JSONArrayParser, JSONLinesParser
@@ -22,9 +23,16 @@ class BodyParser:
         self._quiet = True  # no event so far
 
     def feed(self, chunk: bytes) -> list[Event]:
-        if self._quiet or self._parser is None:
-            return self._feed_opening(chunk)
-        return self._parser.feed(chunk)
+        events: list[Event] = []
+        self._feed_all((chunk,), events)
+        return events
+
+    def _feed_all(self, chunks: Sequence[bytes], events: list[Event]) -> None:
+        for chunk in chunks:
+            if self._quiet or self._parser is None:
+                events += self._feed_opening(chunk)
+            else:
+                events += self._parser.feed(chunk)
 
     def close(self) -> list[Event]:
         events = self._parser.close() if self._parser else []

@@ -17,7 +17,7 @@ from .._wire.dialects.base import Dialect
 from .._wire.request import Request
 from ._body import BodyParser
 from ._detector import DialectDetector
-from ._driver import Driver, Stage, failed_with
+from ._driver import Driver, Stage, Work, failed_with
 from ._merger import DeltaMerger
 from ._reconciler import TokenReconciler
 
@@ -82,10 +82,9 @@ class Capture:
         if type(chunk) is not bytes:
             chunk = _as_bytes(chunk)
         if self._reading:
-            for _ in self._driver.feed((chunk,)):  # `_drive`, less one call for each live event
-                pass
-            if self._merger._done or self._driver.failures:
-                self._stop()
+            work = self._driver.feed((chunk,))
+            if work is not None or self._driver.failures:
+                self._finish(work)
 
     def close(self) -> Record:
         """The body has ended, properly or not. Closing again returns the same record."""
@@ -97,12 +96,15 @@ class Capture:
             self._report_failures()
         return self._record
 
-    def _stop(self) -> None:
-        """The terminal event has come, or a stage has failed and nothing more can be read."""
-        self._reading = False
+    def _finish(self, work: Work | None) -> None:
+        """Do what the driver left, and stop at the terminal event or at a stage's failure."""
+        for _ in work or ():
+            pass
         if self._merger._done:
             self.close()
-        self._report_failures()
+        elif self._driver.failures:
+            self._reading = False
+            self._report_failures()
 
     def _outcome(self) -> Record:
         """The one record that the stages gave, or else the begin mark with the reason."""
@@ -190,7 +192,7 @@ class Capture:
         if not self._reading:
             return
         if self._driver.stages[0] is self._default[0]:
-            self._drive(events, 1)
+            self._finish(self._driver.feed(events, 1))
         else:  # a user's stage wants the bytes
             self.feed(b"".join(map(_framed, events)))
 
@@ -204,14 +206,8 @@ class Capture:
         deltas: list[Delta] = []
         stop = self._detector._take_run(events, start, deltas)
         if deltas:
-            self._drive(deltas, self._default.index(self._merger))
+            self._finish(self._driver.feed(deltas, self._default.index(self._merger)))
         return stop
-
-    def _drive(self, items: Sequence[Any], at: int) -> None:
-        for _ in self._driver.feed(items, at):
-            pass
-        if self._merger._done or self._driver.failures:
-            self._stop()
 
     def _add_fault(self, fault: Fault) -> None:
         """Report what only the carrier of the bytes can know, such as a broken connection."""

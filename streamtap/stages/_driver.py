@@ -7,7 +7,8 @@ Invariants:
 - A stage's failure never leaves here as an exception. The owner finds it in `failures`.
 """
 
-from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
+from functools import partial
 from inspect import isawaitable
 from types import coroutine
 from typing import Any, NamedTuple, Protocol
@@ -25,6 +26,16 @@ _OWN_STAGES = (BodyParser, SSEParser, DialectDetector, DeltaMerger, TokenReconci
 
 FeedAll = Callable[[Sequence[Any], list[Any]], None]
 """Feeds a stage many items in one call, and appends what it gives to the list."""
+
+
+class Work(Protocol):
+    """A generator that yields only when a stage has to be awaited.
+
+    An async owner awaits it. A synchronous one, whose stages may not wait, runs it out with `for`.
+    """
+
+    def __iter__(self) -> Iterator[Any]: ...
+    def __await__(self) -> Generator[Any, Any, None]: ...
 
 
 class Stage(Protocol):
@@ -47,11 +58,7 @@ class Failure(NamedTuple):
 
 
 class Driver:
-    """`feed` and `close` are generators that yield only when a stage has to be awaited.
-
-    So an async owner awaits them, and a synchronous one, whose stages may not wait, runs them out
-    with a `for` loop. `merger` is for a line that holds its merger inside a wrapper.
-    """
+    """One stream's stages. `merger` is for a line that holds its merger inside a wrapper."""
 
     def __init__(
         self, stages: Sequence[Stage], *, may_wait: bool, merger: DeltaMerger | None = None
@@ -62,29 +69,40 @@ class Driver:
         self.failures: list[Failure] = []
         self._may_wait = may_wait
         self._feeds = list(map(_feed_all_of, stages, [*stages[1:], None]))
+        self._feeds.append(partial(_keep, self.output))
         self._closed = 0  # how many stages have been closed
 
     def place_of(self, kind: type) -> int | None:
         return next((at for at, stage in enumerate(self.stages) if isinstance(stage, kind)), None)
 
-    @coroutine
-    def feed(self, items: Sequence[Any], at: int = 0) -> Generator[Any, Any, None]:
-        """Give `items` to the stage at place `at`, and all that comes of them to those after it."""
-        for feed_all in self._feeds[at:] if at else self._feeds:
+    def feed(self, items: Sequence[Any], at: int = 0) -> Work | None:
+        """Give `items` to the stage at place `at`, and all that comes of them to those after it.
+
+        Our own stages never wait, so they run at once. From the first other one, the rest of the
+        work is returned.
+        """
+        while (feed_all := self._feeds[at]) is not None:
             given: list[Any] = []
             try:
-                if feed_all is not None:
-                    feed_all(items, given)
-                else:
-                    for item in items:
-                        result = self.stages[at].feed(item)
-                        given += result if type(result) is list else (yield from self._get(result))
+                feed_all(items, given)
             except Exception as error:
                 self._fail(at, error)
             if not given:
-                return
-            items, at = given, at + 1
-        self.output += items
+                return None
+            items = given
+            at += 1
+        return self._feed_each(items, at)
+
+    @coroutine
+    def _feed_each(self, items: Sequence[Any], at: int) -> Generator[Any, Any, None]:
+        given: list[Any] = []
+        try:
+            for item in items:
+                result = self.stages[at].feed(item)
+                given += result if type(result) is list else (yield from self._get(result))
+        except Exception as error:
+            self._fail(at, error)
+        yield from self.feed(given, at + 1) or ()
 
     @coroutine
     def close(self) -> Generator[Any, Any, None]:
@@ -96,8 +114,7 @@ class Driver:
             except Exception as error:
                 self._fail(at, error)
             else:
-                if held:
-                    yield from self.feed(held, at + 1)
+                yield from self.feed(held, at + 1) or ()
 
     def _get(self, result: Any) -> Generator[Any, Any, Iterable[Any]]:
         """The items that a stage's method gave."""
@@ -137,13 +154,18 @@ def _is_ours(stage: Stage) -> bool:
 
 def _feed_all_of(stage: Stage, following: Stage | None) -> FeedAll | None:
     """A quicker way than item by item, if there is one. A subclass's own `feed` must be called."""
-    if type(stage) is DeltaMerger:
+    if type(stage) is BodyParser or type(stage) is DeltaMerger:
         return stage._feed_all
     # A run joins many events' tokens, as many as one read happened to hold. A user's stage should
     # see the same deltas however the bytes were cut, so only the merger is given runs.
     if type(stage) is DialectDetector and type(following) is DeltaMerger:
         return stage._feed_all
     return None
+
+
+def _keep(output: list[Any], items: Sequence[Any], given: list[Any]) -> None:
+    """Stands after the last stage."""
+    output += items
 
 
 def _drop(items: Sequence[Any], given: list[Any]) -> None:

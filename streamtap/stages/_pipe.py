@@ -97,7 +97,8 @@ class Pipe:
             self._failure = failure
             await self._close()
         else:
-            await self._driver.feed((item,))
+            if (work := self._driver.feed((item,))) is not None:
+                await work
             if self._driver.failures:
                 await self._close()
 

@@ -1,5 +1,7 @@
 """A run of ordinary events gives what its events give when each is read in full."""
 
+import gc
+import weakref
 from contextlib import contextmanager
 from unittest import mock
 
@@ -12,6 +14,8 @@ from streamtap._wire.dialects.choices.wire import Chunk, Envelope
 from streamtap._wire.dialects.openai_chat import _Choice, _Message
 from tests.corpus import CASES, timeless
 from tests.wire import DONE, captured, chat, chunk, sse, usage
+
+_READ = ChoicesDialect.read
 
 
 @contextmanager
@@ -67,8 +71,7 @@ def test_ordinary_events_are_not_read_in_full():
     thoughts = [{"reasoning": "a"}, {"reasoning_content": "b"}, {"reasoning": "c"}]
     events = [chunk(7, delta=delta) for delta in (*thoughts, call(id="t"), call(), call())] * 50
     events[100:200] = [event | {"created": n} for n, event in enumerate(events[100:200])]
-    with mock.patch.object(ChoicesDialect, "read", autospec=True, wraps=None) as read:
-        read.side_effect = _READ
+    with mock.patch.object(ChoicesDialect, "read", autospec=True, side_effect=_READ) as read:
         (choice,) = captured(amid_tokens(*events)).choices
     assert read.call_count == 5  # the role, the first token, the finish, the usage and `[DONE]`
     assert (choice.reasoning, choice.tool_calls[0].arguments) == ("abc" * 50, "1" * 150)
@@ -77,7 +80,38 @@ def test_ordinary_events_are_not_read_in_full():
     assert choice.logprobs == [-id / 8 for id in choice.token_ids]
 
 
-_READ = ChoicesDialect.read
+def test_a_server_that_adds_a_field_of_its_own_is_still_read_in_runs():
+    events = [chunk(7, content_filter_results={})] * 40
+    with mock.patch.object(ChoicesDialect, "read", autospec=True, side_effect=_READ) as read:
+        (choice,) = captured(amid_tokens(*events)).choices
+    assert (read.call_count, len(choice.token_ids)) == (5, 48)
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        sse(chunk(9, id="c2")),
+        sse(chunk(9, index=1)),
+        sse(chunk(9, finish="stop")),
+        sse(chunk(9)["choices"][0]),
+        b"event: error\n" + sse(chunk(9)),
+    ],
+)
+def test_an_odd_event_amid_a_long_read(odd):
+    usual = sse(*map(chunk, range(20)))
+    assert_same_as_in_full(usual + odd + usual)
+
+
+def test_a_capture_is_freed_without_the_cycle_collector():
+    gc.disable()
+    try:
+        capture = streamtap.Capture()
+        capture.feed(amid_tokens())
+        parts = [weakref.ref(part) for part in (capture._driver, capture._detector._dialect)]
+        del capture
+        assert [part() for part in parts] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_ids_and_logprobs_that_only_even_out_over_a_run_are_not_paired():

@@ -6,12 +6,13 @@ from functools import reduce
 from operator import iadd
 from typing import Any
 
+from msgspec import Struct
 from msgspec.json import Decoder
 
 from ..._core.deltas import Delta, ExtraStep, Restated, Snapshot, Step, TokenLogprob
 from ..._core.json import as_text, shallow
 from ..._core.record import Extra, TokenId, ToolCall
-from .base import RequestShape
+from .base import Index, RequestShape
 from .choices.extensions import restore_moved
 from .choices.reader import ChoicesDialect, choices_in
 from .choices.runs import RunTypes
@@ -76,12 +77,39 @@ _ORDINARY_CHOICE = narrowed(
 )
 
 
+# An ordinary choice as vLLM, SGLang and OpenAI write it. The type above has fifty fields that can
+# only be null, and to fill those in is a tenth of a capture's work. These refuse them as unknown.
+
+
+class _CommonDelta(Struct, forbid_unknown_fields=True, gc=False):
+    role: None = None
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_ORDINARY_CALL] | None = None  # type: ignore[valid-type]
+
+
+class _CommonLogprobs(Struct, forbid_unknown_fields=True, gc=False):
+    content: list[TokenLogprob] | None = None
+    refusal: None = None
+
+
+class _CommonChoice(Struct, forbid_unknown_fields=True, gc=False):
+    index: Index
+    delta: _CommonDelta
+    logprobs: _CommonLogprobs | None = None
+    finish_reason: None = None
+    token_ids: list[TokenId] | None = None
+    stop_reason: None = None
+    matched_stop: None = None
+
+
 class OpenAIChat(ChoicesDialect[_Choice]):
     name = "openai.chat"
     paths = ("/chat/completions",)
     request = RequestShape(conversation=("messages",))
     decoder = Decoder(Chunk[_Choice])
-    ordinary = RunTypes(_ORDINARY_CHOICE)
+    ordinary = RunTypes(_ORDINARY_CHOICE, _CommonChoice)
 
     def __init__(self) -> None:
         super().__init__()
@@ -109,6 +137,8 @@ class OpenAIChat(ChoicesDialect[_Choice]):
 
     def join(self, choices: list[Any]) -> list[_Choice]:
         """This must take each field that `_ORDINARY_CHOICE` allows."""
+        if len(choices) == 1 and isinstance(choices[0], _Choice):
+            return choices
         text, reasoning, calls = [], [], []
         for choice in choices:
             delta = choice.delta
@@ -118,7 +148,9 @@ class OpenAIChat(ChoicesDialect[_Choice]):
                 reasoning.append(delta.reasoning or delta.reasoning_content)
             if delta.tool_calls:
                 calls += delta.tool_calls
-        said = _Message(content="".join(text), reasoning="".join(reasoning), tool_calls=calls)
+        said = _Message(
+            content="".join(text) or None, reasoning="".join(reasoning) or None, tool_calls=calls
+        )
         with suppress(TypeError, ValueError, AttributeError):  # most events have one of each
             one_id = [id for choice in choices for (id,) in [choice.token_ids]]
             one_score = [score for choice in choices for (score,) in [choice.logprobs.content]]

@@ -93,8 +93,8 @@ class Witnesses:
         """The sampled ids may all be one response's, and follow the opening event of another."""
         only_id = self._only_id()
         for choice, seen in self._seen.items():
-            own = seen.steps_under or [only_id]
-            if None not in (seen.prompt_under, *own) and seen.prompt_under not in own:
+            own = seen.steps_under or ([] if only_id is None else [only_id])
+            if own and seen.prompt_under not in (None, *own):
                 yield choice
 
     def _only_id(self) -> str | None:

@@ -1,7 +1,7 @@
 """Checks what goes with the ids: that logprobs, weight spans and sampling masks fit them."""
 
 from collections.abc import Iterator, Sequence
-from math import inf, isfinite
+from math import hypot, inf
 
 from ..._core.deltas import Fault
 from ..._core.findings import LOGPROB_INVALID, LOGPROBS_MISALIGNED, MASK_INVALID, SPANS_INVALID
@@ -58,9 +58,9 @@ def is_real(logprob: float) -> bool:
 
 def _unreal(scores: Scores, *, zero_means_unknown: bool) -> list[int]:
     values = scores.logprobs.tolist()
-    # A sum is finite only if every item is, which spares a good list the slower loop.
-    in_range = is_real(min(values, default=0)) and is_real(max(values, default=0))
-    if in_range and isfinite(sum(values)) and not zero_means_unknown:
+    # No item is further from 0 than their norm, which spares a good list the slower loop.
+    in_range = hypot(*values) < -_SENTINEL and max(values, default=0) <= _HIGHEST
+    if in_range and not zero_means_unknown:
         return []
     return [
         at

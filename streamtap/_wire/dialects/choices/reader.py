@@ -1,7 +1,7 @@
 """The reading of a chunk that is the same whatever its choices hold."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, ClassVar, Generic
 
 from msgspec.json import Decoder
@@ -41,8 +41,8 @@ class ChoicesDialect(BuiltinDialect, Generic[C]):
     def __init__(self) -> None:
         self._first = True
         self._id: Any = None  # the response id of the event last read
-        self._runs = Runs(self.ordinary, self._read_counted)
-        self._from_runs: list[Delta] = []
+        self._runs = Runs(self.ordinary)
+        self.take_run = self._runs.take  # type: ignore[method-assign]
         self._seen: set[int] = set()
         self._usage = UsageReader()
         self._whole = False  # the only event so far is a whole reply
@@ -65,30 +65,18 @@ class ChoicesDialect(BuiltinDialect, Generic[C]):
         """Whether the choice has what a stream's first event has. Its content is not looked at."""
         return choice.prompt_token_ids is not None
 
-    def take_run(self, events: Sequence[Event]) -> int:
-        return self._runs.take(events)
-
     def end_run(self) -> list[Delta]:
-        for index in self._runs.under_way:
-            self._read_run(index)
-        deltas, self._from_runs = self._from_runs, []
+        deltas: list[Delta] = []
+        for run, counted in self._runs.drain():
+            self._usage.just_finished = None
+            if run.id != self._id:
+                self._id = run.id
+                deltas += identity(response_id=run.id)
+            for choice in self.join(run.choices):
+                deltas += self.read_content(choice, run.choices[0].index)
+            if counted is not None:
+                deltas += self._usage.read(counted, counted.usage, self._seen)
         return deltas
-
-    def _read_run(self, index: int) -> None:
-        run = self._runs.under_way[index]
-        if not run.choices:
-            return
-        choices, run.choices = run.choices, []
-        self._usage.just_finished = None
-        if run.id != self._id:
-            self._id = run.id
-            self._from_runs += identity(response_id=run.id)
-        for choice in self.join(choices) if len(choices) > 1 else choices:
-            self._from_runs += self.read_content(choice, index)
-
-    def _read_counted(self, chunk: Chunk[C], index: int) -> None:
-        self._read_run(index)
-        self._from_runs += self._usage.read(chunk, chunk.usage, self._seen)
 
     def close(self) -> list[Delta]:
         return [End()] if self._whole else []
