@@ -155,7 +155,7 @@ async def cpu_for_each_event(folder):
                     before = gateway.cpu()
                     urls = [gateway.url.format(f"{number}-{n}") for n in range(streams)]
                     replies = await asyncio.gather(*(chat(http, url, messages) for url in urls))
-                    if {text for text, _ in replies} != {" word" * TOKENS}:
+                    if {len(text.split()) for text, _ in replies} != {TOKENS}:
                         raise SystemExit(f"{name} changed the reply")
                     await asyncio.sleep(0.3)  # some store their record after the reply
                     spent[name] += (gateway.cpu() - before) * (number > 0)

@@ -46,10 +46,11 @@ def events(tokens):
     opening = {"index": 0, "delta": {"role": "assistant", "content": ""}}
     yield event([opening], prompt_token_ids=list(range(PROMPT_TOKENS)))
     for n in range(tokens):
-        entry = {"token": " word", "logprob": -1 / (n + 3), "bytes": list(b" word")}
+        word = f" w{n % 1000:03}"  # LiteLLM ends a stream that repeats one
+        entry = {"token": word, "logprob": -1 / (n + 3), "bytes": list(word.encode())}
         choice = {
             "index": 0,
-            "delta": {"content": " word"},
+            "delta": {"content": word},
             "logprobs": {"content": [entry | {"top_logprobs": []}]},
             "finish_reason": "stop" if n == tokens - 1 else None,
             "token_ids": [1000 + n],
