@@ -167,7 +167,7 @@ async def cpu_for_each_event(folder):
 
 
 def stub():
-    return StubEngine("The quiet fox finds the river.")
+    return StubEngine("The quiet fox finds the river.", delay=0.01)
 
 
 async def time_to_first_token(folder):
@@ -201,7 +201,7 @@ def main():
     direct = waits["no gateway"]
     print(f"CPU: {STREAMS} streams of {TOKENS} tokens at once, {ROUNDS} times; all costs included.")
     print(f"First token: turn {TURNS}, with {prompt_tokens:,} prompt tokens.")
-    print(f"With no gateway it takes {direct * 1e3:.1f} ms, nearly all of it the stub's tokenizer.")
+    print(f"With no gateway it takes {direct * 1e3:.1f} ms: the stub's tokenizer, and one step.")
     print("To supply, the gateway has the engine render the prompt, so the stub does that twice.")
     print(f"{'':24}{'CPU us/event':>14}{'ratio':>8}{'ms added to the first token':>30}")
     for name, seconds in cpu.items():

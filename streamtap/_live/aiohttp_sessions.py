@@ -89,6 +89,7 @@ class _SessionSender:
                 response.release()
                 return
             tap_response(response, pending.settle(), pending.plan, is_compressed=is_compressed)
+            await pending.begin().wait_async()  # if the body was empty, or has been read
             if callable(check):
                 await check(response)
             elif check:
@@ -133,14 +134,19 @@ def _bytes_in(data: Any) -> object:
     return data.encode(errors="replace") if isinstance(data, str) else data
 
 
+def _parts_of(data: AsyncIterable[bytes]) -> AsyncIterable[bytes]:
+    """A proxy passes on its own `request.content`, which by itself gives lines, up to a limit."""
+    return data.iter_any() if isinstance(data, aiohttp.StreamReader) else data
+
+
 async def _gather_body(options: Options) -> None:
     """A request can be steered only once all of it is there."""
     if isinstance(data := options.get("data"), AsyncIterable):
-        options["data"] = b"".join([part async for part in data])
+        options["data"] = b"".join([part async for part in _parts_of(data)])
 
 
 async def _copied(parts: AsyncIterable[bytes], pending: PendingCall) -> AsyncIterator[bytes]:
-    async for part in parts:
+    async for part in _parts_of(parts):
         pending.add(part)
         yield part
     pending.begin()

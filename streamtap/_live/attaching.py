@@ -60,7 +60,7 @@ def attach(
 
         attach_aiohttp(http, attachment)
     if dialect is None and not _BEDROCK_CLIENTS.isdisjoint(_class_names(client)):
-        attachment.warn_of("Amazon Bedrock", stacklevel=2)
+        attachment.warn_of("Bedrock InvokeModel", stacklevel=2)
     return client
 
 

@@ -1,17 +1,11 @@
 """Which calls of an attached client are recorded, and the warning for those that cannot be."""
 
-import re
 import warnings
 
 from .._core.labels import current_labels
+from .._wire.other_apis import api_at
 from .._wire.paths import is_generation
 from .pending import PendingCall, Settings
-
-_UNREAD_APIS = {
-    "Amazon Bedrock": re.compile(r"/model/.+/(invoke|converse)(-with-response)?(-stream)?\Z"),
-    "Cohere": re.compile(r"/v[12]/chat\Z"),
-    "OpenAI Assistants": re.compile(r"/threads(/[^/]+)?/runs\Z"),
-}
 
 
 class NotRecordedWarning(UserWarning):
@@ -27,10 +21,8 @@ class Attachment:
         """`None` for a request that is not to be recorded."""
         if is_generation(method, path, self.settings.dialect):
             return PendingCall(self.settings, path, current_labels(), content_encoding)
-        if method == "POST":
-            for api, pattern in _UNREAD_APIS.items():
-                if pattern.search(path):
-                    self.warn_of(api)
+        if method == "POST" and (api := api_at(path)):
+            self.warn_of(api)
         return None
 
     def warn_of(self, api: str, stacklevel: int = 1) -> None:

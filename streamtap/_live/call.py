@@ -99,17 +99,22 @@ class LiveCall:
         stages: StagesHook | None,
         strict: bool,
     ) -> None:
-        """Add a `tap`'s options to those of `attach`. No byte of the body has been fed yet."""
+        """Add a `tap`'s options to those of `attach`. Only labels can follow the first byte."""
         with self._lock:
             mark = self._capture._begin_mark
             self._strict |= strict
-            self._dialect = dialect or self._dialect
-            self._stages = _in_turn(self._stages, stages)
-            self._capture = self._new_capture(labels, mark.http_status)
-            self._capture._change_begin_mark(id=mark.id, started_at=mark.started_at)
-            self._batch = Batch(self._capture)
-            if self._plan is not None:
-                self.follow(self._plan)
+            if not self._open:
+                return
+            if dialect or stages:
+                self._dialect = dialect or self._dialect
+                self._stages = _in_turn(self._stages, stages)
+                self._capture = self._new_capture(labels, mark.http_status)
+                self._batch = Batch(self._capture)
+                if self._plan is not None:
+                    self.follow(self._plan)
+            self._capture._change_begin_mark(
+                id=mark.id, started_at=mark.started_at, labels=dict(labels)
+            )
             if self.ledger is not None and self.labels != mark.labels:
                 self.ledger._begin(self._capture._begin_mark)
 
@@ -268,6 +273,8 @@ def _as_fault(cause: BaseException | Fault | None) -> Fault | None:
         return cause
     if isinstance(cause, GeneratorExit | StopIteration | StopAsyncIteration):
         return None
+    while isinstance(cause, BaseExceptionGroup):  # as trio gives while it connects
+        cause = cause.exceptions[0]
     # The type alone: an exception's message can hold a URL with a key in it.
     return STREAM_INTERRUPTED.fault(f"The call was ended by {type(cause).__name__}")
 

@@ -19,7 +19,7 @@ from .lifespan import run_lifespan
 from .pending import PendingCall, settings_for
 from .served import App, Receive, Scope, Send, ServedCall, header
 
-_TAPPED_FOR = "streamtap.ledger"  # in the scope, so that wrapping an app twice records once
+_TAPPED_BY = "streamtap.settings"  # in the scope, so that wrapping an app twice records once
 _SUPPLY_WORDS = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
@@ -82,7 +82,7 @@ class TapMiddleware:
         encoding = header(scope.get("headers", ()), b"content-encoding")
         pending = PendingCall(self._settings, scope["path"], labels, encoding)
         call = ServedCall(pending, receive, send, fault)
-        scope[_TAPPED_FOR] = self._settings.ledger
+        scope[_TAPPED_BY] = self._settings
         token = _ambient.set({**labels, "side": "upstream"})
         try:
             if self._settings.steering:
@@ -96,16 +96,15 @@ class TapMiddleware:
             await call.finish(None)
         finally:
             _ambient.reset(token)
-            scope.pop(_TAPPED_FOR, None)
+            scope.pop(_TAPPED_BY, None)
 
     def _should_record(self, scope: Scope) -> bool:
-        return (
-            scope["type"] == "http"
-            and is_generation(
-                scope.get("method", ""), scope.get("path", ""), self._settings.dialect
-            )
-            and scope.get(_TAPPED_FOR) is not self._settings.ledger
-        )
+        own, method, path = self._settings, scope.get("method", ""), scope.get("path", "")
+        if scope["type"] != "http" or not is_generation(method, path, own.dialect):
+            return False
+        if (outer := scope.get(_TAPPED_BY)) is None or outer.ledger is not own.ledger:
+            return True
+        return bool(own.steering) and not outer.steering  # the outer one would see no ids
 
     def _labels_for(self, scope: Scope) -> tuple[dict[str, str], Fault | None]:
         try:

@@ -9,6 +9,7 @@ import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from contextvars import copy_context
 
 import anyio
@@ -72,12 +73,12 @@ def _fetch_sync(need: Fetch, send: SendSync) -> list[SideReply | None]:
             _log_failure(need.requests[position], error)
 
     deadline = time.monotonic() + need.timeout
-    threads = [
-        threading.Thread(target=copy_context().run, args=(fetch, position), daemon=True)
-        for position in range(len(replies))
-    ]
-    for thread in threads:
-        thread.start()
+    threads = []
+    with suppress(RuntimeError):  # no more threads can be started, which must not fail the call
+        for at in range(len(replies)):
+            thread = threading.Thread(target=copy_context().run, args=(fetch, at), daemon=True)
+            thread.start()
+            threads.append(thread)
     for thread in threads:
         thread.join(max(deadline - time.monotonic(), 0))
     return replies.copy()  # a thread that is late still writes to the original

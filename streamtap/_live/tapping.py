@@ -81,10 +81,9 @@ def tap(
     is_unread = not response.is_stream_consumed
     if attached is not None and attached.ledger is ledger:  # `attach` is storing it already
         call = attached
-        if labels != call.labels or dialect or stages or strict:
-            if not is_unread or call.record is not None:
-                raise UsageError("Tap an event source before you read from it")
-            call.reopen(labels, **options)
+        if (dialect or stages) and not is_unread:
+            raise UsageError("Tap an event source before you read from it")
+        call.reopen(labels, **options)
     else:
         if not (is_unread or hasattr(response, "_content")):
             raise UsageError("Tap an event source before you read from it")

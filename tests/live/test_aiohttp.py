@@ -118,6 +118,15 @@ async def test_every_way_to_give_the_request(http, server, store, given):
     assert store.only().conversation == capture(BODY, request=REQUEST).conversation
 
 
+async def test_a_body_that_a_proxy_passes_on_as_a_reader(http, server, store):
+    large = json.dumps(REQUEST | {"user": "x" * 1_000_000}).encode()  # too long to be a line
+    server.play(Reply([large]), Reply())
+    async with http.get("/") as source, http.post(CHAT, data=source.content) as reply:
+        await reply.read()
+    assert server.requests[-1][2] == large
+    assert store.only().conversation == capture(BODY, request=REQUEST).conversation
+
+
 @pytest.mark.parametrize("decompress", [True, False])
 async def test_a_compressed_reply(http, server, store, decompress):
     server.play(Reply([packed := gzip.compress(BODY)], headers={"content-encoding": "gzip"}))

@@ -10,6 +10,8 @@ import pytest
 import zstandard
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.middleware.gzip import GZipMiddleware
 from starlette.responses import StreamingResponse
 from starlette.routing import Route
 
@@ -219,6 +221,25 @@ async def test_everything_else_is_left_alone(store, scope):
 async def test_wrapping_twice_records_once(store):
     await call(TapMiddleware(TapMiddleware(app_sending(response()), store.ledger), store.ledger))
     assert_exact(store.only())
+
+
+async def test_an_inner_one_that_steers_is_not_passed_over(store):
+    inner = TapMiddleware(StubEngine(), store.ledger, ask="vllm")
+    await call(TapMiddleware(inner, store.ledger), body=json.dumps(ASK).encode())
+    assert sorted(record.choices[0].verdict for record in store.records()) == ["absent", "exact"]
+    assert streamtap.audit(store.path).samples == 1
+
+
+@pytest.mark.parametrize("ask", [None, "vllm"])
+async def test_between_starlettes_own_middleware(store, ask):
+    def wrapped(app):
+        return BaseHTTPMiddleware(GZipMiddleware(app, 1), lambda request, on: on(request))
+
+    app = wrapped(TapMiddleware(wrapped(StubEngine("Hello")), store.ledger, ask=ask))
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+        reply = await client.post("http://app/v1/chat/completions", json=ASK)
+    assert reply.json()["choices"][0]["message"]["content"] == "Hello"
+    assert (store.only().status, codes(store.only())) == ("complete", [])
 
 
 async def test_both_sides_share_the_exchange_and_the_labels(server, store):
