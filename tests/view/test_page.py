@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed"
 
 
 @pytest.fixture(scope="module")
-def browser():
+def browser(ledger):  # the ledger first, as making it needs an event loop of its own
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM)
 
