@@ -29,15 +29,18 @@ class Subject(NamedTuple):
 
 
 _DRIVER = [f"streamtap/stages/_{name}.py" for name in ("driver", "capture", "pipe", "detector")]
-_CAPTURE_TESTS = ["tests/stages", "tests/test_capture.py"]
+_DRIVER_TESTS = [
+    *(f"tests/stages/test_{name}.py" for name in ("driver", "detector", "runs")),
+    *(f"tests/test_{name}.py" for name in ("capture", "pipe", "bad_input")),
+]
 _SAMPLE_TESTS = ("sources", "recordings", "parents", "admission", "samples", "links")
 _PREFIX = [f"streamtap/_rollouts/{name}.py" for name in ("prefix", "changes", "keys")]
 SUBJECTS = {
     "stages": Subject(["streamtap/stages/*"], ["tests/stages"], _DRIVER),
-    "driver": Subject(_DRIVER, [*_CAPTURE_TESTS, "tests/test_pipe.py", "tests/test_bad_input.py"]),
+    "driver": Subject(_DRIVER, _DRIVER_TESTS),
     "chat": Subject(
         [f"streamtap/_wire/dialects/{name}" for name in ("openai_chat.py", "choices/*")],
-        [*_CAPTURE_TESTS, "tests/dialects"],
+        ["tests/stages", "tests/dialects", "tests/test_capture.py"],
         ["*/choices/cues.py"],  # it serves `replay`, and has no part in reading a stream
     ),
     "samples": Subject(

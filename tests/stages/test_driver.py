@@ -293,3 +293,52 @@ def test_a_chosen_dialect_holds_for_its_own_paths_or_else_for_all():
     assert dialect_to_force("/a/numbers", Numbers) is Numbers
     assert dialect_to_force("/generate", Numbers) is dialect_to_force("/generate", None) is None
     assert dialect_to_force("/generate", pathless) is pathless
+
+
+def test_a_bug_in_a_dialect_of_ours_is_not_taken_for_an_unreadable_event(monkeypatch):
+    def bug(*_):
+        raise ValueError("x" * 300)
+
+    capture = streamtap.Capture(dialect="openai.chat")
+    capture.feed(EVENTS[0])
+    monkeypatch.setattr(type(capture._detector._dialect), "read", bug)
+    capture.feed(DONE)
+    record = capture.close()
+    assert codes(record) == ["stream_truncated", "capture_fault"]
+    assert said(record)[1] == "streamtap failed with ValueError('" + "x" * 188
+
+
+def test_a_dialect_that_cannot_close_costs_only_that_part():
+    broken = type("Broken", (Numbers,), {"close": lambda self: [int("x")]})
+    record = captured(b"data: 6\n\n", DONE, dialect=broken)
+    assert said(record)[0].startswith("An unfinished part is unreadable, because invalid literal")
+
+
+# What the taps and `replay` ask of a capture
+
+
+def test_a_tap_can_add_to_the_record_before_a_last_stage_sees_it():
+    probe = Probe()
+    capture = streamtap.Capture(stages=at(4, probe), http_status=100)
+    capture._change_begin_mark(http_status=200)
+    capture._amend_with(lambda record: replace(record, supply="supplied"))
+    capture._add_delta(stages.Snapshot("prompt_token_ids", [5]))
+    capture._add_fault(stages.Fault(streamtap.Finding("late", "")))
+    capture.feed(BODY)
+    (seen,) = probe.seen
+    assert (seen.http_status, seen.supply, seen.prompt_token_ids) == (200, "supplied", [5])
+    assert codes(seen) == ["late"]
+
+
+@pytest.mark.parametrize(("place", "waits"), [(2, False), (4, True)])
+def test_reads_may_be_put_off_only_if_no_stage_of_a_users_would_notice(place, waits):
+    capture = streamtap.Capture(stages=at(place, Probe()))
+    capture.feed(EVENTS[0])
+    assert not capture._waits_for_done
+    capture.feed(EVENTS[1])
+    assert capture._waits_for_done == waits
+
+    events = [stages.Event(sse(payload)[6:-2]) for payload in chat(*range(300))]
+    assert capture._feed_run(events, 3) == (301 if waits else 3)
+    assert len(capture.close().choices[0].token_ids) == (299 if waits else 1)
+    assert capture._feed_run(events, 3) == 3
