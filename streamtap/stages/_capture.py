@@ -175,9 +175,6 @@ class Capture:
         """For what is learnt after the capture began. The record gets these fields too."""
         self._reconciler._begun = replace(self._begin_mark, **fields)
 
-    def _set_http_status(self, http_status: int) -> None:
-        self._change_begin_mark(http_status=http_status)
-
     def _amend_with(self, amend: Callable[[Record], Record]) -> None:
         """Have the record pass through `amend` before any stage after the reconciler sees it."""
         self._reconciler._amend = amend
