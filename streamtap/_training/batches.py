@@ -51,20 +51,27 @@ def _calls_in(part: Part) -> int:
 def parts(ledger: Path | Sink) -> Iterator[Part]:
     """Those with a label in the order of its first use, and then the others."""
     with closing(Partition()) as partition:
-        shelves = index(ledger)
+        shelves, waiting = index(ledger), dict[int, list[Shelf]]()
         for shelf in shelves:
             if shelf.rollout is None:  # it comes first
                 for record in shelf.records():
                     partition.add_unlabelled(record)
             elif shelf.shared or partition.has_unnamed_kin:
-                yield from _with_their_kin([shelf, *shelves], partition)
+                for root, kin in _by_kin([shelf, *shelves], partition).items():
+                    labelled = (record for member in kin for record in member.records())
+                    if (records := partition.take(root, labelled)) is None:
+                        waiting[root] = kin
+                    else:
+                        yield Part(kin, records)
             else:
                 yield Part([shelf], [])
-        for records in partition.rest():
-            yield Part([], records)
+        rest, joined = partition.rest(), defaultdict[int, list[Shelf]](list)
+        for number, kin in waiting.items():
+            joined[partition.root(number)] += kin
+        yield from (Part(joined.pop(root, []), records) for root, records in rest)
 
 
-def _with_their_kin(shelves: list[Shelf], partition: Partition) -> Iterator[Part]:
+def _by_kin(shelves: list[Shelf], partition: Partition) -> dict[int, list[Shelf]]:
     """Any later shelf may be kin to the first, so all that may have kin are read before it goes."""
     may_have_kin = [bool(shelf.shared or partition.has_unnamed_kin) for shelf in shelves]
     contents = read_shelves(list(compress(shelves, may_have_kin)), display=False)
@@ -76,5 +83,4 @@ def _with_their_kin(shelves: list[Shelf], partition: Partition) -> Iterator[Part
     sets: defaultdict[int, list[Shelf]] = defaultdict(list)
     for shelf, number in zip(shelves, numbers, strict=True):
         sets[partition.root(number)].append(shelf)
-    for root, members in sets.items():
-        yield Part(members, partition.take(root))
+    return sets

@@ -20,6 +20,7 @@ from .._core.packed import TokenIds
 from .._core.record import Record
 from .._core.sharing import SharedPrompts
 from .._ledger.source import scratch_database
+from .._rollouts.exchanges import calls_of
 from .._rollouts.keys import content_keys, kin_keys
 from .._rollouts.recordings import recording_keys
 
@@ -70,16 +71,24 @@ class Partition:
         roots = ((self.root(number), number) for number in range(self._unlabelled))
         self._database.executemany("UPDATE records SET root = ? WHERE number = ?", roots)
 
-    def take(self, root: int) -> list[Record]:
-        """Remove and return the unlabelled records of a set."""
+    def take(self, root: int, labelled: Iterable[Record]) -> list[Record] | None:
+        """Remove and return a set's unlabelled records, if all are of its `labelled` ones' calls.
+
+        Otherwise one is a call of its own, such as a twin from a server that sends no response id.
+        Another unlabelled call may continue that, so the set is not yet whole, and waits for `rest`.
+        """
         rows = "FROM records WHERE root = ?"
-        found = self._database.execute(f"SELECT pickled {rows} ORDER BY number", [root])
+        found = self._database.execute(f"SELECT pickled {rows} ORDER BY number", [root]).fetchall()
+        if not found:
+            return []
         records = _unpickled(pickled for (pickled,) in found)
+        if any("rollout" not in call.record.labels for call in calls_of([*labelled, *records])):
+            return None
         self._database.execute(f"DELETE {rows}", [root])
         return records
 
-    def rest(self) -> Iterator[list[Record]]:
-        """The unlabelled records that are left, in sets."""
+    def rest(self) -> Iterator[tuple[int, list[Record]]]:
+        """Join the unlabelled records that are left by their links. Gives each set and its root."""
         for number, record in self._waiting():
             offers = [(hash(key), number) for key in self._offers(record)]
             self._database.executemany("INSERT OR IGNORE INTO offers VALUES (?, ?)", offers)
@@ -91,8 +100,8 @@ class Partition:
                 self._join_ancestors(prompt + ids[:-1], lengths, number)
         self.settle_kin()
         query = "SELECT root, pickled FROM records ORDER BY root, number"
-        for _, members in groupby(self._database.execute(query), key=lambda row: row[0]):
-            yield _unpickled(pickled for _, pickled in members)
+        rows = groupby(self._database.execute(query), key=lambda row: row[0])
+        return ((root, _unpickled(pickled for _, pickled in members)) for root, members in rows)
 
     def root(self, number: int) -> int:
         """The lowest number in a member's set."""

@@ -5,7 +5,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -71,6 +71,7 @@ drawn = st.tuples(
 
 
 @settings(max_examples=60, deadline=None)
+@example([([1], [1], None, {}, {}), ([1], [1], None, {"rollout": "a"}, {}), ([1, 1], [2], None, {}, {})])
 @given(st.lists(drawn, max_size=7))
 def test_parts_give_what_the_whole_does(calls):
     records = [
