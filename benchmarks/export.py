@@ -6,7 +6,13 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import uuid
+from itertools import product
 from pathlib import Path
+
+from msgspec.structs import replace
+
+import streamtap
 
 from .records import rollout, write
 
@@ -40,18 +46,27 @@ def measure(source, ledger, output=os.devnull):
     return calls / seconds, peak * 1024 / 1e6
 
 
-def many_rollouts(folder, release, sizes, rounds):
-    for file in ("runs", "runs.db"):
-        for rollouts in sizes:
-            path = folder / f"many-{rollouts}" / file
-            write(path, (c for n in range(rollouts) for c in rollout(str(n), 4, 300, 200)))
-            runs = [[measure(s, path) for s in (ROOT, release or ROOT)] for _ in range(rounds)]
-            (rate, peak), (old_rate, _) = map(max, zip(*runs, strict=True))
-            beside = f", {rate / old_rate:.1f}x the release's {old_rate:,.0f}" * bool(release)
-            print(
-                f"{rollouts:,} rollouts of 4 calls in {file}: "
-                f"{peak:.0f} MB, {rate:,.0f} calls a second{beside}"
-            )
+def as_captured(call):
+    """With the response id, count and token labels that a reply from vLLM also has."""
+    (choice,) = call.choices
+    tokens = tuple(f"word{id % 1000}" for id in choice.token_ids)
+    usage = streamtap.Usage(len(call.prompt_token_ids), len(tokens))
+    choices = (replace(choice, tokens=tokens),)
+    return replace(call, choices=choices, response_id=uuid.uuid4().hex, usage=usage)
+
+
+def many_rollouts(folder, release, workloads, rounds):
+    for (rollouts, kind), file in product(workloads, ("runs", "runs.db")):
+        path = folder / f"{kind}-{rollouts}" / file
+        calls = (call for n in range(rollouts) for call in rollout(str(n), 4, 300, 200))
+        write(path, map(as_captured, calls) if kind == "captured" else calls)
+        runs = [[measure(s, path) for s in (ROOT, release or ROOT)] for _ in range(rounds)]
+        (rate, peak), (old_rate, _) = map(max, zip(*runs, strict=True))
+        beside = f", {rate / old_rate:.1f}x the release's {old_rate:,.0f}" * bool(release)
+        print(
+            f"{rollouts:,} rollouts of 4 {kind} calls in {file}: "
+            f"{peak:.0f} MB, {rate:,.0f} calls a second{beside}"
+        )
 
 
 def one_long_rollout(folder, lengths):
@@ -71,7 +86,8 @@ def main():
         folder = Path(name)
         if (release := unpack_release(folder / "release")) is None:
             print(f"Git does not have the release, {RELEASE}, so there is no comparison.")
-        many_rollouts(folder, release, sizes=(1_000, 10_000), rounds=2)
+        workloads = [(1_000, "captured"), (1_000, "bare"), (10_000, "bare")]
+        many_rollouts(folder, release, workloads, rounds=2)
         one_long_rollout(folder, lengths=(150, 1_500))
 
 

@@ -24,10 +24,6 @@ class Part(NamedTuple):
     records: list[Record]
     """Those with none."""
 
-    @property
-    def group(self) -> Shelf | None:  # until the view has moved
-        return self.shelves[0] if len(self.shelves) == 1 else None
-
 
 def rollouts_of(batch: list[Part], *, display: bool = True) -> Iterator[Rollout]:
     """Without `display`, records may lack `tokens` and `top_logprobs`."""

@@ -1,6 +1,5 @@
 """Counts rollouts into a `Summary`. Counts add up, so each worker can count its own part."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 from .._core.findings import SPANS_INVALID
 from .._core.labels import is_aside
 from .._core.record import Record
+from .._core.text import natural_order
 from .._rollouts import Rollout
 from .._rollouts.calls import Call
 from .._wire.sampling import filters
@@ -161,5 +161,4 @@ def _by_count(item: tuple[str, int]) -> tuple[int, str]:
 
 
 def _by_version(item: tuple[str, int]) -> tuple[str, str]:
-    """`v9` before `v10`."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), item[0]), item[0]
+    return natural_order(item[0])

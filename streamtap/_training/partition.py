@@ -75,7 +75,7 @@ class Partition:
         """Remove and return a set's unlabelled records, if all are of its `labelled` ones' calls.
 
         Otherwise one is a call of its own, such as a twin from a server that sends no response id.
-        Another unlabelled call may continue that, so the set is not yet whole, and waits for `rest`.
+        Another unlabelled call may continue that, so the set is not whole, and waits for `rest`.
         """
         rows = "FROM records WHERE root = ?"
         found = self._database.execute(f"SELECT pickled {rows} ORDER BY number", [root]).fetchall()
