@@ -119,6 +119,20 @@ async def test_a_stage_that_fails_to_feed_leaves_its_finding(place, found, tmp_p
     assert (record.choices, codes(record)) == ((), found or ["stage_failed"])
 
 
+async def test_what_a_failed_stage_still_holds_is_not_stored(tmp_path):
+    class Redact:
+        def feed(self, record):
+            self.close = lambda: [record]
+            raise KeyError
+
+    async with streamtap.Ledger(tmp_path, strict=True) as ledger:
+        with pytest.raises(KeyError):
+            await anext(
+                stages.pipe(source(EVENTS), *recording(), Redact(), stages.LedgerSink(ledger))
+            )
+    assert [record.choices for record in streamtap.read(tmp_path)] == [()]
+
+
 async def test_leaving_early_raises_what_a_stage_raised_in_closing():
     with pytest.raises(ZeroDivisionError):
         async with stages.pipe(source(EVENTS), stages.SSEParser(), Fails("close")) as pipe:

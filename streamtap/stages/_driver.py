@@ -114,7 +114,9 @@ class Driver:
             except Exception as error:
                 self._fail(at, error)
             else:
-                yield from self.feed(held, at + 1) or ()
+                # What a user's stage held when it failed may be just what it was there to change.
+                if self._feeds[at] is not _drop or type(self.stages[at]) in _OWN_STAGES:
+                    yield from self.feed(held, at + 1) or ()
 
     def _get(self, result: Any) -> Generator[Any, Any, Iterable[Any]]:
         """The items that a stage's method gave."""
