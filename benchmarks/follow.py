@@ -17,14 +17,17 @@ GROUP_SIZE = 2
 NEW_GROUPS = 20
 
 
+def play_one(ledger, group=None):
+    episode = ledger.episode(group=group)
+    ledger.write(next(rollout(episode.id, 1, 64, 16)))
+    episode.finish()
+
+
 def play(writers, numbers):
     """Each writer has one member of each group."""
     for number in numbers:
         for ledger in writers:
-            episode = ledger.episode(group=str(number))
-            for call in rollout(episode.id, 1, 64, 16):
-                ledger.write(call)
-            episode.finish()
+            play_one(ledger, str(number))
 
 
 def follow(path, cursor, timeout=0):
@@ -57,7 +60,8 @@ def measure(name, folder, sizes):
     for old in sizes:
         path = Path(folder, str(old), STORES[name])
         writers = [streamtap.Ledger(path, commit_timeout=60) for _ in range(GROUP_SIZE)]
-        play(writers, range(old))
+        for number in range(old):  # each is a group by itself, which takes less time to make
+            play_one(writers[number % GROUP_SIZE])
         (last,) = deque(follow(path, None), maxlen=1)
         play(writers, range(old, old + NEW_GROUPS))
         ledgers[old] = (writers, path, last.cursor)

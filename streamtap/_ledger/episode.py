@@ -3,9 +3,9 @@
 There is no lock and no clock that hosts share, so each step writes first and reads afterwards. Of
 two steps that race, at least one then sees the other:
 
-- An end writes `Closing`, reads which calls and rewards are stored, and lists them in its `End`.
-- A reward is written, and then looks for a `Closing`. If there is none, every end will see the
-  reward. If there is one, the `End` says whether it came in time.
+- An end writes `ClosingNote`, reads which calls and rewards are stored, and lists them in its `EndNote`.
+- A reward is written, and then looks for a `ClosingNote`. If there is none, every end will see the
+  reward. If there is one, the `EndNote` says whether it came in time.
 """
 
 import asyncio
@@ -26,10 +26,10 @@ from .._core.errors import Error, UsageError
 from .._core.labels import current_labels, only_labels
 from .commit import Commit
 from .episode_state import (
-    Closing,
-    End,
-    Reward,
-    Start,
+    ClosingNote,
+    EndNote,
+    RewardNote,
+    StartNote,
     bodies,
     episode_from,
     is_a,
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from .ledger import Ledger
 
 _CLOSING_SECONDS = 2.0
-"""How long an `End` may take to follow its `Closing`, before its writer is taken for killed."""
+"""How long an `EndNote` may take to follow its `ClosingNote`, before its writer is taken for killed."""
 
 
 class EpisodeConflict(UsageError):
@@ -74,13 +74,15 @@ class Episode:
         ledger._check_notes()
         self.id: str = rollout or os.urandom(12).hex()
         self._ledger = ledger
-        self._start = Start(group=group, labels=_own_labels(self.id, group, labels), at=time.time())
+        self._start = StartNote(
+            group=group, labels=_own_labels(self.id, group, labels), at=time.time()
+        )
         self._may_exist = rollout is not None
         self._opened = False
         self._ended: EpisodeState | None = None
         self._versions: dict[str, int] = {}
         self._queued_start: Commit | None = None
-        self._queued_rewards: list[tuple[Reward, Commit]] = []
+        self._queued_rewards: list[tuple[RewardNote, Commit]] = []
         self._lock = threading.RLock()
         self._block: AbstractContextManager[None] | None = None
         self._block_pid = 0
@@ -254,7 +256,7 @@ class Episode:
                 "Give each attempt a rollout id of its own."
             )
         labels = known.labels | own.labels
-        self._start = Start(group=own.group or known.group, labels=labels, at=own.at)
+        self._start = StartNote(group=own.group or known.group, labels=labels, at=own.at)
         is_known = (self._start.group, labels) == (known.group, known.labels)
         return is_known or known.status != "open"
 
@@ -265,43 +267,46 @@ class Episode:
             notes = self._notes_once_settled()
             self._note_state(notes)
             if self._ended is not None:
-                if any(reward in end.rewards for end in bodies(End, notes)):
+                if any(reward in end.rewards for end in bodies(EndNote, notes)):
                     return
                 raise self._too_late()
-            if reward in latest([reward, *bodies(Reward, notes)]):
+            if reward in latest([reward, *bodies(RewardNote, notes)]):
                 return
             # Another process had given this reward before, and ours has to replace it.
 
     def _end(self, failed: bool) -> None:
         # The queue is written in order, so this also waits for the calls that have just ended.
-        self._write(Closing()).wait_stored()
+        self._write(ClosingNote()).wait_stored()
         with self._ledger._reader() as reader:
             notes, calls = reader.notes(self.id), reader.calls(self.id)
         self._note_state(notes)
         if self._ended is None:
-            end = End(
+            end = EndNote(
                 failed=failed,
-                start=merged_start([self._start, *bodies(Start, notes)]),
+                start=merged_start([self._start, *bodies(StartNote, notes)]),
                 calls=tuple(sorted(call for call in calls if calls[call].finished)),
                 running=tuple(sorted(call for call in calls if not calls[call].finished)),
-                rewards=latest(bodies(Reward, notes)),
+                rewards=latest(bodies(RewardNote, notes)),
                 at=time.time(),
             )
             rewards = {reward.key: reward.value for reward in end.rewards}
         elif self._ended.status == "finished" and failed:
             # It lists no calls, so those of the first end stand.
-            end, rewards = End(failed=True, start=self._start, at=time.time()), self._ended.rewards
+            end, rewards = (
+                EndNote(failed=True, start=self._start, at=time.time()),
+                self._ended.rewards,
+            )
         else:
             return
         self._write(end).wait_stored()
         status: EpisodeStatus = "failed" if failed else "finished"
         self._ended = EpisodeState(id=self.id, status=status, rewards=rewards)
 
-    def _new_reward(self, key: str, value: float) -> Reward:
+    def _new_reward(self, key: str, value: float) -> RewardNote:
         if self._ended is not None:
             raise self._too_late()
         version = self._versions[key] = self._versions.get(key, 0) + 1
-        return Reward(key=key, value=value, version=version, at=time.time())
+        return RewardNote(key=key, value=value, version=version, at=time.time())
 
     def _record_id(self, call: str) -> str:
         """The id of the record that `call` names. A response's id stays, if several have it."""
@@ -324,8 +329,8 @@ class Episode:
         deadline = time.monotonic() + _CLOSING_SECONDS
         while True:
             notes = self._notes()
-            is_closing = any(is_a(Closing, note) for note in notes)
-            if not is_closing or bodies(End, notes) or time.monotonic() > deadline:
+            is_closing = any(is_a(ClosingNote, note) for note in notes)
+            if not is_closing or bodies(EndNote, notes) or time.monotonic() > deadline:
                 return notes
             time.sleep(0.01)
 
@@ -335,13 +340,15 @@ class Episode:
         if state is not None and state.status != "open":
             self._ended = state
         else:
-            for reward in bodies(Reward, notes):
+            for reward in bodies(RewardNote, notes):
                 self._versions[reward.key] = max(reward.version, self._versions.get(reward.key, 0))
         return state
 
     def _write(self, note: Struct) -> Commit:
         """Only starts and ends are numbered, as only those move a follower on."""
-        return self._ledger._note(self.id, tagged(note), numbered=isinstance(note, Start | End))
+        return self._ledger._note(
+            self.id, tagged(note), numbered=isinstance(note, StartNote | EndNote)
+        )
 
     def _too_late(self) -> EpisodeConflict:
         return EpisodeConflict(

@@ -18,7 +18,7 @@ from .errors import warn
 T = TypeVar("T", bound=Struct)
 
 
-class Start(Struct, frozen=True, kw_only=True, tag="start"):
+class StartNote(Struct, frozen=True, kw_only=True, tag="start"):
     """The episode is open. Each process that opens it may write one."""
 
     group: str | None = None
@@ -26,7 +26,7 @@ class Start(Struct, frozen=True, kw_only=True, tag="start"):
     at: float
 
 
-class Reward(Struct, frozen=True, kw_only=True, tag="reward"):
+class RewardNote(Struct, frozen=True, kw_only=True, tag="reward"):
     key: str
     value: float
     version: int
@@ -34,18 +34,18 @@ class Reward(Struct, frozen=True, kw_only=True, tag="reward"):
     at: float
 
 
-class Closing(Struct, frozen=True, kw_only=True, tag="closing"):
+class ClosingNote(Struct, frozen=True, kw_only=True, tag="closing"):
     """Someone is about to end the episode, and may not see what is written from here on."""
 
 
-class End(Struct, frozen=True, kw_only=True, tag="end"):
+class EndNote(Struct, frozen=True, kw_only=True, tag="end"):
     """All that the episode consists of. It repeats the start, whose file may arrive later."""
 
     failed: bool
-    start: Start
+    start: StartNote
     calls: tuple[str, ...] = ()
     running: tuple[str, ...] = ()
-    rewards: tuple[Reward, ...] = ()
+    rewards: tuple[RewardNote, ...] = ()
     at: float
 
 
@@ -89,11 +89,11 @@ def episode_from(notes: Sequence[_Stored], finished: Container[str]) -> EpisodeS
     """The state of one rollout, given its notes and the ids of its stored records."""
     if not notes or (rollout := notes[0].rollout) is None:
         return None
-    ends, tombstones = bodies(End, notes), bodies(Tombstone, notes)
+    ends, tombstones = bodies(EndNote, notes), bodies(Tombstone, notes)
     if tombstones:
         failed = any(tombstone.failed for tombstone in tombstones) or any(e.failed for e in ends)
         return EpisodeState(id=rollout, status="failed" if failed else "finished", pruned=True)
-    start = merged_start([end.start for end in ends] + bodies(Start, notes))
+    start = merged_start([end.start for end in ends] + bodies(StartNote, notes))
     calls, running, rewards, agreed = _sealed_by(ends)
     failed = not agreed or any(end.failed for end in ends)
     return EpisodeState(
@@ -101,7 +101,7 @@ def episode_from(notes: Sequence[_Stored], finished: Container[str]) -> EpisodeS
         status="open" if not ends else "failed" if failed else "finished",
         group=start.group,
         labels={**start.labels, "rollout": rollout},
-        rewards=rewards if ends else {r.key: r.value for r in latest(bodies(Reward, notes))},
+        rewards=rewards if ends else {r.key: r.value for r in latest(bodies(RewardNote, notes))},
         calls=calls,
         running=running,
         missing=frozenset(call for call in calls | running if call not in finished),
@@ -109,23 +109,27 @@ def episode_from(notes: Sequence[_Stored], finished: Container[str]) -> EpisodeS
     )
 
 
-def merged_start(starts: Sequence[Start]) -> Start:
+def merged_start(starts: Sequence[StartNote]) -> StartNote:
     """The one that names the group has the last word: a process that only ends it names none."""
     labels: dict[str, str] = {}
     group = None
     for start in sorted(starts, key=lambda s: (s.group is not None, -s.at, s.group or "")):
         labels |= start.labels
         group = start.group
-    return Start(group=group, labels=labels, at=min((start.at for start in starts), default=0.0))
+    return StartNote(
+        group=group, labels=labels, at=min((start.at for start in starts), default=0.0)
+    )
 
 
-def latest(rewards: Iterable[Reward]) -> tuple[Reward, ...]:
+def latest(rewards: Iterable[RewardNote]) -> tuple[RewardNote, ...]:
     """The reward that counts for each key."""
     ordered = sorted(rewards, key=lambda r: (r.key, r.version, r.at, r.value))
     return tuple({reward.key: reward for reward in ordered}.values())
 
 
-def _sealed_by(ends: list[End]) -> tuple[frozenset[str], frozenset[str], dict[str, float], bool]:
+def _sealed_by(
+    ends: list[EndNote],
+) -> tuple[frozenset[str], frozenset[str], dict[str, float], bool]:
     """The calls, running calls and rewards that the ends fix, and whether they agree on them.
 
     There are several ends only if they disagree, or if none could see the others. Calls are only

@@ -28,7 +28,7 @@ class CursorError(UsageError):
     """A cursor cannot be used with this ledger."""
 
 
-class Progress(Struct, frozen=True):
+class Passed(Struct, frozen=True):
     """The numbers of one stream that have been passed: all up to `last`, but for the gaps."""
 
     last: int = 0
@@ -38,20 +38,20 @@ class Progress(Struct, frozen=True):
     def __contains__(self, number: int) -> bool:
         return number <= self.last and not any(low < number < high for low, high in self.gaps)
 
-    def passing(self, number: int, *, mind_gaps: bool) -> "Progress":
+    def passing(self, number: int, *, mind_gaps: bool) -> "Passed":
         if number > self.last:
             skips = mind_gaps and number > self.last + 1
-            return Progress(number, (*self.gaps, (self.last, number)) if skips else self.gaps)
+            return Passed(number, (*self.gaps, (self.last, number)) if skips else self.gaps)
         gaps: list[tuple[int, int]] = []
         for low, high in self.gaps:
             gaps += [(low, number), (number, high)] if low < number < high else [(low, high)]
-        return Progress(self.last, tuple((low, high) for low, high in gaps if high - low > 1))
+        return Passed(self.last, tuple((low, high) for low, high in gaps if high - low > 1))
 
-    def up_to(self, number: int) -> "Progress":
+    def up_to(self, number: int) -> "Passed":
         """`number` must be one that has been passed."""
-        return Progress(number, tuple(gap for gap in self.gaps if gap[1] <= number))
+        return Passed(number, tuple(gap for gap in self.gaps if gap[1] <= number))
 
-    def covers(self, other: "Progress") -> bool:
+    def covers(self, other: "Passed") -> bool:
         """Whether all that `other` has passed has been passed here."""
         return self.last >= other.last and all(
             low >= other.last or any(a <= low and high <= b for a, b in other.gaps)
@@ -69,7 +69,7 @@ class Silence(Struct, frozen=True):
 class Cursor(Struct, kw_only=True):
     ledgers: list[str] = []
     """The ledger's ids. Writers that begin at the same moment may each make one."""
-    passed: dict[str, Progress] = {}
+    passed: dict[str, Passed] = {}
     """By stream. One that is not here stands where the prunes have left it, or at its start."""
     prunes: int = 0
     """How many of the ledger's prunes this cursor is known not to be older than."""
@@ -83,7 +83,7 @@ class Cursor(Struct, kw_only=True):
     """The host by whose clock the silences were timed."""
 
     def has_passed(self, note: Note) -> bool:
-        return note.number > 0 and note.number in self.passed.get(note.stream, Progress())
+        return note.number > 0 and note.number in self.passed.get(note.stream, Passed())
 
     def episodes(self) -> Iterator[str]:
         """Those that have been met and not handed out."""

@@ -9,13 +9,13 @@ from msgspec import Struct
 from ..._ledger.episode_state import Tombstone, bodies
 from ..._ledger.notes import ledger_of
 from ..._ledger.reader import Reader
-from .cursor import Cursor, CursorError, Progress
+from .cursor import Cursor, CursorError, Passed
 
 
 class Taken(Struct, frozen=True):
     """What a cursor must have passed in one stream, to miss none of the notes taken from it."""
 
-    progress: Progress
+    progress: Passed
     prune: int
     """The prune that last raised it."""
 
@@ -35,7 +35,7 @@ class Floor(Struct, frozen=True, kw_only=True, tag="prune"):
         for stream, taken in self.taken.items():
             if taken.prune <= cursor.prunes:
                 cursor.passed.setdefault(stream, taken.progress)
-            elif not cursor.passed.get(stream, Progress()).covers(taken.progress):
+            elif not cursor.passed.get(stream, Passed()).covers(taken.progress):
                 raise older_than_prune()
         if cursor.prunes < self.prunes:
             if any(bodies(Tombstone, reader.notes(episode)) for episode in cursor.episodes()):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..._core.episodes import EpisodeState
 from ..._core.errors import UsageError
 from ..._ledger import Sink, open_reader
-from ..._ledger.episode_state import End, episode_from, is_a
+from ..._ledger.episode_state import EndNote, Tombstone, is_a
 from ..._ledger.notes import Note
 from ..._ledger.reader import Reader
 from ..._rollouts import Rollout
@@ -25,7 +25,7 @@ _ARRIVAL_SECONDS = 300.0
 """How long to wait for the file with an ended episode's calls, unless `abandon_after` says."""
 
 
-class Step(NamedTuple):
+class Delivery(NamedTuple):
     group: str
     members: list[Rollout]
     cursor: str
@@ -62,7 +62,7 @@ class Follower:
         """It stands after the last step that was taken."""
         return self._floor.shortest(self._cursor)
 
-    def step(self) -> Step | None:
+    def step(self) -> Delivery | None:
         """The next group that is in the ledger now."""
         try:
             while True:
@@ -74,7 +74,7 @@ class Follower:
                 if (found is None and cursor == self._cursor) or not self._was_pruned_meanwhile():
                     break
                 self._forget()
-            step = found and Step(*found, self._floor.shortest(cursor))
+            step = found and Delivery(*found, self._floor.shortest(cursor))
         except BaseException:
             self._forget()
             raise
@@ -110,13 +110,11 @@ class Follower:
         if (episode := note.rollout) is None:
             return
         if episode not in cursor.waiting:
-            notes = reader.notes(episode)
-            state = episode_from(notes, ())
-            if state is None or state.pruned or any(map(cursor.has_passed, notes)):
+            if any(is_a(Tombstone, n) or cursor.has_passed(n) for n in reader.notes(episode)):
                 return  # it is over: in a group that is filling, or in one that was handed out
             cursor.waiting[episode] = None
-        if is_a(End, note) or self._abandon_after is not None:
-            self._settle(reader, cursor, episode, at_its_end=is_a(End, note))
+        if is_a(EndNote, note) or self._abandon_after is not None:
+            self._settle(reader, cursor, episode, at_its_end=is_a(EndNote, note))
 
     def _settle(
         self, reader: Reader, cursor: Cursor, episode: str, *, at_its_end: bool = False
@@ -163,7 +161,7 @@ class Follower:
 
 
 def _has_passed_an_end(reader: Reader, cursor: Cursor, episode: str) -> bool:
-    return any(is_a(End, note) and cursor.has_passed(note) for note in reader.notes(episode))
+    return any(is_a(EndNote, note) and cursor.has_passed(note) for note in reader.notes(episode))
 
 
 def _look_at(reader: Reader, episode: str) -> _Look:
@@ -172,7 +170,7 @@ def _look_at(reader: Reader, episode: str) -> _Look:
     state = state_of(episode, notes, finished)
     # The end saw these stored. One that began in the end's own file was written before the end
     # there, so it is damaged. Any other may be in a file that another host has yet to deliver.
-    ends_files = {note.file for note in notes if is_a(End, note)}
+    ends_files = {note.file for note in notes if is_a(EndNote, note)}
     awaits_files = (state.status == "finished" and not reader.in_order) and any(
         call not in calls or calls[call].file not in ends_files
         for call in state.missing & state.calls

@@ -11,7 +11,7 @@ from itertools import chain, islice
 
 from ..._ledger.notes import Note
 from ..._ledger.reader import Reader
-from .cursor import Cursor, Progress
+from .cursor import Cursor, Passed
 
 _NOTES_AT_ONCE = 32
 
@@ -26,7 +26,7 @@ class Merge:
     def look_again(self, reader: Reader, cursor: Cursor) -> None:
         """Take in the streams that have grown since they were read to their end."""
         for stream, highest in reader.streams().items():
-            progress = cursor.passed.get(stream, Progress())
+            progress = cursor.passed.get(stream, Passed())
             if stream not in self._ahead and (highest > progress.last or progress.gaps):
                 self._read_ahead(reader, stream, progress)
 
@@ -37,7 +37,7 @@ class Merge:
         """Move `cursor` past the next note."""
         _, stream = heapq.heappop(self._turns)
         notes = self._ahead[stream]
-        progress = cursor.passed.get(stream, Progress())
+        progress = cursor.passed.get(stream, Passed())
         progress = progress.passing(notes.popleft().number, mind_gaps=not reader.in_order)
         cursor.passed[stream] = progress
         if notes:
@@ -46,7 +46,7 @@ class Merge:
             del self._ahead[stream]
             self._read_ahead(reader, stream, progress)
 
-    def _read_ahead(self, reader: Reader, stream: str, progress: Progress) -> None:
+    def _read_ahead(self, reader: Reader, stream: str, progress: Passed) -> None:
         spans = [*progress.gaps, (progress.last, None)]
         unpassed = chain.from_iterable(reader.notes_of(stream, *span) for span in spans)
         if notes := deque(islice(unpassed, _NOTES_AT_ONCE)):

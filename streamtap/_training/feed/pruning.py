@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from ..._core.errors import UsageError
 from ..._ledger import Ledger, Sink
-from ..._ledger.episode_state import End, Tombstone, bodies, episode_from, is_a, tagged
+from ..._ledger.episode_state import EndNote, Tombstone, bodies, episode_from, is_a, tagged
 from ..._ledger.notes import Note
 from ..._ledger.reader import Reader
 from ..._ledger.reading import StrPath, as_path, open_reader
 from ..._ledger.removal import pruning, remove
-from .cursor import Cursor, CursorError, Progress
+from .cursor import Cursor, CursorError, Passed
 from .floor import Floor, Taken, floor_of, resume
 
 
@@ -80,7 +80,7 @@ def _plan(reader: Reader, before: str) -> _Plan | None:
     for episode in overdue:
         doomed.update((episode, call) for call in reader.calls(episode))
     for episode, notes in _handed_out(reader, cursor):
-        ends, calls = bodies(End, notes), reader.calls(episode).keys()
+        ends, calls = bodies(EndNote, notes), reader.calls(episode).keys()
         in_time = {call for end in ends for call in (*end.calls, *end.running)}
         doomed.update((episode, call) for call in calls & in_time)
         doomed.update((episode, note.id) for note in notes if not is_a(Tombstone, note))
@@ -89,7 +89,7 @@ def _plan(reader: Reader, before: str) -> _Plan | None:
         if (state := episode_from(notes, ())) is not None and not state.pruned:
             tombstones[episode] = Tombstone(failed=state.status == "failed")
         for note in notes:
-            so_far = taken[note.stream].progress if note.stream in taken else Progress()
+            so_far = taken[note.stream].progress if note.stream in taken else Passed()
             if note.number and note.number not in so_far:
                 last = max(note.number, so_far.last)
                 taken[note.stream] = Taken(cursor.passed[note.stream].up_to(last), old.prunes + 1)
@@ -113,7 +113,7 @@ def _handed_out(reader: Reader, cursor: Cursor) -> Iterator[tuple[str, list[Note
             if note.rollout is not None and note.rollout not in seen:
                 seen.add(note.rollout)
                 notes = reader.notes(note.rollout)
-                has_ended = any(is_a(End, one) or is_a(Tombstone, one) for one in notes)
+                has_ended = any(is_a(EndNote, one) or is_a(Tombstone, one) for one in notes)
                 if has_ended and all(cursor.has_passed(one) for one in notes if one.number):
                     yield note.rollout, notes
 
