@@ -8,6 +8,7 @@ import orjson
 
 import streamtap
 
+from . import lookups
 from .records import rollout, write
 
 STORES = {"JSON Lines": "runs", "SQLite": "runs.db"}
@@ -20,7 +21,7 @@ def seconds(work, *arguments):
 
 
 def size_of(path):
-    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+    return sum(file.stat().st_size for file in (path.rglob("*") if path.is_dir() else [path]))
 
 
 def write_plainly(path, records):
@@ -84,6 +85,7 @@ def long_rollout():
 def main():
     throughput()
     long_rollout()
+    lookups.main()
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from .errors import StorageError, describe
 _GLANCE_SECONDS = 0.25
 
 
-class Progress(Protocol):
+class Watched(Protocol):
     """What a waiter needs to know of the writer."""
 
     def is_current_thread(self) -> bool: ...
@@ -25,7 +25,7 @@ class Commit:
     for a loss only with `strict`. `wait_stored` is for what must not be lost without a word.
     """
 
-    def __init__(self, timeout: float, strict: bool, writer: Progress) -> None:
+    def __init__(self, timeout: float, strict: bool, writer: Watched) -> None:
         self._timeout = min(timeout, threading.TIMEOUT_MAX)
         self._strict = strict
         self._writer = writer
