@@ -28,8 +28,11 @@ with streamtap.Ledger(path) as ledger:
 """
 
 
-def conversation(name, turns, tokens, **labels):
-    """Each record, and the request that follows it. A turn adds `tokens`, half of them sampled."""
+def conversation(name, turns, tokens, asked=None, **labels):
+    """Each record, and the request that follows it. A turn adds `tokens`, half of them sampled.
+
+    With `asked`, only those turns keep digests of their requests, which take long to make.
+    """
     draw, half = random.Random(name), tokens // 2
     ids, messages = streamtap.TokenIds(), [{"role": "user", "content": f"{name} " + "word" * half}]
     for turn in range(turns):
@@ -39,7 +42,8 @@ def conversation(name, turns, tokens, **labels):
         choice = {"index": 0, "finish_reason": "stop", "message": message, "token_ids": sampled}
         reply = {"id": f"chatcmpl-{name}-{turn}", "object": "chat.completion", "choices": [choice]}
         reply |= {"prompt_token_ids": [0], "usage": {"completion_tokens": half}}
-        capture = streamtap.Capture(request={"messages": messages}, labels=labels)
+        request = {"messages": messages} if asked is None or turn + 1 in asked else None
+        capture = streamtap.Capture(request=request, labels=labels)
         capture.feed(orjson.dumps(reply))
         record = capture.close()
         choices = (replace(record.choices[0], prompt_token_ids=ids),)
@@ -66,15 +70,18 @@ def show(job, store, usual, large):
 
 def as_the_rollout_grows(folder, turns, tokens):
     """As an agent does it: each turn is stored, and then looked up once."""
+    asked = {last - back for last in (turns, 10 * turns) for back in range(6)}
     for store, file in STORES.items():
         costs = []
         with streamtap.Ledger(folder / f"long-{tokens}" / file, commit_timeout=60) as ledger:
-            for turn, (call, request) in enumerate(conversation("r", 10 * turns, tokens), 1):
+            calls = conversation("r", 10 * turns, tokens, asked, rollout="r")
+            for turn, (call, request) in enumerate(calls, 1):
                 ledger.write(call)
-                if turns - 6 < turn <= turns or turn > 10 * turns - 6:
-                    costs.append(milliseconds(ledger.prefix, request))
+                if turn in asked:
+                    costs.append(milliseconds(ledger.prefix, request, rollout="r"))
         job = f"prefix at turn {turns}, with {turns * tokens // 1000}k tokens"
         show(job, store, median(costs[1:6]), median(costs[7:]))
+        show("  the first in a process", store, costs[0], costs[6])
 
 
 def as_the_ledger_grows(folder, calls):
@@ -100,7 +107,7 @@ def beside_a_long_rollout(folder):
         with streamtap.Ledger(folder / "beside" / file, commit_timeout=60) as ledger:
             requests = {}
             for name, turns in (("long", 400), ("short", 2)):
-                for call, request in conversation(name, turns, 1280):
+                for call, request in conversation(name, turns, 1280, {turns}):
                     ledger.write(call)
                     requests[name] = request
             alone = {
@@ -131,7 +138,7 @@ def main():
     print(f"\n{'Look-ups, in ms of CPU':64}{'usual':>8}{'10 times':>9}")
     with tempfile.TemporaryDirectory() as name:
         as_the_rollout_grows(Path(name), turns=100, tokens=1280)
-        as_the_ledger_grows(Path(name), calls=2000)
+        as_the_ledger_grows(Path(name), calls=1000)
         beside_a_long_rollout(Path(name))
 
 

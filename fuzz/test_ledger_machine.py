@@ -145,7 +145,7 @@ class JsonLinesMachine(LedgerMachine):
     def meddle(self, which, way, meanwhile):
         """Those that copy take time, in which the writer may go on."""
         file = (files := self.plain_files())[which % len(files)]
-        content, other = file.read_bytes(), self.path / f"copy-{next(self.names)}"
+        content, other = file.read_bytes(), self.path / f"{file.name}.{next(self.names)}"
         if way == "rotate":
             file.rename(other)
             file.touch()

@@ -145,9 +145,15 @@ def recognise(path: str, stamp: Stamp) -> LedgerFile | None:
         if start and _WRITERS_NAME.search(name):
             raise Unreadable("it is named like a ledger file, but does not read as one")
         return None
-    named = _FIRST_NAME.search(_opening(start))
     id = file_id(start) if coding is None else _hash(b"%d %b" % (stamp.size, raw))
-    return LedgerFile(path, stamp, id, named[1].decode() if named else name, coding)
+    return LedgerFile(path, stamp, id, _first_name(start, name), coding)
+
+
+def _first_name(start: bytes, name: str) -> str:
+    if stored := _FIRST_NAME.search(_opening(start)):
+        return stored[1].decode()
+    kept = _WRITERS_NAME.search(name)  # it has no entry yet, or an earlier release wrote it
+    return kept[0] if kept else name
 
 
 def file_id(start: bytes) -> bytes:

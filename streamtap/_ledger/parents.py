@@ -18,8 +18,7 @@ def find_parent(
 ) -> Match:
     """`queued` must be taken before `reader` is opened, or a record could slip between the two."""
     queued = [record for record in queued if not is_mark(record)]
-    named = search._read[1].previous_response_id if search._read else None
-    if rollout is None and named is not None:
+    if rollout is None and (named := search.previous_response_id) is not None:
         labels = {r.labels.get("rollout") for r in queued if r.response_id == named}
         labels = (labels | reader.rollouts_with_response(named)) - {None}
         if len(labels) > 1:

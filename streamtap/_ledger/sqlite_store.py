@@ -119,6 +119,10 @@ class SqliteStore(Store):
         reader = SafeConnection(self.path, lambda: connect_read_only(self.path, _BUSY_SECONDS))
         with closing(reader), reader.use() as connection:
             schema.is_set_up(connection, self.path)
+        if Path(f"{self.path}-wal").exists():
+            # A killed writer may have left it. The last connection to close folds a log in.
+            with closing(maker), maker.use() as connection:
+                connection.execute("PRAGMA application_id")
 
     def _append(self, items: Sequence[Encode]) -> None:
         while True:
