@@ -44,13 +44,16 @@ class Notes:
     def __init__(self, name: str) -> None:
         self.name = name
         self._lines: dict[tuple[str, Level], list[int]] = {}
+        self._details: dict[str, str] = {}
         self._calls: Counter[str] = Counter()
 
     @property
     def have_errors(self) -> bool:
         return bool(self._calls) or any(level == "error" for _, level in self._lines)
 
-    def add(self, line: int, what: str, level: Level = "error") -> None:
+    def add(self, line: int, what: str, level: Level = "error", detail: str = "") -> None:
+        """Only the first `detail` is kept, as each would make the note a different one."""
+        self._details.setdefault(what, detail and f". {detail}")
         lines = self._lines.setdefault((what, level), [])
         if len(lines) <= _LINES_NAMED and line not in lines:
             lines.append(line)
@@ -64,7 +67,8 @@ class Notes:
             more = ", ".join(map(str, others[: _LINES_NAMED - 1]))
             more += " and more" * (len(others) >= _LINES_NAMED)
             where = f"{self.name}, line {first}"
-            yield Notice(f"{where}: {what}{more and f' (also at {more})'}", level)
+            also = more and f" (also at {more})"
+            yield Notice(f"{where}: {what}{also}{self._details[what]}", level)
         if self._calls:
             calls = (f"{n:,} call{'s' * (n > 1)} to {api}" for api, n in self._calls.most_common())
             verb = "was" if self._calls.total() == 1 else "were"

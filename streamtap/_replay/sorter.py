@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 
 from .._core.deltas import JSON_EVENT
 from .._core.findings import DIALECT_UNKNOWN, EVENT_UNREADABLE
-from .._core.json import loads
+from .._core.json import Unreadable, loads
 from .._core.record import Record
 from .calls import SavedCall, SavedCalls, has_reply
 from .items import Item
@@ -127,7 +128,8 @@ class Sorter:
             reader.skip_to(stop)
             self._read += sum(len(event.data) for event in events[start:stop])
             last = events[stop - 1]
-            item = reader.payloads.of(loads(last.data), last, reader.line, 0, bare=False)
+            with suppress(Unreadable):  # the dialect does not mind damage in a field that it skips
+                item = reader.payloads.of(loads(last.data), last, reader.line, 0, bare=False)
             response.note(item, self._read)
 
     def _is_afterthought(self, item: Item) -> bool:
@@ -180,7 +182,8 @@ class Sorter:
                 self._notes.add(response.line, "skipped a `[DONE]` that ends nothing", "warning")
             else:
                 what = f"this may be a response, but nothing in it was understood ({READABLE})"
-                self._notes.add(response.line, what)
+                causes = (f.message for f in record.findings if f.code in _NOT_UNDERSTOOD)
+                self._notes.add(response.line, what, detail=next(causes, ""))
             if record.status == "complete":
                 return
         self.found = True

@@ -130,3 +130,9 @@ def test_a_folder_is_read_by_name_and_other_files_are_passed_over(tmp_path):
 def test_a_bad_source_is_refused_at_once(source, said):
     with pytest.raises(streamtap.Error, match=said):
         streamtap.replay(source)
+
+
+def test_a_bad_byte_in_a_field_that_no_dialect_reads():
+    *steps, last, stop, count = chat(*range(6))
+    body = sse(*steps, last | {"pad": "X"}, stop, count).replace(b"X", b"\xff") + DONE
+    assert replayed(body) == live(body)

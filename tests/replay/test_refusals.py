@@ -76,6 +76,7 @@ REFUSED = {
     "unknown events": (sse({"token": {"text": "a"}}) + DONE, "nothing in it was understood"),
     "a chat log": (jsonl({"type": "message", "content": []}), "nothing in it was understood"),
     "an unknown batch": (jsonl({"custom_id": "a", "response": {"said": "a"}}), "nothing in it"),
+    "a wrong type": (jsonl(WHOLE | {"usage": {"completion_tokens": "2"}}), "completion_tokens"),
     "other JSON": (b'{"a": 1}', "neither an event nor a reply"),
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ..._core.json import Unreadable
 from ..exchanges import exchange_of
 from ..items import Item
-from .entries import Entry
+from .entries import ArchiveEntry
 from .json_list import json_entries
 from .yaml_list import yaml_entries
 
@@ -27,7 +27,7 @@ def archived_items(head: bytes, chunks: Iterator[bytes]) -> Iterator[Item] | Non
     return None if entries is None else map(_item, entries)
 
 
-def _item(entry: Entry) -> Item:
+def _item(entry: ArchiveEntry) -> Item:
     try:
         if entry.damage is not None:
             raise Unreadable(entry.damage)
@@ -36,7 +36,7 @@ def _item(entry: Entry) -> Item:
         return Item("skipped", entry.line, reason=f"an exchange is unreadable, because {reason}")
 
 
-def _entries(head: bytes, chunks: Iterator[bytes]) -> Iterator[Entry] | None:
+def _entries(head: bytes, chunks: Iterator[bytes]) -> Iterator[ArchiveEntry] | None:
     if _HAR.match(head):
         return json_entries(chunks, rb"entries")
     if _JSON_CASSETTE.match(head):

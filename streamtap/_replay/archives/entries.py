@@ -8,7 +8,7 @@ MAX_ENTRY_BYTES = MAX_EXPERTS_EVENT_BYTES
 TOO_LARGE = f"it is larger than {MAX_ENTRY_BYTES >> 20} MiB"
 
 
-class Entry(NamedTuple):
+class ArchiveEntry(NamedTuple):
     line: int
     value: Any = None
     damage: str | None = None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ..._core.json import Unreadable, loads
 from ..braces import Braces
 from ..notices import LogError
-from .entries import MAX_ENTRY_BYTES, TOO_LARGE, Entry
+from .entries import MAX_ENTRY_BYTES, TOO_LARGE, ArchiveEntry
 
 _NOT_A_GAP = re.compile(rb"[^\s,]")
 _KEY_BYTES = 256
@@ -38,7 +38,7 @@ class _Cursor:
         return found
 
 
-def json_entries(chunks: Iterator[bytes], key: bytes) -> Iterator[Entry]:
+def json_entries(chunks: Iterator[bytes], key: bytes) -> Iterator[ArchiveEntry]:
     cursor = _Cursor(chunks)
     if (opening := cursor.find(re.compile(rb'"%b"\s*:\s*\[' % key), _KEY_BYTES)) is None:
         return
@@ -49,7 +49,7 @@ def json_entries(chunks: Iterator[bytes], key: bytes) -> Iterator[Entry]:
         raise LogError(f"its list of exchanges is cut or damaged at line {cursor.line}")
 
 
-def _read_object(cursor: _Cursor) -> Entry:
+def _read_object(cursor: _Cursor) -> ArchiveEntry:
     line, braces, text, size = cursor.line, Braces(), bytearray(), 0
     while True:
         end = braces.end_in(cursor.chunk, cursor.at)
@@ -62,8 +62,8 @@ def _read_object(cursor: _Cursor) -> Entry:
         if not cursor.refill():
             raise LogError(f"the exchange at line {line} never ends: the file is cut or damaged")
     if size > MAX_ENTRY_BYTES:
-        return Entry(line, damage=TOO_LARGE)
+        return ArchiveEntry(line, damage=TOO_LARGE)
     try:
-        return Entry(line, loads(bytes(text)))
+        return ArchiveEntry(line, loads(bytes(text)))
     except Unreadable as reason:
-        return Entry(line, damage=str(reason))
+        return ArchiveEntry(line, damage=str(reason))

@@ -9,7 +9,7 @@ from typing import Any
 from ..._core.limits import MAX_NESTING
 from ..decoding import line_batches
 from ..notices import LogError
-from .entries import MAX_ENTRY_BYTES, TOO_LARGE, Entry
+from .entries import MAX_ENTRY_BYTES, TOO_LARGE, ArchiveEntry
 
 _DASH = re.compile(rb"[ \t]*-(?:\s|$)")
 # An alias costs three bytes and stands for a value of any size, which may hold aliases itself. So
@@ -23,10 +23,10 @@ class _AliasesTooLarge(Exception):
     pass
 
 
-def yaml_entries(chunks: Iterator[bytes], key: re.Pattern[bytes]) -> Iterator[Entry]:
+def yaml_entries(chunks: Iterator[bytes], key: re.Pattern[bytes]) -> Iterator[ArchiveEntry]:
     builder = _Builder()
     for line, text in _items(chunks, key):
-        yield Entry(line, damage=TOO_LARGE) if text is None else builder.entry(line, text)
+        yield ArchiveEntry(line, damage=TOO_LARGE) if text is None else builder.entry(line, text)
 
 
 def _items(chunks: Iterator[bytes], key: re.Pattern[bytes]) -> Iterator[tuple[int, bytes | None]]:
@@ -67,18 +67,18 @@ class _Builder:
         """Each value, with its size when written out in full."""
         self._allowance = _FREE_ALIAS_BYTES
 
-    def entry(self, line: int, text: bytes) -> Entry:
+    def entry(self, line: int, text: bytes) -> ArchiveEntry:
         self._allowance += _ALIAS_FACTOR * len(text)
         try:
             parser = self._loader(text)
             parser.get_event(), parser.get_event()  # the starts of the stream and the document
-            return Entry(line, self._value(parser, 0)[0][-1])
+            return ArchiveEntry(line, self._value(parser, 0)[0][-1])
         except _AliasesTooLarge:
             what = f"its YAML aliases expand to over {_ALIAS_FACTOR} times the size of the file"
-            return Entry(line, damage=what)
+            return ArchiveEntry(line, damage=what)
         except (self._yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
             reason = getattr(error, "problem", None) or str(error).partition("\n")[0]
-            return Entry(line, damage=f"it is not valid YAML ({reason})")
+            return ArchiveEntry(line, damage=f"it is not valid YAML ({reason})")
 
     def _value(self, parser: Any, depth: int) -> tuple[Any, int]:
         event = parser.get_event()

@@ -8,7 +8,7 @@ from codecs import BOM_UTF8
 
 from .base import Form, Unread, Unwrapped
 from .curl import CurlAsides, Headers
-from .loggers import Kubernetes, Logfmt, Prefix
+from .loggers import Kubernetes, LinePrefix, Logfmt
 from .pasted import Quote, Terminal
 from .printed import Printed
 from .refused import Refused
@@ -24,7 +24,7 @@ FORMS: tuple[type[Form], ...] = (
     Headers,
     Refused,
     Logfmt,
-    Prefix,
+    LinePrefix,
     Printed,
 )
 

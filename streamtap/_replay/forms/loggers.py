@@ -60,7 +60,7 @@ class Logfmt(Form):
         return [json.dumps(record, ensure_ascii=False).encode(errors="surrogateescape")]
 
 
-class Prefix(Form):
+class LinePrefix(Form):
     """A time, a level or a name before each line.
 
     Where a line begins an event, the prefix is what comes before that. The lines of indented JSON
