@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-# Keys that only a reply has, however they are quoted: as JSON, JSON inside a string, CSV, HTML or
-# Python. A bare word is not enough, as prose and source code say `choices[0]` and `stop_reason`.
+# Keys that only a reply has, however they are quoted: as JSON, JSON inside a string, CSV, HTML or a
+# printed object. A bare word is not enough, as prose and code say `choices[0]` and `stop_reason`.
 _QUOTE = rb"""(?:\\*["']{1,2}|&quot;)"""
 _TRACE = re.compile(
     rb"""data:\ ?\{ %(q)b
@@ -13,8 +13,9 @@ _TRACE = re.compile(
        | (?:output_ids|response_token_ids) %(q)b:\s*\[
        | (?:finish_reason|finishReason|stop_reason|stopReason) %(q)b:\s* %(q)b
        | (?:tokens_predicted|eval_count) (?:%(q)b:\s*|=) \d
-       | (?:type|object) (?:%(q)b:\s*|=) %(q)b
-           (?:chat\.completion|text_completion|content_block_|message_start|response[."'\\])
+       | (?:type|object) (?:%(q)b:\s*|=) %(q)b response[."'\\]
+       | (?:[Tt]ype|[Oo]bject) %(q)b? (?::\s*|=) %(q)b?
+           (?:chat\.completion|text_completion|content_block_|message_start)
        | \b(?:Message\(id=|ChatResponse\(|done=(?:True|False)\ done_reason)
     """
     % {b"q": _QUOTE},
@@ -22,7 +23,7 @@ _TRACE = re.compile(
 )
 
 _NO_GENERATION = re.compile(
-    r"embed|rerank|/moderations|/guardrail/|count[-_]?tokens|/input_tokens|tokenize\b"
+    r"embed(?!ded)|rerank|/moderations|/guardrail/|count[-_]?tokens|/input_tokens|tokenize\b"
     r"|/render/?$|/responses/compact",
     re.IGNORECASE,
 )

@@ -70,6 +70,7 @@ REFUSED = {
     "dicts": ("\n".join(map(repr, PAYLOADS)) + "\n[DONE]\n", "Python"),
     "objects": ("Chunk(id='a', choices=[Choice(arguments='{\"a\": 1}')])", "Python"),
     "dicts in Docker": (docker(b"%r\n" % WHOLE), "Python"),
+    "node's objects": ("{\n  id: 'a',\n  object: 'chat.completion.chunk'\n}", "unknown way"),
     "a cut list": (repr(lines(BODY))[:300], "printed list"),
     "html": (html.escape(BODY.decode()), "nothing in it was understood"),
     "wrapped": ("\n".join(textwrap.fill(line, 48) for line in lines(LONG)), "broken over lines"),

@@ -11,7 +11,7 @@ from .curl import CurlAsides, Headers
 from .loggers import Kubernetes, LinePrefix, Logfmt
 from .pasted import Quote, Terminal
 from .printed import Printed
-from .refused import Refused
+from .refused import Misleading
 
 __all__ = ["Unread", "Unwrapped", "Unwrapper"]
 
@@ -22,7 +22,7 @@ FORMS: tuple[type[Form], ...] = (
     CurlAsides,
     Terminal,
     Headers,
-    Refused,
+    Misleading,
     Logfmt,
     LinePrefix,
     Printed,

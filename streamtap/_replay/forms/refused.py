@@ -17,7 +17,7 @@ _YAML_VALUE = re.compile(
 _YAML_FOLDED = re.compile(rb'\s*+(?:- )?[\w-]++: "(?:data: |event: )(?:[^"\\]++|\\.)*+\\?$')
 
 
-class Refused(Form):
+class Misleading(Form):
     def unwrap(self, line: bytes) -> Unwrapped:
         if _CSV_CELL.search(line) and may_hold_a_reply(line):
             raise refusal("CSV", "save the column that holds the stream as plain lines")
