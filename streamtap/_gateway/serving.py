@@ -4,9 +4,11 @@ Workers share nothing but the ledger's path: a record is stored before its clien
 worker that gets the next turn finds it there.
 """
 
+import logging
 import os
 import socket
 import tempfile
+from asyncio import CancelledError
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -50,6 +52,7 @@ def serve(
             host, port = listener.getsockname()[:2]
             on_listening(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
             if workers == 1:
+                _hide_cancellations()
                 uvicorn.Server(uvicorn.Config(gateway, **_UVICORN)).run([listener])
                 return
             with tempfile.TemporaryDirectory(prefix="streamtap-") as shared:
@@ -68,6 +71,13 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _hide_cancellations() -> None:
+    """At shutdown uvicorn says how many calls it cuts, and then prints a traceback for each."""
+    logging.getLogger("uvicorn.error").addFilter(
+        lambda entry: not (entry.exc_info and isinstance(entry.exc_info[1], CancelledError))
+    )
+
+
 class Worker(Gateway):
     """One of several. A scrape reaches any of them, so each leaves its counts for the others."""
 
@@ -75,6 +85,7 @@ class Worker(Gateway):
         upstream, path, options, shared = msgspec.json.decode(os.environ[_SETTINGS])
         super().__init__(upstream, Ledger(path), **options)
         self._counts_file = Path(shared, f"{os.getpid()}.json")
+        _hide_cancellations()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
