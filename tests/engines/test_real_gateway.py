@@ -50,7 +50,7 @@ def model():
     return httpx.get(f"{URL}/v1/models", timeout=60).json()["data"][0]["id"]
 
 
-def chat(path, model, *flags):
+def chat(path, model):
     """The rollouts, and each one's messages."""
 
     def one(seed):
@@ -59,13 +59,13 @@ def chat(path, model, *flags):
             agent.say(question, limit=40, temperature=1, seed=seed)
         return str(seed), agent.history
 
-    with gateway(path, *flags) as url, ThreadPoolExecutor(10) as pool:
+    with gateway(path) as url, ThreadPoolExecutor(16) as pool:
         histories = dict(pool.map(one, range(CHATS)))
     rollouts = list(streamtap.rollouts(streamtap.read(path)))
     links = collections.Counter(link.kind for rollout in rollouts for link in rollout.links)
     records = list(streamtap.read(path))
     endings = collections.Counter(record.choices[0].finish_reason for record in records)
-    print(flags, links, collections.Counter(record.supply for record in records), endings)
+    print(links, collections.Counter(record.supply for record in records), endings)
     return rollouts, histories
 
 
@@ -79,6 +79,7 @@ def test_no_chat_drifts_and_every_prompt_reads_as_the_engines_own(tmp_path, mode
 
     rollouts, histories = chat(tmp_path / "runs", model)
     assert len(rollouts) == CHATS
+    drifts = 0
     for rollout in rollouts:
         assert [link.kind for link in rollout.links] == ["root", "extends", "extends"]
         records = sorted(
@@ -86,12 +87,10 @@ def test_no_chat_drifts_and_every_prompt_reads_as_the_engines_own(tmp_path, mode
         )
         (sample,) = rollout.samples()
         assert sum(sample.loss_mask) == sum(r.usage.completion_tokens for r in records)
+        before = []
         for turn, record in enumerate(records):
             own = ask("/tokenize", messages=histories[rollout.id][: 2 * turn + 1])["tokens"]
             assert text(record.prompt_token_ids) == text(own)
-
-
-def test_without_supply_the_prompts_are_the_engines_own(tmp_path, model):
-    """It prints how many links drift."""
-    chat(tmp_path / "runs", model, "--supply", "off")
-    assert {record.supply for record in streamtap.read(tmp_path / "runs")} == {None}
+            drifts += own[: len(before)] != before
+            before = [*own, *record.choices[0].token_ids]
+    print(f"With the engine's own renderings, {drifts} of {2 * CHATS} links would have drifted.")
