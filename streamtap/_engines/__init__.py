@@ -5,6 +5,7 @@ needs         what planning asks its host to do, and the answers
 plan          what to send, what the caller gets back, and what the record says of it
 flags         the flags that make each engine send ids
 hiding        takes what those flags added out of the reply again
+relay         cuts a reply into events, to be rewritten one by one
 server        what is known of one server, and how to have it render
 prompt_ids    the fields in which engines take ids
 supply        when a parent's ids may be sent

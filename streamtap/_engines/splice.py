@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Refusal(Exception):
+class NoSupply(Exception):
     """There is doubt, so the request goes without ids. The argument is for `Record.supply`."""
 
 
@@ -33,9 +33,9 @@ class Seam(NamedTuple):
         """What follows a reply that ended by sampling `closer`."""
         seam = self.real[self.start : self.end]
         if closer not in seam:
-            raise Refusal("closer_missing")
+            raise NoSupply("closer_missing")
         if seam.count(closer) > 1:
-            raise Refusal("closer_repeated")
+            raise NoSupply("closer_repeated")
         return self.real[self.start + seam.index(closer) + 1 :]
 
     def after_text(self, stand_in: list[int], other_ending: list[int]) -> list[int]:
@@ -46,7 +46,7 @@ class Seam(NamedTuple):
         """
         position = len(self.real) - shared_end(stand_in, other_ending)
         if not self.start <= position < self.end:
-            raise Refusal("closer_missing")
+            raise NoSupply("closer_missing")
         return self.real[position:]
 
 
@@ -55,7 +55,7 @@ def find_seam(real: list[int], stand_in: list[int], marked: list[int]) -> Seam:
     start = len(real) - shared_end(real, stand_in)
     end = len(real) - len(stand_in) + shared_start(stand_in, marked)
     if stand_in == marked or start >= end:
-        raise Refusal("no_seam")
+        raise NoSupply("no_seam")
     return Seam(real, start, end)
 
 

@@ -23,7 +23,7 @@ from .needs import Json, Steps
 from .plan import Plan
 from .prompt_ids import with_prompt_ids
 from .server import Knowledge, Renderer, llamacpp_prompt
-from .splice import Refusal
+from .splice import NoSupply
 from .supply import TAKES_IDS, spliced_prompt
 
 logger = logging.getLogger("streamtap")
@@ -104,7 +104,7 @@ class Steering:
             try:
                 same_text = self._supply == "same_text"
                 ids = yield from spliced_prompt(request, renderer, same_text=same_text)
-            except Refusal as refusal:
+            except NoSupply as refusal:
                 (reason,) = refusal.args
         if through_chat.can_serve(renderer.endpoint, request):
             if not renderer.tried:

@@ -1,7 +1,7 @@
 """Decides whether a request may be sent with its parent's very ids, and puts those together.
 
 The result is always the parent's prompt, all that it sampled, and then ids that the engine itself
-rendered. No sampled id is removed or changed. Any doubt raises `Refusal`, and the rollout then
+rendered. No sampled id is removed or changed. Any doubt raises `NoSupply`, and the rollout then
 forks just as it would without `supply`.
 """
 
@@ -12,7 +12,7 @@ from .items import is_models, is_text_only
 from .needs import FindPrefix, Json, Steps
 from .prompt_ids import prompt_ids_field
 from .server import Renderer
-from .splice import Refusal, find_seam, shared_start
+from .splice import NoSupply, find_seam, shared_start
 from .stand_ins import StandIns
 
 SUPPLIED, IGNORED = "supplied", "ignored"
@@ -35,17 +35,17 @@ def spliced_prompt(request: Json, renderer: Renderer, *, same_text: bool) -> Ste
     _check_request(request)
     match: Match | None = yield FindPrefix(request, renderer.endpoint == MESSAGES)
     if match is None:
-        raise Refusal("lookup_failed")
+        raise NoSupply("lookup_failed")
     prefix, parent = match.prefix, match.draw
     if prefix.token_ids is None or parent is None:
-        raise Refusal(prefix.reason)
+        raise NoSupply(prefix.reason)
     if not prefix.new_items:
-        raise Refusal("no_new_items")
+        raise NoSupply("no_new_items")
     if any(map(is_models, prefix.new_items)):
-        raise Refusal("new_assistant_turn")
+        raise NoSupply("new_assistant_turn")
     if match.call_ids_changed:
         # Some templates print the ids, and the new results would answer calls that were never made.
-        raise Refusal("call_ids_changed")
+        raise NoSupply("call_ids_changed")
     _check_ending(parent)
 
     ids = prefix.token_ids.tolist()
@@ -60,37 +60,37 @@ def spliced_prompt(request: Json, renderer: Renderer, *, same_text: bool) -> Ste
 
 def _check_request(request: Json) -> None:
     if prompt_ids_field(request):
-        raise Refusal("own_prompt_ids")
+        raise NoSupply("own_prompt_ids")
     if request.get("previous_response_id"):
-        raise Refusal("history_on_server")
+        raise NoSupply("history_on_server")
     if not is_text_only(request):
-        raise Refusal("media")
+        raise NoSupply("media")
     if request.get("echo"):
-        raise Refusal("echo")
+        raise NoSupply("echo")
     if request.get("truncate_prompt_tokens") or request.get("truncation") == "auto":
-        raise Refusal("truncation")
+        raise NoSupply("truncation")
     if request.get("chat_template"):
-        raise Refusal("own_template")
+        raise NoSupply("own_template")
     if request.get("continue_final_message") or request.get("add_generation_prompt") is False:
-        raise Refusal("continues_message")
+        raise NoSupply("continues_message")
 
 
 def _check_ending(parent: Draw) -> None:
     choice = parent.choice
     if parent.aborted or choice.finish_reason not in (*_ENDED, *_CUT) or not choice.token_ids:
-        raise Refusal("parent_aborted")
+        raise NoSupply("parent_aborted")
     if choice.finish_reason in _CUT:
         if choice.tool_calls:
-            raise Refusal("cut_in_tool_call")
+            raise NoSupply("cut_in_tool_call")
         if choice.reasoning and not choice.text:
-            raise Refusal("cut_in_reasoning")
+            raise NoSupply("cut_in_reasoning")
         _check_blocks(choice.text)
 
 
 def _check_blocks(text: str) -> None:
     for opening, closing, reason in _BLOCKS:
         if text.rfind(opening) > text.rfind(closing):
-            raise Refusal(reason)
+            raise NoSupply(reason)
 
 
 def _rest(
@@ -114,7 +114,7 @@ def _rest(
     variants["earlier"] = stand_ins.first_request() if was_supplied else stand_ins.parent_request()
     renderings = yield from renderer.render(request, list(variants.values()))
     if renderings is None:
-        raise Refusal("render_unavailable" if renderer.lacks_route else "render_failed")
+        raise NoSupply("render_unavailable" if renderer.lacks_route else "render_failed")
     real, rendered = renderings[0], dict(zip(variants, renderings[1:], strict=True))
 
     earlier = rendered["earlier"]
@@ -122,10 +122,10 @@ def _rest(
         # Its prompt is no rendering, but has to open as this one does. Otherwise something that
         # digests do not show has changed, such as the server's template or the date in it.
         if shared_start(real, prompt) < shared_start(real, earlier):
-            raise Refusal("template_changed")
+            raise NoSupply("template_changed")
     elif earlier != prompt:
         # The same request gave the parent other ids, so this is not how the engine generates.
-        raise Refusal("calibration_failed")
+        raise NoSupply("calibration_failed")
     seam = find_seam(real, rendered["plain"], rendered["marked"])
     if not (cut or doubted):
         return seam.after(sampled[-1])
@@ -134,7 +134,7 @@ def _rest(
     if sampled[-1] == rest[0] and not choice.text[-1:].isspace():
         return rest[1:]
     if not cut:
-        raise Refusal("closer_missing")
+        raise NoSupply("closer_missing")
     yield from _check_cut(request, renderer, prompt, sampled, choice.text)
     return rest
 
@@ -148,13 +148,13 @@ def _check_cut(
     if texts is None:
         # With no tools there is nothing to hold back, and what the parsers gave has been checked.
         if not renderer.lacks_route or request.get("tools"):
-            raise Refusal("render_failed")
+            raise NoSupply("render_failed")
         return
     _check_blocks("".join(texts))
     said, seen = _legible(texts[1]), _legible(shown)
     # The ends alone are compared: reasoning comes first, and special tokens are never shown.
     if not said.endswith(seen[-4:]) or (said and not seen):
-        raise Refusal("cut_in_tool_call" if seen else "cut_in_reasoning")
+        raise NoSupply("cut_in_tool_call" if seen else "cut_in_reasoning")
 
 
 def _legible(text: str) -> str:
@@ -168,7 +168,7 @@ def _check_length(request: Json, renderer: Renderer, ids: list[int]) -> Steps[No
     limit = renderer.known.context_length(request.get("model"))
     wanted = next((request[name] for name in _LIMITS if type(request.get(name)) is int), 1)
     if limit is not None and len(ids) + wanted > limit:
-        raise Refusal("too_long")
+        raise NoSupply("too_long")
 
 
 def _check_text(request: Json, renderer: Renderer, ids: list[int]) -> Steps[None]:
@@ -176,6 +176,6 @@ def _check_text(request: Json, renderer: Renderer, ids: list[int]) -> Steps[None
     if ids != renderer.own.ids:
         texts = yield from renderer.detokenize(request.get("model"), ids, renderer.own.ids)
         if texts is None:
-            raise Refusal("render_failed")
+            raise NoSupply("render_failed")
         if texts[0] != texts[1]:
-            raise Refusal("text_differs")
+            raise NoSupply("text_differs")

@@ -12,7 +12,7 @@ from .._core.errors import UsageError
 from . import _tokenizer as tokenizer
 from ._endpoints import ENDPOINTS, Endpoint, endpoint_for, error_body
 from ._queries import QUERIES
-from ._sampling import Sample, Step, sample
+from ._sampling import StubChoice, StubStep, sample
 from ._script import StubReply, improvise
 
 Message = MutableMapping[str, Any]
@@ -109,7 +109,7 @@ class StubEngine:
             else:
                 raise UsageError(f"the reply function returned {scripted!r}, which is no reply")
 
-    async def _stream(self, endpoint: Endpoint, samples: list[Sample], send: Send) -> None:
+    async def _stream(self, endpoint: Endpoint, samples: list[StubChoice], send: Send) -> None:
         await _start(send, 200, b"text/event-stream; charset=utf-8")
         await _send_each(send, endpoint.opening(samples))
         for choice, step in _interleaved(samples):
@@ -122,7 +122,7 @@ class StubEngine:
             await _send_each(send, endpoint.failure())
         await _end(send, fault)
 
-    async def _send_whole(self, endpoint: Endpoint, samples: list[Sample], send: Send) -> None:
+    async def _send_whole(self, endpoint: Endpoint, samples: list[StubChoice], send: Send) -> None:
         for choice, step in _interleaved(samples):
             if fault := await self._wait_for(choice, step):
                 break
@@ -136,14 +136,14 @@ class StubEngine:
             await _send_each(send, [body[: len(body) // 2]])
             await _end(send, fault)
 
-    async def _wait_for(self, choice: Sample, step: Step) -> str | None:
+    async def _wait_for(self, choice: StubChoice, step: StubStep) -> str | None:
         """Take the time that a step takes, and return the fault that ends the reply before it."""
         fault = choice.reply.fault if step is choice.steps[choice.fault_at] else None
         await anyio.sleep(self._delay + (choice.reply.stall_seconds if fault == "stall" else 0))
         return fault if fault in _ENDING_FAULTS else None
 
 
-def _interleaved(samples: list[Sample]) -> Iterator[tuple[Sample, Step]]:
+def _interleaved(samples: list[StubChoice]) -> Iterator[tuple[StubChoice, StubStep]]:
     for position in range(max(len(choice.steps) for choice in samples)):
         for choice in samples:
             if position < len(choice.steps):

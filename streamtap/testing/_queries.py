@@ -10,7 +10,7 @@ from .._core.errors import UsageError
 from . import _tokenizer as tokenizer
 from ._endpoints import Chat, Endpoint, Messages, Responses
 from ._endpoints.base import CREATED, Json, parse, usage
-from ._sampling import Token, score
+from ._sampling import StubToken, score
 
 
 class _Text(Struct):
@@ -60,7 +60,7 @@ def _score(body: object) -> Json:
     return {**head, "model": request.model, "choices": [choice], "usage": usage(ids, 1)}
 
 
-def _scored(token: Token) -> Json:
+def _scored(token: StubToken) -> Json:
     label = token.piece.decode(errors="ignore")
     return {str(token.id): {"logprob": token.logprob, "rank": 1, "decoded_token": label}}
 

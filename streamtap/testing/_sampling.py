@@ -15,7 +15,7 @@ PartKind = Literal["reasoning", "text", "call"]
 (_END_ID,) = tokenizer.encode(tokenizer.END)
 
 
-class Token(NamedTuple):
+class StubToken(NamedTuple):
     id: int
     logprob: float
 
@@ -23,18 +23,18 @@ class Token(NamedTuple):
     def piece(self) -> bytes:
         return tokenizer.piece_of(self.id)
 
-    def top(self, count: int) -> list["Token"]:
+    def top(self, count: int) -> list["StubToken"]:
         """As in vLLM, the sampled token leads. Each rival takes half the probability left."""
         left = math.log1p(-math.exp(self.logprob))
         rivals = (
-            Token((self.id + rank) % tokenizer.VOCABULARY_SIZE, left - rank * math.log(2))
+            StubToken((self.id + rank) % tokenizer.VOCABULARY_SIZE, left - rank * math.log(2))
             for rank in range(1, count)
         )
         return [self, *rivals][:count]
 
 
 @dataclass(eq=False)
-class Part:
+class StubPart:
     """A run of reasoning, a run of text, or the arguments of one tool call."""
 
     kind: PartKind
@@ -42,25 +42,25 @@ class Part:
     text: str = ""
 
 
-class Step(NamedTuple):
+class StubStep(NamedTuple):
     """What one chunk of a stream has to say."""
 
     sampled: int
     """How many tokens have been sampled so far."""
-    tokens: tuple[Token, ...]
+    tokens: tuple[StubToken, ...]
     """Empty if the token is dropped, or if the step only reports an abort."""
-    part: Part | None = None
+    part: StubPart | None = None
     """`None` for a mark or an unfinished character, which add to no part."""
     text: str = ""
 
 
 @dataclass(frozen=True)
-class Sample:
+class StubChoice:
     """One choice, sampled to its end."""
 
     index: int
     reply: StubReply
-    steps: list[Step]
+    steps: list[StubStep]
     finish_reason: Literal["stop", "length", "abort"]
     fault_at: int
 
@@ -69,10 +69,10 @@ class Sample:
         return self.steps[-1].sampled
 
     @property
-    def tokens(self) -> list[Token]:
+    def tokens(self) -> list[StubToken]:
         return [token for step in self.steps for token in step.tokens]
 
-    def parts(self, kind: PartKind | None = None) -> list[Part]:
+    def parts(self, kind: PartKind | None = None) -> list[StubPart]:
         parts = dict.fromkeys(step.part for step in self.steps)
         return [part for part in parts if part and kind in (None, part.kind)]
 
@@ -84,32 +84,32 @@ class Sample:
         return spans
 
 
-def sample(index: int, reply: StubReply, prompt: Sequence[int], limit: int | None) -> Sample:
+def sample(index: int, reply: StubReply, prompt: Sequence[int], limit: int | None) -> StubChoice:
     ids = [*token_ids_of(reply), _END_ID]
     ids = ids[: ids.index(_END_ID) + 1][:limit]
     fault_at = min(reply.fault_at, len(ids) - 1)
     if reply.fault == "abort":
-        steps = [*_steps(prompt, ids[:fault_at]), Step(fault_at, ())]
-        return Sample(index, reply, steps, "abort", fault_at)
+        steps = [*_steps(prompt, ids[:fault_at]), StubStep(fault_at, ())]
+        return StubChoice(index, reply, steps, "abort", fault_at)
     steps = list(_steps(prompt, ids))
     if reply.fault == "drop":
         steps[fault_at] = steps[fault_at]._replace(tokens=())
-    return Sample(index, reply, steps, "stop" if ids[-1] == _END_ID else "length", fault_at)
+    return StubChoice(index, reply, steps, "stop" if ids[-1] == _END_ID else "length", fault_at)
 
 
-def score(ids: Sequence[int]) -> list[Token]:
+def score(ids: Sequence[int]) -> list[StubToken]:
     """Each id with the logprob that it has, or would have, when sampled at its position."""
     return [token for step in _steps((), ids) for token in step.tokens]
 
 
-def _steps(prompt: Iterable[int], ids: Iterable[int]) -> Iterator[Step]:
+def _steps(prompt: Iterable[int], ids: Iterable[int]) -> Iterator[StubStep]:
     """As with a real model, a logprob depends on the token and on all that came before it."""
     context = zlib.crc32(b"".join(map(b"%d,".__mod__, prompt)))
     parser = _ReplyParser()
     for count, token_id in enumerate(ids, start=1):
         context = zlib.crc32(b"%d," % token_id, context)
-        token = Token(token_id, -(context % 2048 + 1) / 1024)  # exact as a float32 too
-        yield Step(count, (token,), *parser.feed(token.piece))
+        token = StubToken(token_id, -(context % 2048 + 1) / 1024)  # exact as a float32 too
+        yield StubStep(count, (token,), *parser.feed(token.piece))
 
 
 def _labels(changes: Mapping[int, str], count: int) -> Iterator[str]:
@@ -124,10 +124,10 @@ class _ReplyParser:
 
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._part = Part("text")
+        self._part = StubPart("text")
         self._naming = False
 
-    def feed(self, piece: bytes) -> tuple[Part | None, str]:
+    def feed(self, piece: bytes) -> tuple[StubPart | None, str]:
         text = self._decoder.decode(piece)
         if text in tokenizer.MARKS:
             return self._mark(text), ""
@@ -137,12 +137,12 @@ class _ReplyParser:
         self._part.text += text
         return self._part if text else None, text
 
-    def _mark(self, mark: str) -> Part | None:
+    def _mark(self, mark: str) -> StubPart | None:
         """Returns the tool call whose name this mark completes, if any."""
         if mark == tokenizer.ARGUMENTS and self._naming:
             self._naming = False
             return self._part
         self._naming = mark == tokenizer.CALL
         kind: PartKind = "reasoning" if mark == tokenizer.THINK else "text"
-        self._part = Part("call" if self._naming else kind)
+        self._part = StubPart("call" if self._naming else kind)
         return None

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, get_args
 
 from .._core.errors import UsageError
-from ._template import Turn
+from ._template import StubTurn
 from ._tokenizer import ADJECTIVES, NOUNS, VERBS, decode, encode
 
 Fault = Literal["drop", "cut", "crash", "fail", "abort", "stall"]
@@ -60,7 +60,7 @@ def token_ids_of(reply: StubReply) -> list[int]:
     if reply.token_ids is not None:
         return list(reply.token_ids)
     calls = [(name, spell_arguments(arguments)) for name, arguments in reply.tool_calls]
-    return encode(Turn("assistant", reply.text, reply.reasoning, calls).spelled())
+    return encode(StubTurn("assistant", reply.text, reply.reasoning, calls).spelled())
 
 
 def spell_arguments(arguments: Mapping[str, Any] | str) -> str:

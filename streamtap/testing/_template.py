@@ -8,7 +8,7 @@ from ._tokenizer import ARGUMENTS, CALL, CALL_END, END, ROLES, THINK, THINK_END,
 
 
 @dataclass
-class Turn:
+class StubTurn:
     """One message, whichever API it came by."""
 
     role: str
@@ -24,9 +24,9 @@ class Turn:
         return "".join([reasoning, self.text, *calls, END])
 
 
-def render(turns: Iterable[Turn], tools: Sequence[str]) -> list[int]:
+def render(turns: Iterable[StubTurn], tools: Sequence[str]) -> list[int]:
     """The prompt for the next reply."""
-    preamble = [Turn("system", "Tools: " + ", ".join(tools))] if tools else []
+    preamble = [StubTurn("system", "Tools: " + ", ".join(tools))] if tools else []
     history = "".join(_mark_of(turn.role) + turn.spelled() for turn in [*preamble, *turns])
     return encode(history + ROLES["assistant"])
 

@@ -5,31 +5,30 @@ Chat has both. So the engine renders the caller's request, Chat generates from t
 the reply is written again in the caller's dialect, event by event.
 """
 
-from ..._core.errors import UsageError
-from ..endpoints import MESSAGES, RESPONSES, endpoint_at
+from ..endpoints import MESSAGES, RESPONSES
 from ..needs import Json
 from ..relay import ReplyFilter, StreamFilter, WholeFilter, dumps
-from .messages import MessagesWriter
+from .converter import ReplyConverter
+from .messages import MessagesConverter
 from .requests import can_serve, chat_request
-from .responses import ResponsesWriter
-from .writer import Writer
+from .responses import ResponsesConverter
 
 __all__ = ["can_serve", "chat_request", "error_body", "reply_filter"]
 
-_WRITERS: dict[str, type[Writer]] = {MESSAGES: MessagesWriter, RESPONSES: ResponsesWriter}
+_CONVERTERS: dict[str, type[ReplyConverter]] = {
+    MESSAGES: MessagesConverter,
+    RESPONSES: ResponsesConverter,
+}
 
 
 def reply_filter(endpoint: str, request: Json, status: int, content_type: str) -> ReplyFilter:
-    writer = _WRITERS[endpoint](request)
+    converter = _CONVERTERS[endpoint](request)
     if status != 200:
-        return WholeFilter(lambda body: writer.refusal(status, body))
-    return StreamFilter(writer.event) if request.get("stream") else WholeFilter(writer.whole)
+        return WholeFilter(lambda body: converter.refusal(status, body))
+    return StreamFilter(converter.event) if request.get("stream") else WholeFilter(converter.whole)
 
 
 def error_body(path: str, status: int, message: str) -> bytes:
     """An error as the API at `path` writes one. All but Messages use OpenAI's form."""
-    try:
-        writer = _WRITERS.get(endpoint_at(path.removesuffix("/count_tokens")), ResponsesWriter)
-    except UsageError:
-        writer = ResponsesWriter
-    return dumps(writer.error(status, message))
+    is_messages = path.rstrip("/").removesuffix("/count_tokens").endswith("/messages")
+    return dumps((MessagesConverter if is_messages else ResponsesConverter).error(status, message))

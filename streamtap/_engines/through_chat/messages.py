@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ..needs import Json
-from .writer import ReplyPart, Writer
+from .converter import ReplyConverter, ReplyPart
 
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -22,7 +22,7 @@ _ERRORS = {
 _SIGNATURE = "dW5zaWduZWQ="  # "unsigned". Clients drop thinking that has none; vLLM checks none.
 
 
-class MessagesWriter(Writer):
+class MessagesConverter(ReplyConverter):
     @staticmethod
     def error(status: int, message: str) -> Json:
         kind = _ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")

@@ -4,8 +4,8 @@ import itertools
 from typing import Any
 
 from ..needs import Json
+from .converter import ReplyConverter, ReplyPart
 from .requests import LOGPROBS
-from .writer import ReplyPart, Writer
 
 _ITEM_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _STREAMS = {
@@ -24,7 +24,7 @@ _REPEATED: Json = {
 }
 
 
-class ResponsesWriter(Writer):
+class ResponsesConverter(ReplyConverter):
     def __init__(self, request: Json) -> None:
         super().__init__(request)
         self._sequence = itertools.count()

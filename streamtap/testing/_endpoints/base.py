@@ -8,8 +8,8 @@ import msgspec
 import orjson
 
 from ..._core.errors import UsageError
-from .._sampling import Sample, Step
-from .._template import Turn, render
+from .._sampling import StubChoice, StubStep
+from .._template import StubTurn, render
 from .._tokenizer import decode
 
 T = TypeVar("T")
@@ -57,16 +57,16 @@ class Endpoint(ABC):
     def __init__(self, body: object, serial: str) -> None: ...
 
     @abstractmethod
-    def opening(self, samples: list[Sample]) -> Iterator[bytes]: ...
+    def opening(self, samples: list[StubChoice]) -> Iterator[bytes]: ...
 
     @abstractmethod
-    def step(self, sample: Sample, step: Step) -> Iterator[bytes]: ...
+    def step(self, sample: StubChoice, step: StubStep) -> Iterator[bytes]: ...
 
     @abstractmethod
-    def closing(self, samples: list[Sample]) -> Iterator[bytes]: ...
+    def closing(self, samples: list[StubChoice]) -> Iterator[bytes]: ...
 
     @abstractmethod
-    def whole(self, samples: list[Sample]) -> Json: ...
+    def whole(self, samples: list[StubChoice]) -> Json: ...
 
     def failure(self) -> Iterator[bytes]:
         yield data_event(self.error(500))
@@ -78,7 +78,7 @@ class Endpoint(ABC):
 
     def _converse(
         self,
-        turns: Sequence[Turn],
+        turns: Sequence[StubTurn],
         tools: Sequence[str],
         tool_choice: object,
         transfer: Transfer | None,

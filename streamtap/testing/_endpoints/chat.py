@@ -6,9 +6,9 @@ from typing import Any
 from msgspec import Struct
 
 from ..._core.errors import UsageError
-from .._sampling import Part, Sample, Step, Token
+from .._sampling import StubChoice, StubPart, StubStep, StubToken
 from .._script import spell_arguments
-from .._template import Turn
+from .._template import StubTurn
 from . import base
 from .base import Json
 
@@ -31,11 +31,11 @@ class _Message(Struct):
     reasoning_content: str | None = None
     tool_calls: list[_Tool] | None = None
 
-    def turn(self) -> Turn:
+    def turn(self) -> StubTurn:
         functions = [call.function for call in self.tool_calls or ()]
         calls = [(function.name, spell_arguments(function.arguments)) for function in functions]
         reasoning = self.reasoning or self.reasoning_content or ""
-        return Turn(self.role, base.text_of(self.content), reasoning, calls)
+        return StubTurn(self.role, base.text_of(self.content), reasoning, calls)
 
 
 class _Request(Struct):
@@ -67,7 +67,7 @@ class Chat(base.Endpoint):
         if request.top_logprobs and not request.logprobs:
             raise UsageError("`top_logprobs` needs `logprobs: true`")
         self._serial = request.request_id or serial
-        self._announced: set[Part] = set()
+        self._announced: set[StubPart] = set()
         self.streamed = bool(request.stream)
         self._final_count, self._running_count = base.stream_options(
             request.stream_options, self.streamed
@@ -82,26 +82,26 @@ class Chat(base.Endpoint):
         tools = [tool.function.name for tool in request.tools or ()]
         self._converse(turns, tools, request.tool_choice, request.kv_transfer_params)
 
-    def opening(self, samples: list[Sample]) -> Iterator[bytes]:
+    def opening(self, samples: list[StubChoice]) -> Iterator[bytes]:
         for sample in samples:
             delta = {"role": "assistant", "content": ""}
             choice = {"index": sample.index, "delta": delta, "logprobs": None}
             yield self._chunk(choice, 0, prompt_token_ids=self._prompt_if_asked())
 
-    def step(self, sample: Sample, step: Step) -> Iterator[bytes]:
+    def step(self, sample: StubChoice, step: StubStep) -> Iterator[bytes]:
         delta, token_data = self._delta(sample, step), self._token_data(step.tokens)
         ending = self._ending(sample) if step is sample.steps[-1] else {}
         if delta or ending or any(token_data.values()):
             choice = {"index": sample.index, "delta": delta, **token_data, **ending}
             yield self._chunk(choice, step.sampled)
 
-    def closing(self, samples: list[Sample]) -> Iterator[bytes]:
+    def closing(self, samples: list[StubChoice]) -> Iterator[bytes]:
         if self._final_count:
             head = self._head("chat.completion.chunk")
             yield base.data_event({**head, "choices": [], **self._totals(samples)})
         yield base.DONE
 
-    def whole(self, samples: list[Sample]) -> Json:
+    def whole(self, samples: list[StubChoice]) -> Json:
         choices = [
             {
                 "index": sample.index,
@@ -132,14 +132,14 @@ class Chat(base.Endpoint):
             more["usage"] = base.usage(self.prompt, sampled)
         return base.data_event({**self._head("chat.completion.chunk"), "choices": [choice], **more})
 
-    def _totals(self, samples: list[Sample]) -> Json:
+    def _totals(self, samples: list[StubChoice]) -> Json:
         usage = base.usage(self.prompt, sum(sample.count for sample in samples))
         return {"usage": usage, "system_fingerprint": "vllm-stub"}
 
     def _prompt_if_asked(self) -> list[int] | None:
         return self.prompt if self._request.return_token_ids else None
 
-    def _delta(self, sample: Sample, step: Step) -> Json:
+    def _delta(self, sample: StubChoice, step: StubStep) -> Json:
         if step.part is None:
             return {}
         if step.part.kind == "text":
@@ -152,14 +152,14 @@ class Chat(base.Endpoint):
         self._announced.add(step.part)
         return {"tool_calls": [{"index": index, **self._call(sample, index, step.part.name, "")}]}
 
-    def _call(self, sample: Sample, index: int, name: str, arguments: str) -> Json:
+    def _call(self, sample: StubChoice, index: int, name: str, arguments: str) -> Json:
         return {
             "id": f"chatcmpl-tool-{self._serial}-{sample.index}-{index}",
             "type": "function",
             "function": {"name": name, "arguments": arguments},
         }
 
-    def _message(self, sample: Sample) -> Json:
+    def _message(self, sample: StubChoice) -> Json:
         text = "".join(part.text for part in sample.parts("text"))
         message: Json = {"role": "assistant", "content": text or None}
         if self._request.include_reasoning and (thoughts := sample.parts("reasoning")):
@@ -170,7 +170,7 @@ class Chat(base.Endpoint):
             ]
         return message
 
-    def _token_data(self, tokens: Sequence[Token]) -> Json:
+    def _token_data(self, tokens: Sequence[StubToken]) -> Json:
         data: Json = {"logprobs": None}
         if not self._request.include_reasoning:
             return data  # vLLM then hides every token, not only those of the reasoning
@@ -180,16 +180,16 @@ class Chat(base.Endpoint):
             data["token_ids"] = [token.id for token in tokens]
         return data
 
-    def _logprob(self, token: Token) -> Json:
+    def _logprob(self, token: StubToken) -> Json:
         top = token.top(self._request.top_logprobs or 0)
         return {**self._entry(token), "top_logprobs": [self._entry(other) for other in top]}
 
-    def _entry(self, token: Token) -> Json:
+    def _entry(self, token: StubToken) -> Json:
         as_id = self._request.return_tokens_as_token_ids
         label = f"token_id:{token.id}" if as_id else token.piece.decode(errors="ignore")
         return {"token": label, "logprob": token.logprob, "bytes": list(token.piece)}
 
-    def _ending(self, sample: Sample) -> Json:
+    def _ending(self, sample: StubChoice) -> Json:
         called = sample.finish_reason == "stop" and sample.parts("call")
         reason = "tool_calls" if called else sample.finish_reason
         spans = {"weight_versions": sample.spans()} if self._request.return_weight_versions else {}

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-from .._sampling import Sample, Step, Token
+from .._sampling import StubChoice, StubStep, StubToken
 from . import base
 from .base import Json
 
@@ -44,21 +44,21 @@ class Generate(base.Endpoint):
         self.choices = request.sampling_params.n or 1
         self.seed = request.sampling_params.seed
 
-    def opening(self, samples: list[Sample]) -> Iterator[bytes]:
+    def opening(self, samples: list[StubChoice]) -> Iterator[bytes]:
         return iter(())
 
-    def step(self, sample: Sample, step: Step) -> Iterator[bytes]:
+    def step(self, sample: StubChoice, step: StubStep) -> Iterator[bytes]:
         choice = self._choice(sample, step.tokens, finished=step is sample.steps[-1])
         usage = base.usage(self.prompt, step.sampled) if self._running_count else None
         yield base.data_event({**self._head, "usage": usage, **self._unsent, "choices": [choice]})
         self._unsent = {}
 
-    def closing(self, samples: list[Sample]) -> Iterator[bytes]:
+    def closing(self, samples: list[StubChoice]) -> Iterator[bytes]:
         if self._final_count:
             yield base.data_event({**self._head, "usage": self._usage(samples), "choices": []})
         yield base.DONE
 
-    def whole(self, samples: list[Sample]) -> Json:
+    def whole(self, samples: list[StubChoice]) -> Json:
         return {
             **self._head,
             "model": self._request.model or "stub",
@@ -68,10 +68,10 @@ class Generate(base.Endpoint):
             "choices": [self._choice(sample, sample.tokens, finished=True) for sample in samples],
         }
 
-    def _usage(self, samples: list[Sample]) -> Json:
+    def _usage(self, samples: list[StubChoice]) -> Json:
         return base.usage(self.prompt, sum(sample.count for sample in samples))
 
-    def _choice(self, sample: Sample, tokens: Sequence[Token], *, finished: bool) -> Json:
+    def _choice(self, sample: StubChoice, tokens: Sequence[StubToken], *, finished: bool) -> Json:
         top = self._request.sampling_params.logprobs
         return {
             "index": sample.index,
@@ -83,7 +83,7 @@ class Generate(base.Endpoint):
         }
 
 
-def _logprob(token: Token, top_count: int) -> Json:
+def _logprob(token: StubToken, top_count: int) -> Json:
     top = token.top(max(top_count, 1))
     ranked = sorted(top, key=lambda other: -other.logprob)
     entries = [

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from .._sampling import Part, Sample, Step
+from .._sampling import StubChoice, StubPart, StubStep
 from .._script import spell_arguments
-from .._template import Turn
+from .._template import StubTurn
 from . import base
 from .base import Json, named_event
 
@@ -33,14 +33,14 @@ class _Message(Struct):
     role: str
     content: str | list[_Block]
 
-    def turns(self) -> Iterator[Turn]:
+    def turns(self) -> Iterator[StubTurn]:
         blocks = [_Block(self.content)] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if block.type == "tool_result"]
-        yield from (Turn("tool", base.text_of(result.content)) for result in results)
+        yield from (StubTurn("tool", base.text_of(result.content)) for result in results)
         if len(results) < len(blocks) or not blocks:
             reasoning = "".join(block.thinking for block in blocks)
             calls = [(b.name, spell_arguments(b.input)) for b in blocks if b.type == "tool_use"]
-            yield Turn(self.role, base.text_of(blocks), reasoning, calls)
+            yield StubTurn(self.role, base.text_of(blocks), reasoning, calls)
 
 
 class _Tool(Struct):
@@ -69,11 +69,11 @@ class Messages(base.Endpoint):
     def __init__(self, body: object, serial: str) -> None:
         self._request = request = base.parse(body, _Request)
         self._serial = serial
-        self._parts: list[Part] = []
+        self._parts: list[StubPart] = []
         self.streamed = bool(request.stream)
         self.limit = request.max_tokens
         self.thinks = (request.thinking or {}).get("type", "disabled") != "disabled"
-        turns = [Turn("system", system)] if (system := request.system_text()) else []
+        turns = [StubTurn("system", system)] if (system := request.system_text()) else []
         turns += [turn for message in request.messages for turn in message.turns()]
         tools = [tool.name for tool in request.tools or ()]
         self._converse(turns, tools, request.tool_choice, request.kv_transfer_params)
@@ -95,22 +95,22 @@ class Messages(base.Endpoint):
         kind = "api_error" if status >= 500 else "invalid_request_error"
         return {"type": "error", "error": {"type": kind, "message": message}}
 
-    def opening(self, samples: list[Sample]) -> Iterator[bytes]:
+    def opening(self, samples: list[StubChoice]) -> Iterator[bytes]:
         yield named_event("message_start", message=self._message([], None, 0))
 
-    def step(self, sample: Sample, step: Step) -> Iterator[bytes]:
+    def step(self, sample: StubChoice, step: StubStep) -> Iterator[bytes]:
         if step.part is None:
             return
         if step.part not in self._parts:
             yield from self._stop_block()
             index = len(self._parts)
             self._parts.append(step.part)
-            block = self._block(index, Part(step.part.kind, step.part.name))
+            block = self._block(index, StubPart(step.part.kind, step.part.name))
             yield named_event("content_block_start", index=index, content_block=block)
         if step.text:
             yield self._delta(*_DELTAS[step.part.kind], step.text)
 
-    def closing(self, samples: list[Sample]) -> Iterator[bytes]:
+    def closing(self, samples: list[StubChoice]) -> Iterator[bytes]:
         (sample,) = samples
         yield from self._stop_block()
         delta = {"stop_reason": _stop_reason(sample), "stop_sequence": None}
@@ -120,7 +120,7 @@ class Messages(base.Endpoint):
     def failure(self) -> Iterator[bytes]:
         yield named_event("error", error=self.error(500)["error"])
 
-    def whole(self, samples: list[Sample]) -> Json:
+    def whole(self, samples: list[StubChoice]) -> Json:
         (sample,) = samples
         content = [self._block(index, part) for index, part in enumerate(sample.parts())]
         return self._message(content, _stop_reason(sample), sample.count)
@@ -140,7 +140,7 @@ class Messages(base.Endpoint):
     def _usage(self, sampled: int) -> Json:
         return {"input_tokens": len(self.prompt), "output_tokens": sampled}
 
-    def _block(self, index: int, part: Part) -> Json:
+    def _block(self, index: int, part: StubPart) -> Json:
         if part.kind == "text":
             return {"type": "text", "text": part.text}
         if part.kind == "reasoning":
@@ -161,7 +161,7 @@ class Messages(base.Endpoint):
         yield named_event("content_block_stop", index=len(self._parts) - 1)
 
 
-def _stop_reason(sample: Sample) -> str | None:
+def _stop_reason(sample: StubChoice) -> str | None:
     if sample.finish_reason == "stop":
         return "tool_use" if sample.parts("call") else "end_turn"
     return "max_tokens" if sample.finish_reason == "length" else None

@@ -7,8 +7,8 @@ from typing import Any
 from msgspec import Struct
 
 from ..._core.errors import UsageError
-from .._sampling import Part, Sample, Step, Token
-from .._template import Turn
+from .._sampling import StubChoice, StubPart, StubStep, StubToken
+from .._template import StubTurn
 from .._tokenizer import decode
 from . import base
 from .base import Json
@@ -55,7 +55,7 @@ class Responses(base.Endpoint):
             raise UsageError("the stub stores nothing, so it cannot use `previous_response_id`")
         self._serial = request.request_id or serial
         self._sequence = itertools.count()
-        self._parts: list[Part] = []
+        self._parts: list[StubPart] = []
         self.streamed = bool(request.stream)
         self.limit = request.max_output_tokens
         self.seed = request.seed
@@ -63,11 +63,11 @@ class Responses(base.Endpoint):
         tools = [str(tool["name"]) for tool in request.tools or () if "name" in tool]
         self._converse(_turns(request), tools, request.tool_choice, request.kv_transfer_params)
 
-    def opening(self, samples: list[Sample]) -> Iterator[bytes]:
+    def opening(self, samples: list[StubChoice]) -> Iterator[bytes]:
         for name in ("response.created", "response.in_progress"):
             yield self._event(name, response=self._response("in_progress"))
 
-    def step(self, sample: Sample, step: Step) -> Iterator[bytes]:
+    def step(self, sample: StubChoice, step: StubStep) -> Iterator[bytes]:
         if step.part is None:
             return
         if step.part not in self._parts:
@@ -77,7 +77,7 @@ class Responses(base.Endpoint):
             more = {"logprobs": self._logprobs(step.tokens)} if step.part.kind == "text" else {}
             yield self._part_event(f"{_STREAMS[step.part.kind]}.delta", delta=step.text, **more)
 
-    def closing(self, samples: list[Sample]) -> Iterator[bytes]:
+    def closing(self, samples: list[StubChoice]) -> Iterator[bytes]:
         yield from self._end_item(samples[0])
         response = self.whole(samples)
         yield self._event(f"response.{response['status']}", response=response)
@@ -86,7 +86,7 @@ class Responses(base.Endpoint):
         error = {"code": "server_error", "message": base.FAILURE}
         yield self._event("response.failed", response=self._response("failed", error=error))
 
-    def whole(self, samples: list[Sample]) -> Json:
+    def whole(self, samples: list[StubChoice]) -> Json:
         (sample,) = samples
         output = [self._done_item(sample, index, part) for index, part in enumerate(sample.parts())]
         response = self._response("completed", output=output, usage=self._usage(sample))
@@ -114,7 +114,7 @@ class Responses(base.Endpoint):
             **fields,
         }
 
-    def _usage(self, sample: Sample) -> Json:
+    def _usage(self, sample: StubChoice) -> Json:
         reasoned = sum(bool(step.part and step.part.kind == "reasoning") for step in sample.steps)
         return {
             "input_tokens": len(self.prompt),
@@ -124,7 +124,7 @@ class Responses(base.Endpoint):
             "total_tokens": len(self.prompt) + sample.count,
         }
 
-    def _begin_item(self, part: Part) -> Iterator[bytes]:
+    def _begin_item(self, part: StubPart) -> Iterator[bytes]:
         index = len(self._parts)
         self._parts.append(part)
         item = self._item(index, part, "in_progress")
@@ -132,7 +132,7 @@ class Responses(base.Endpoint):
         if part.kind == "text":
             yield self._part_event("response.content_part.added", part=self._text("", ()))
 
-    def _end_item(self, sample: Sample) -> Iterator[bytes]:
+    def _end_item(self, sample: StubChoice) -> Iterator[bytes]:
         if not self._parts:
             return
         index, part = len(self._parts) - 1, self._parts[-1]
@@ -146,7 +146,7 @@ class Responses(base.Endpoint):
             yield self._part_event("response.content_part.done", part=item["content"][0])
         yield self._event("response.output_item.done", output_index=index, item=item)
 
-    def _item(self, index: int, part: Part, status: str) -> Json:
+    def _item(self, index: int, part: StubPart, status: str) -> Json:
         """An output item with nothing in it yet."""
         item = {"id": self._item_id(index, part), "status": status}
         if part.kind == "text":
@@ -156,7 +156,7 @@ class Responses(base.Endpoint):
         call = {"call_id": f"call_{self._serial}_{index}", "name": part.name, "arguments": ""}
         return {**item, "type": "function_call", **call}
 
-    def _done_item(self, sample: Sample, index: int, part: Part) -> Json:
+    def _done_item(self, sample: StubChoice, index: int, part: StubPart) -> Json:
         item = self._item(index, part, "completed")
         if part.kind == "call":
             return {**item, "arguments": part.text}
@@ -167,14 +167,14 @@ class Responses(base.Endpoint):
         tokens = [token for step in steps for token in step.tokens]
         return {**item, "content": [self._text(part.text, tokens)]}
 
-    def _item_id(self, index: int, part: Part) -> str:
+    def _item_id(self, index: int, part: StubPart) -> str:
         return f"{_PREFIXES[part.kind]}_{self._serial}_{index}"
 
-    def _text(self, text: str, tokens: Sequence[Token]) -> Json:
+    def _text(self, text: str, tokens: Sequence[StubToken]) -> Json:
         logprobs = self._logprobs(tokens)
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
-    def _logprobs(self, tokens: Sequence[Token]) -> list[Json]:
+    def _logprobs(self, tokens: Sequence[StubToken]) -> list[Json]:
         if "message.output_text.logprobs" not in (self._request.include or ()):
             return []
         top = self._request.top_logprobs or 0
@@ -190,15 +190,15 @@ class Responses(base.Endpoint):
         return base.named_event(event, sequence_number=next(self._sequence), **fields)
 
 
-def _turns(request: _Request) -> list[Turn]:
+def _turns(request: _Request) -> list[StubTurn]:
     """Consecutive items from the model make one turn."""
-    turns = [Turn("system", request.instructions)] if request.instructions else []
+    turns = [StubTurn("system", request.instructions)] if request.instructions else []
     if isinstance(request.input, str):
-        return [*turns, Turn("user", request.input)]
+        return [*turns, StubTurn("user", request.input)]
     for item in request.input:
         role = "tool" if item.type == "function_call_output" else item.role
         if not (turns and turns[-1].role == role == "assistant"):
-            turns.append(Turn(role))
+            turns.append(StubTurn(role))
         if item.type == "function_call":
             turns[-1].calls.append((item.name, item.arguments))
         elif item.type == "reasoning":
@@ -208,7 +208,7 @@ def _turns(request: _Request) -> list[Turn]:
     return turns
 
 
-def _entry(token: Token) -> Json:
+def _entry(token: StubToken) -> Json:
     label = token.piece.decode(errors="ignore")
     return {"token": label, "bytes": list(token.piece), "logprob": token.logprob}
 

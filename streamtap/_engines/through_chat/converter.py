@@ -27,7 +27,7 @@ class ReplyPart:
         return "".join(self.pieces)
 
 
-class Writer(ABC):
+class ReplyConverter(ABC):
     """One reply. It ends properly only if Chat's did, so a cut stream stays a cut stream.
 
     The reply keeps Chat's id and tool call ids. The record has those, and so a reward that names
