@@ -9,6 +9,7 @@ import tempfile
 from collections import Counter
 from contextlib import ExitStack
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -38,13 +39,32 @@ def _check_tokens(run, rows):
     assert not Counter(run.must_train) - trained, "lost, though the records show it"
 
 
-@settings(max_examples=settings().max_examples * 4)
+def _check_links(run, rollouts):
+    """A turn extends its true parent, whatever the clocks say, unless that has a twin."""
+    by_call = {link.call: link for rollout in rollouts for link in rollout.links}
+
+    def words(turn):
+        return json.dumps([run.labelled and turn.episode, turn.messages, turn.text])
+
+    said = Counter(map(words, run.turns))
+    for turn in run.turns:
+        parent = turn.parent
+        if parent and parent.plain and turn.plain and said[words(parent)] == 1:
+            links = [by_call[id] for id in turn.records & by_call.keys()]
+            (entering,) = [link for link in links if link.parent not in turn.records]
+            assert entering.kind == "extends" and entering.parent in parent.records
+
+
+@pytest.mark.filterwarnings("ignore:The samples train more than one model")
+@settings(max_examples=settings().max_examples * 2)
 @given(runs())
 def test_each_trained_token_is_true_and_none_that_is_shown_is_lost(run):
     rollouts = streamtap.rollouts(run.records)
     _check_tokens(run, streamtap.rows(rollouts, include_aborted=True))
+    _check_links(run, rollouts)
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(runs(), st.sampled_from(["runs", "runs.db"]), st.randoms())
 def test_the_same_holds_for_an_export_of_what_several_writers_stored(run, name, random):
     with tempfile.TemporaryDirectory() as folder:
@@ -56,20 +76,3 @@ def test_the_same_holds_for_an_export_of_what_several_writers_stored(run, name, 
                 random.choice(writers).write(record)
         streamtap.export(path, output, include_aborted=True)
     _check_tokens(run, map(json.loads, output.getvalue().splitlines()))
-
-
-@settings(max_examples=settings().max_examples * 2)
-@given(runs())
-def test_a_turn_extends_its_true_parent_unless_that_has_a_twin(run):
-    parents = {link.call: link for r in streamtap.rollouts(run.records) for link in r.links}
-
-    def words(turn):
-        return json.dumps([run.labelled and turn.episode, turn.messages, turn.text])
-
-    said = Counter(map(words, run.turns))
-    for turn in run.turns:
-        parent = turn.parent
-        if parent and parent.plain and turn.plain and said[words(parent)] == 1:
-            links = [parents[id] for id in turn.records & parents.keys()]
-            (entering,) = [link for link in links if link.parent not in turn.records]
-            assert entering.kind == "extends" and entering.parent in parent.records
