@@ -19,7 +19,7 @@ from .._wire.conversation.verbatim import (
     split_turn,
 )
 from .drift import changed_setup
-from .replies import Reply
+from .replies import GivenReply
 
 
 class Echo(NamedTuple):
@@ -30,7 +30,7 @@ class Echo(NamedTuple):
     entries: Sequence[Input | ModelTurn]
     before: Digests
 
-    def renames_calls_of(self, parent: Reply) -> bool:
+    def renames_calls_of(self, parent: GivenReply) -> bool:
         earlier = parent.answers and parent.answers.history.call_ids
         return (self.digests.call_ids, self.before.call_ids) != (parent.digests.call_ids, earlier)
 
@@ -52,7 +52,7 @@ def changed_rendering(
     return "template_changed" if old.options != new.options else None
 
 
-def hidden_change(parent: Reply, earlier: Conversation, echo: Echo) -> str | None:
+def hidden_change(parent: GivenReply, earlier: Conversation, echo: Echo) -> str | None:
     """What differs in the parent's reply as it is echoed, or in the messages before it."""
     if (stored := earlier.verbatim) is None or parent.position >= len(stored.replies):
         return _change_since_first_release(parent, earlier, echo)
@@ -66,7 +66,9 @@ def hidden_change(parent: Reply, earlier: Conversation, echo: Echo) -> str | Non
     return None if same and not _is_padded(echo, parent) else "reply_changed"
 
 
-def _change_since_first_release(parent: Reply, earlier: Conversation, echo: Echo) -> str | None:
+def _change_since_first_release(
+    parent: GivenReply, earlier: Conversation, echo: Echo
+) -> str | None:
     """It stored no verbatim digests. What its own cannot vouch for counts as changed."""
     has_unknown = any(isinstance(entry, ModelTurn) and entry.unknown for entry in echo.entries)
     if has_unknown or echo.before.text != earlier.history.text:
@@ -86,7 +88,7 @@ def _keeps_or_drops_reasoning(stored: Verbatim, now: list[str]) -> bool:
     return set(now) <= set(stored.last_reasoning) or digest_values(now) == stored.all_reasoning
 
 
-def _is_padded(echo: Echo, parent: Reply) -> bool:
+def _is_padded(echo: Echo, parent: GivenReply) -> bool:
     """A reply's ends may be trimmed, but not added to. A blank stands in for no text."""
     text = split_turn(echo.turn)[1]
     if text.strip() in (text, "") or echo.digests.text == parent.digests.text:

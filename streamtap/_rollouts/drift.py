@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .._core.digests import Conversation, Digests
 from .._core.record import Choice
 from .calls import Call
-from .replies import Reply
+from .replies import GivenReply
 from .tokens import WIDTH
 
 # Tokens. A template may open a turn with a few, such as a think tag, that it leaves out later.
@@ -41,7 +41,7 @@ class Drift(NamedTuple):
     echo: Digests | None
     at: int
 
-    def cause(self, parent: Reply, lineage: Iterable[Reply]) -> str:
+    def cause(self, parent: GivenReply, lineage: Iterable[GivenReply]) -> str:
         """`lineage` is the parent, and then each earlier reply that is in its prompt."""
         if self.at >= parent.start:
             return self._within(parent, self.echo)
@@ -54,7 +54,7 @@ class Drift(NamedTuple):
                 return "reasoning_dropped"
         return "template_changed" if parent.answers else "history_edited"
 
-    def _changed_request(self, parent: Reply) -> str | None:
+    def _changed_request(self, parent: GivenReply) -> str | None:
         earlier, later = parent.answers, self.call.asked
         if earlier is None or later is None:
             return None
@@ -69,7 +69,7 @@ class Drift(NamedTuple):
             return "media_changed" if changed_media else "history_edited"
         return _changed_detail(earlier.history, before)
 
-    def _within(self, reply: Reply, echo: Digests | None) -> str:
+    def _within(self, reply: GivenReply, echo: Digests | None) -> str:
         """The ids part inside this reply."""
         said, choice, offset = reply.digests, reply.choice, self.at - reply.start
         if said.reasoning and ((echo and not echo.reasoning) or self._lacks_reasoning(reply)):
@@ -88,7 +88,7 @@ class Drift(NamedTuple):
             return "whitespace_changed"
         return "arguments_reserialised" if rewritten else "retokenised"
 
-    def _lacks_reasoning(self, reply: Reply) -> bool:
+    def _lacks_reasoning(self, reply: GivenReply) -> bool:
         """Whether the reply parts at its start and ends early by about its reasoning's length."""
         ids, prompt = reply.choice.token_ids, self.call.prompt
         if not ids or not prompt or self.at - reply.start > _TURN_OPENING:

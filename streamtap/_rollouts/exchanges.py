@@ -30,7 +30,9 @@ def calls_of(records: Iterable[Record]) -> list[Call]:
 
 
 @dataclass(eq=False)
-class _Exchange:
+class _Sides:
+    """The records of one exchange."""
+
     served: list[Record] = field(default_factory=list)
     upstream: list[Record] = field(default_factory=list)
 
@@ -41,7 +43,7 @@ class _Tiers:
     def __init__(self, recordings: Sequence[list[Record]]) -> None:
         self._recordings = {same[0].id: same for same in recordings}
         self._name = {record.id: same[0].id for same in recordings for record in same}
-        self._exchange: dict[str, _Exchange] = {}
+        self._exchange: dict[str, _Sides] = {}
         for exchange in _exchanges(sorted((r for same in recordings for r in same), key=began)):
             self._exchange |= {r.id: exchange for r in (*exchange.served, *exchange.upstream)}
         self._joined: dict[str, list[Call]] = {}
@@ -89,17 +91,17 @@ class _Tiers:
             joined = [_with_innermost(served[0], others, only_for_ids=False)]
         self._joined.update(zip(names, joined, strict=True))
 
-    def _relays(self, exchange: _Exchange) -> bool:
+    def _relays(self, exchange: _Sides) -> bool:
         upstream = {self._name[record.id] for record in exchange.upstream}
         return all(self._name[record.id] in upstream for record in exchange.served)
 
-    def _sees_all(self, exchange: _Exchange, attempts: Sequence[Call]) -> bool:
+    def _sees_all(self, exchange: _Sides, attempts: Sequence[Call]) -> bool:
         seen = {record.id for call in attempts for record in call.sides}
         return all(record.id in seen for record in exchange.upstream)
 
-    def _served_with(self, name: str) -> tuple[list[str], list[_Exchange]]:
+    def _served_with(self, name: str) -> tuple[list[str], list[_Sides]]:
         """The calls and exchanges that must be joined together, as an `exchange` can be reused."""
-        names, exchanges = [name], list[_Exchange]()
+        names, exchanges = [name], list[_Sides]()
         for each in names:
             for record in self._recordings[each]:
                 if side_of(record) == "served" and self._exchange[record.id] not in exchanges:
@@ -108,7 +110,7 @@ class _Tiers:
                     names += [other for other in found if other not in names]
         return names, exchanges
 
-    def _attempts(self, exchanges: list[_Exchange]) -> list[Call]:
+    def _attempts(self, exchanges: list[_Sides]) -> list[Call]:
         """Their upstream calls, each of which is handed out once."""
         attempts: list[Call] = []
         for record in (record for exchange in exchanges for record in exchange.upstream):
@@ -119,14 +121,14 @@ class _Tiers:
         return attempts
 
 
-def _exchanges(records: Iterable[Record]) -> Iterator[_Exchange]:
+def _exchanges(records: Iterable[Record]) -> Iterator[_Sides]:
     by_label: dict[str, list[Record]] = defaultdict(list)
     for record in filter(side_of, records):
         by_label[record.labels["exchange"]].append(record)
     for sides in by_label.values():
         # Two rollouts may number their exchanges alike. One side alone may carry the label.
         shared = len({record.labels.get("rollout") for record in sides} - {None}) > 1
-        apart: dict[str | None, _Exchange] = defaultdict(_Exchange)
+        apart: dict[str | None, _Sides] = defaultdict(_Sides)
         for record in sides:
             exchange = apart[record.labels.get("rollout") if shared else None]
             (exchange.served if side_of(record) == "served" else exchange.upstream).append(record)

@@ -7,7 +7,7 @@ from .._wire.conversation.hashing import digest_turn
 from .._wire.conversation.reading import read_reply
 from .._wire.conversation.transcript import ModelTurn
 from .calls import Call
-from .replies import SILENCE, Clue, Replies, Reply
+from .replies import SILENCE, Clue, Replies, GivenReply
 from .wording import DISTINCTIVE
 
 
@@ -28,7 +28,7 @@ def earlier_clues(asked: Conversation) -> Iterator[Clue]:
     return (Clue(("part", before, content), None) for before, content in asked.earlier_echoes)
 
 
-def edited_keys(reply: Reply) -> Iterator[Hashable]:
+def edited_keys(reply: GivenReply) -> Iterator[Hashable]:
     """The keys of both those kinds of clue. A client may keep only the calls, one, or the text."""
     if reply.answers is None:
         return
@@ -52,7 +52,7 @@ def weak_clues(asked: Conversation, *, related: bool) -> Iterator[Clue]:
         yield Clue(("anywhere", asked.echo.content), asked.echo)
 
 
-def weak_keys(reply: Reply, *, related: bool) -> Iterator[Hashable]:
+def weak_keys(reply: GivenReply, *, related: bool) -> Iterator[Hashable]:
     """The keys of the weak clues that name this reply."""
     asked, choice, content = reply.answers, reply.choice, reply.digests.content
     if content == SILENCE:
@@ -69,7 +69,7 @@ def _agent(asked: Conversation, content: str, related: bool) -> Hashable:
     return "agent", asked.system if related else asked.opening, content
 
 
-def previous_in_thread(calls: Iterable[Call], whole: Iterable[Reply]) -> dict[Call, Replies]:
+def previous_in_thread(calls: Iterable[Call], whole: Iterable[GivenReply]) -> dict[Call, Replies]:
     """For each call in a conversation that the server keeps, the replies of the call before it."""
     threads: dict[str, list[Call]] = {}
     for call in calls:

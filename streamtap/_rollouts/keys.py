@@ -11,7 +11,7 @@ from .._core.record import Record
 from . import hints
 from .calls import Call, has_ids, messages_of, side_of
 from .recordings import recording_keys
-from .replies import SILENCE, Reply, firm_clues, firm_keys, replies_of
+from .replies import SILENCE, GivenReply, firm_clues, firm_keys, replies_of
 
 # For splitting a ledger into sets of records that can be linked apart.
 
@@ -60,7 +60,7 @@ def offered_keys(record: Record) -> tuple[str, ...]:
         keys.append(response_key(record.response_id))
     call = Call.of(record)
     for position in range(len(record.choices)):
-        content = Reply(call, position).digests.content
+        content = GivenReply(call, position).digests.content
         if call.asked is not None:
             keys.append(turn_key(call.asked.history.content, content))
         if content != SILENCE:

@@ -22,7 +22,7 @@ from . import hints
 from .calls import Call
 from .drift import Drift
 from .links import Kind, Link
-from .replies import Clue, Replies, Reply, ReplyIndex, firm_clues, firm_keys, replies_of
+from .replies import Clue, Replies, GivenReply, ReplyIndex, firm_clues, firm_keys, replies_of
 from .tokens import TokenIndex, shared_length, tokens_of
 from .twins import Twins
 
@@ -36,7 +36,7 @@ class _Tie(NamedTuple):
     """A link before its drift is explained, which takes the links of all its ancestors."""
 
     kind: Kind
-    parent: Reply | None = None
+    parent: GivenReply | None = None
     echo: Digests | None = None
     cause: str | None = None
     named: Replies | None = None
@@ -124,7 +124,7 @@ class _Linker:
             position = [choice.index for choice in step.record.choices].index(
                 after.parent_choice or 0
             )
-            return _Tie(after.kind, Reply(step, position))
+            return _Tie(after.kind, GivenReply(step, position))
         named, echo = self._named(call)
         proven = iter(()) if call.prompt is None else self._by_tokens.prefixes_of(call.prompt)
         if named:
@@ -148,6 +148,8 @@ class _Linker:
             named = self._by_content.named_by(clue)
             if clue.echo is not None and clue.echo is asked.prefill:
                 named = self._narrow(named, call, _wrote_the_prefill)
+            if len(named) > 1 and not is_aside(call.record.labels):
+                named = self._narrow(named, call, _is_no_aside) or named
             if named:
                 return named, clue.echo
         return {}, None
@@ -176,7 +178,7 @@ class _Linker:
                 return self._tie(call, named, clue.echo)
         return _NOT_FOUND if requests.could_precede(asked) else _ROOT
 
-    def _may_precede(self, reply: Reply, call: Call, asked: Conversation) -> bool:
+    def _may_precede(self, reply: GivenReply, call: Call, asked: Conversation) -> bool:
         """A reply is not the source of a few-shot example that its own conversation began with."""
         first = self._top(reply.call).asked
         began_with_it = first is not None and hints.examples(first) == hints.examples(asked)
@@ -224,7 +226,7 @@ class _Linker:
         return self._narrow(self._narrow(twins, call, _is_within_turn), call, _saw_the_same)
 
     def _narrow(
-        self, replies: Replies, call: Call, test: Callable[[Reply, Call], bool | None]
+        self, replies: Replies, call: Call, test: Callable[[GivenReply, Call], bool | None]
     ) -> Replies:
         """Equal requests get the very same set back, so that `Twins` can deal its members out."""
         if len(replies) < 2:
@@ -249,7 +251,7 @@ class _Linker:
             cause=cause,
         )
 
-    def _lineage(self, reply: Reply | None) -> Iterator[Reply]:
+    def _lineage(self, reply: GivenReply | None) -> Iterator[GivenReply]:
         """A reply, and then each earlier one whose tokens are in its prompt."""
         while reply is not None:
             yield reply
@@ -261,7 +263,9 @@ _FEW = 64
 """An echo that fits more replies than this is ambiguous, without a look at each."""
 
 
-def _index(replies: Iterable[Reply], keys: Callable[[Reply], Iterable[Hashable]]) -> ReplyIndex:
+def _index(
+    replies: Iterable[GivenReply], keys: Callable[[GivenReply], Iterable[Hashable]]
+) -> ReplyIndex:
     return ReplyIndex((key, reply) for reply in replies for key in keys(reply))
 
 
@@ -276,9 +280,8 @@ def _contested(ties: dict[Call, _Tie]) -> Iterator[Call]:
     for call, tie in ties.items():
         if tie.named is not None:
             if id(tie.named) not in has_childless:
-                rivals = [reply for reply in tie.named if not is_aside(reply.call.record.labels)]
-                of_several = len({reply.call for reply in rivals}) > 1
-                has_childless[id(tie.named)] = of_several and not parents.issuperset(rivals)
+                of_several = len({reply.call for reply in tie.named}) > 1
+                has_childless[id(tie.named)] = of_several and not parents.issuperset(tie.named)
             if has_childless[id(tie.named)]:
                 yield call
 
@@ -296,7 +299,7 @@ def _as_tested(asked: Conversation | None) -> Hashable:
     return asked.turns, asked.opening, state, *(part and part.content for part in contents)
 
 
-def _turns_between(reply: Reply, call: Call) -> int | None:
+def _turns_between(reply: GivenReply, call: Call) -> int | None:
     """How many more model turns the call's request has than the reply's had, if both show."""
     earlier, later = reply.answers, call.asked
     if not earlier or not later or earlier.is_stateful or later.is_stateful:
@@ -304,7 +307,7 @@ def _turns_between(reply: Reply, call: Call) -> int | None:
     return later.turns - earlier.turns
 
 
-def _may_be_direct(reply: Reply, call: Call) -> bool:
+def _may_be_direct(reply: GivenReply, call: Call) -> bool:
     """False if the request shows a later turn than this reply, or names another by an id."""
     earlier, later = reply.answers, call.asked
     if earlier and later:
@@ -316,17 +319,21 @@ def _may_be_direct(reply: Reply, call: Call) -> bool:
     return (_turns_between(reply, call) or 0) <= 1
 
 
-def _is_within_turn(reply: Reply, call: Call) -> bool:
+def _is_no_aside(reply: GivenReply, call: Call) -> bool:
+    return not is_aside(reply.call.record.labels)
+
+
+def _is_within_turn(reply: GivenReply, call: Call) -> bool:
     return reply.answers is None or _turns_between(reply, call) == 0
 
 
-def _wrote_the_prefill(reply: Reply, call: Call) -> bool:
+def _wrote_the_prefill(reply: GivenReply, call: Call) -> bool:
     """A reply that adds no text to a prefill has that prefill's digest, and did not write it."""
     prefill = reply.answers and reply.answers.prefill
     return not prefill or prefill.content != reply.digests.content
 
 
-def _saw_the_same(parent: Reply, call: Call) -> bool | None:
+def _saw_the_same(parent: GivenReply, call: Call) -> bool | None:
     """Whether equal ids stand for equal media in the two prompts. `None` if that cannot be told."""
     earlier, later = parent.draw.media, call.media
     if call.asked is not None and call.asked.is_stateful:

@@ -22,7 +22,7 @@ from .changes import Echo, changed_rendering, hidden_change
 from .drift import ended_on_stop_string
 from .exchanges import calls_of
 from .keys import echo_key, needed_keys, offered_keys, response_key, turn_key
-from .replies import SILENCE, Clue, Reply, ReplyIndex, firm_keys, replies_of, turn_keys
+from .replies import SILENCE, Clue, GivenReply, ReplyIndex, firm_keys, replies_of, turn_keys
 from .tokens import tokens_of
 
 __all__ = ["Match", "Prefix", "PrefixSearch", "find_prefix", "needed_keys", "offered_keys"]
@@ -118,7 +118,11 @@ class PrefixSearch:
         return _refusal(_why_none(asked, replies))
 
     def _decide(
-        self, named: list[Reply], echo: Echo | None, transcript: Transcript, asked: Conversation
+        self,
+        named: list[GivenReply],
+        echo: Echo | None,
+        transcript: Transcript,
+        asked: Conversation,
     ) -> Match:
         changes = [self._change_since(reply, echo, asked) for reply in named]
         unchanged = [reply for reply, change in zip(named, changes, strict=True) if change is None]
@@ -144,7 +148,9 @@ class PrefixSearch:
         )
         return Match(prefix, parent.draw, echo is not None and echo.renames_calls_of(parent))
 
-    def _change_since(self, parent: Reply, echo: Echo | None, asked: Conversation) -> str | None:
+    def _change_since(
+        self, parent: GivenReply, echo: Echo | None, asked: Conversation
+    ) -> str | None:
         if (earlier := parent.answers) is None:
             return "parent_request_missing"
         changed = changed_rendering(earlier, asked, strips_billing=self._strips_billing)
@@ -187,7 +193,7 @@ def _refusal(reason: str | None) -> Match:
     return Match(Prefix(reason=reason))
 
 
-def _why_none(asked: Conversation, replies: list[Reply]) -> str:
+def _why_none(asked: Conversation, replies: list[GivenReply]) -> str:
     if asked.echo is None:
         return "parent_not_found" if asked.previous_response_id else "first_turn"
     for reply in replies:

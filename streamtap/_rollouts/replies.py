@@ -13,7 +13,7 @@ SILENCE = digest_turn(ModelTurn()).content
 """The content of a turn with no text and no tool call, such as one cut off while reasoning."""
 
 
-class Reply:
+class GivenReply:
     """One choice, as a later call would continue it."""
 
     __slots__ = ("_digests", "answers", "call", "choice", "draw", "exact", "length", "position")
@@ -43,7 +43,7 @@ class Reply:
     def start(self) -> int:
         return len(self.draw.prompt or ())
 
-    def same_as(self, other: "Reply") -> bool:
+    def same_as(self, other: "GivenReply") -> bool:
         """Whether a prompt that continues one of the two continues the other just as well."""
         a, b = self.draw, other.draw
         if self.exact != other.exact or a.choice.token_ids != b.choice.token_ids:
@@ -58,15 +58,15 @@ class Reply:
         return context, said.text, said.reasoning, said.arguments, self.choice.extras
 
 
-Replies = dict[Reply, None]
+Replies = dict[GivenReply, None]
 """A set that keeps its order."""
 
 
-def replies_of(call: Call) -> list[Reply]:
+def replies_of(call: Call) -> list[GivenReply]:
     """Those that a client is known to have. One that a proxy served only in part is not."""
     if call.is_step or (call.record.status != "complete" and side_of(call.record) == "served"):
         return []
-    return [Reply(call, at) for at, draw in enumerate(call.draws) if draw.delivered]
+    return [GivenReply(call, at) for at, draw in enumerate(call.draws) if draw.delivered]
 
 
 class Clue(NamedTuple):
@@ -91,7 +91,7 @@ def firm_clues(asked: Conversation) -> Iterator[Clue]:
         yield Clue(("response", asked.previous_response_id), None)
 
 
-def firm_keys(reply: Reply) -> list[Hashable]:
+def firm_keys(reply: GivenReply) -> list[Hashable]:
     """The keys of the firm clues that name this reply."""
     asked, response_id = reply.answers, reply.call.record.response_id
     keys = [] if asked is None else turn_keys(asked, asked.history.content, reply.digests.content)
@@ -106,7 +106,7 @@ def turn_keys(asked: Conversation, history: str, turn: str) -> list[Hashable]:
 class ReplyIndex:
     """Replies by key. Each look-up takes constant time, however many retries share a key."""
 
-    def __init__(self, entries: Iterable[tuple[Hashable, Reply]]) -> None:
+    def __init__(self, entries: Iterable[tuple[Hashable, GivenReply]]) -> None:
         self._by_key: dict[Hashable, Replies] = {}
         self._by_detail: dict[Hashable, dict[Hashable, Replies]] = {}
         for key, reply in entries:

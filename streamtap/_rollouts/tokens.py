@@ -14,13 +14,13 @@ from .._core.packed import TokenIds
 from .calls import Draw
 
 if TYPE_CHECKING:
-    from .replies import Replies, Reply
+    from .replies import Replies, GivenReply
 
 WIDTH = len(TokenIds([0]).tobytes())
 
 
 class TokenIndex:
-    def __init__(self, replies: Iterable["Reply"]) -> None:
+    def __init__(self, replies: Iterable["GivenReply"]) -> None:
         self._alike: dict[tuple[int, int], Replies] = {}
         self._twins: dict[tuple[int, int], dict[int, list[Replies]]] = {}
         for reply in replies:

@@ -10,7 +10,7 @@ from itertools import cycle
 
 from .._core.labels import is_aside
 from .calls import Call
-from .replies import Replies, Reply
+from .replies import Replies, GivenReply
 
 # An engine gives equal choices of one request logprobs that differ by rounding in its batches.
 _ROUNDING = 0.02
@@ -19,10 +19,10 @@ _ROUNDING = 0.02
 class Twins:
     def __init__(self, *, related: bool) -> None:
         self._related = related
-        self._turns: dict[Hashable, Iterator[Reply | None]] = {}
+        self._turns: dict[Hashable, Iterator[GivenReply | None]] = {}
         self._alive: list[Replies] = []  # as `_turns` knows them by their addresses
 
-    def choose(self, twins: Replies, call: Call) -> Reply | None:
+    def choose(self, twins: Replies, call: Call) -> GivenReply | None:
         """The parent of `call`, or `None` if it is ambiguous. Equal twins get a child each."""
         if len(twins) == 1:
             return next(iter(twins))
@@ -33,7 +33,7 @@ class Twins:
             self._alive.append(twins)
         return next(self._turns[key])
 
-    def _are_interchangeable(self, twins: Sequence[Reply]) -> bool:
+    def _are_interchangeable(self, twins: Sequence[GivenReply]) -> bool:
         """Calls with no `rollout` label may be of different episodes, however equal they are."""
         first = twins[0]
         return all(
@@ -44,7 +44,7 @@ class Twins:
         )
 
 
-def _drawn_alike(one: Reply, other: Reply) -> bool:
+def _drawn_alike(one: GivenReply, other: GivenReply) -> bool:
     a, b = one.draw, other.draw
     if a.model != b.model or a.choice.weight_versions != b.choice.weight_versions:
         return False

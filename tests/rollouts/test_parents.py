@@ -98,6 +98,11 @@ class TestTwins:
         for labels in ({}, BARE):
             twins = chat([HI], "A", labels=labels | ASIDE), chat([HI], "A", labels=labels)
             assert links(*twins, chat(NEXT, "B", labels=labels))[2] == ("extends", 1, None)
+            assert links(
+                twins[0], hosted([HI], "A", labels=labels), chat(NEXT, "B", labels=labels)
+            )[2] == ("unproven", 1, None)
+        twins = plain("Q", "A", labels=ASIDE), plain("Q", "A")
+        assert links(*twins, plain("QAR", "B"))[2] == ("extends", 1, None)
 
     def test_call_ids_and_response_ids_tell_them_apart(self):
         calls = [calling("ls", "{}", id) for id in "xy"]
