@@ -124,9 +124,13 @@ class Catalog:
         self._snapshot = None
         self._seen = {n: was for n, was in self._seen.items() if listing.files.get(n) == was[0]}
         files = {known.file.id: known for _, known in self._seen.values() if known}
-        for name in sorted(listing.files.keys() - self._seen.keys()):
+        changed = sorted(
+            listing.files.keys() - self._seen.keys(), key=lambda n: listing.files[n].size
+        )
+        while changed:
+            name = changed.pop()
             try:
-                known = self._index(name, listing.files[name], files)
+                known = self._index(name, listing.files[name], files, changed.append)
             except (Unreadable, OSError) as error:
                 listing.skipped.append(skipping(name, error))
                 continue
@@ -166,12 +170,18 @@ class Catalog:
         }
         self._snapshot = None
 
-    def _index(self, name: str, stamp: Stamp, taken: dict[bytes, Indexed]) -> Indexed | None:
+    def _index(
+        self, name: str, stamp: Stamp, taken: dict[bytes, Indexed], redo: Callable[[str], None]
+    ) -> Indexed | None:
         whole = self._saved_whole.get(stamp)
         if whole and whole.whole and whole.end == stamp.size and whole.file not in taken:
             return Indexed(LedgerFile(name, stamp, whole.file, whole.whole[1]), whole)
         if (file := recognise(name, stamp)) is None:
             return None
+        if (rival := taken.get(file.id)) and rival.file.stamp.size < stamp.size:
+            # A file that grows keeps its id, and its copy gives way: a twin's id follows its size.
+            del taken[file.id], self._seen[rival.file.path]
+            redo(rival.file.path)
         if file.id in taken or not self._fits(file, self._saved.get(file.id)):
             # It begins like another file, or like itself before an edit. Its rows must not mix.
             twin = f"{file.id.hex()} {stamp} {name if file.id in taken else ''!a}".encode()
@@ -200,7 +210,7 @@ class Catalog:
     def _read_on(self, file: LedgerFile, tail: Tail) -> bool:
         """Index the rest of a file, and return whether it ends in a torn line."""
         reader = LineReader(tail.span.end, tail.span.lines)
-        room = _ENTRIES_IN_MEMORY - sum(other.entries for other in self._tails.values())
+        room = _ENTRIES_IN_MEMORY - sum(other.entries for other in self._unsaved())
         may_pause, paused = self._can_save and not file.coding, False
         with closing(Content(file)) as content:
             for offset, entry in reader.entries(file, content, tail.add_flaw):

@@ -25,7 +25,7 @@ class OpenDatabase:
     def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
         self._path = path
         self._inode = path.stat().st_ino
-        self._beside = {suffix: _inode(f"{path}{suffix}") for suffix in ("-wal", "-shm")}
+        self._beside = {suffix: inode_of(f"{path}{suffix}") for suffix in ("-wal", "-shm")}
         # Closing any other kind of handle would drop SQLite's locks on the file.
         self._handle = os.open(path, os.O_PATH) if hasattr(os, "O_PATH") else None
         self._safe_row = last_row(connection)
@@ -50,7 +50,7 @@ class OpenDatabase:
 
     def leave(self, connection: sqlite3.Connection) -> list[Entry]:
         """Once it is out of place: finish it, and return the entries that must be stored again."""
-        if _inode(self._path) == self._inode:
+        if inode_of(self._path) == self._inode:
             self._path.unlink()  # it was truncated, and on closing SQLite would write into it
         wal, is_saved, missing = f"{self._path}-wal", False, []
         try:
@@ -58,7 +58,7 @@ class OpenDatabase:
                 deadline = time.monotonic() + _READERS_SECONDS
                 while not is_saved and time.monotonic() < deadline:
                     is_saved = self.checkpoint(connection, "TRUNCATE")
-            elif _inode(wal) == self._beside["-wal"]:
+            elif inode_of(wal) == self._beside["-wal"]:
                 # It was replaced, compressed, or moved to another disk, and its log was forgotten.
                 after = self._last_row_of_copy(connection)
                 missing, is_saved = list(entries_where(connection, "seq > ?", after)), True
@@ -67,7 +67,7 @@ class OpenDatabase:
         if is_saved:
             for found in (wal, *map(str, self._path.parent.glob("*-wal.orphan-*"))):
                 self._unlink_if_ours(found, "-wal")
-        elif _inode(wal) == self._beside["-wal"]:
+        elif inode_of(wal) == self._beside["-wal"]:
             _set_aside(Path(wal))
         self._unlink_if_ours(f"{self._path}-shm", "-shm")
         return missing
@@ -90,7 +90,7 @@ class OpenDatabase:
         return self._safe_row
 
     def _unlink_if_ours(self, path: str, suffix: str) -> None:
-        if (inode := _inode(path)) is not None and inode == self._beside[suffix]:
+        if (inode := inode_of(path)) is not None and inode == self._beside[suffix]:
             Path(path).unlink(missing_ok=True)
 
 
@@ -121,7 +121,7 @@ def _set_aside(wal: Path) -> None:
     )
 
 
-def _inode(path: str | Path) -> int | None:
+def inode_of(path: str | Path) -> int | None:
     try:
         return Path(path).stat().st_ino
     except (FileNotFoundError, NotADirectoryError):

@@ -26,7 +26,7 @@ from .file_lock import FileLock
 from .prompts import PromptReader
 from .reader import Reader, SourceReader
 from .sqlite_link import SafeConnection, connect, connect_read_only, failed_with
-from .sqlite_moves import OpenDatabase, clear_orphans, has_orphans
+from .sqlite_moves import OpenDatabase, clear_orphans, has_orphans, inode_of
 from .sqlite_source import SqliteSource
 from .store import Encode, Store, afresh
 
@@ -216,23 +216,35 @@ class SqliteStore(Store):
             database.close()
 
     def _connect(self) -> sqlite3.Connection:
-        clear_orphans(self.path)
-        connection = connect(self.path, "mode=rwc", _BUSY_SECONDS)
-        try:
-            if is_new := not schema.is_set_up(connection, self.path):
-                connection.execute("PRAGMA journal_mode = MEMORY")
-                connection.execute("PRAGMA auto_vacuum = INCREMENTAL")  # for `prune`
-            if connection.execute("PRAGMA journal_mode").fetchone()[0] != b"wal":
-                # A kill during the switch must leave no journal: a reader could not roll it back.
-                connection.execute("PRAGMA journal_mode = MEMORY")
-                connection.execute("PRAGMA journal_mode = WAL")
-            connection.execute(f"PRAGMA synchronous = {'FULL' if self._fsync else 'NORMAL'}")
-            schema.set_up(connection, self.path)
-            self._forget_database()
-            self._database = OpenDatabase(self.path, connection)
-            if is_new:
-                self._checkpoint(connection)
-        except BaseException:
-            connection.close()
-            raise
-        return connection
+        if self._database is not None and not self._database.is_in_place():
+            self._bases = Bases()  # it went while a fork had the connection closed
+        while True:
+            clear_orphans(self.path)
+            connection = connect(self.path, "mode=rwc", _BUSY_SECONDS)
+            inode = inode_of(self.path)
+            try:
+                self._prepare(connection)
+                if inode is not None and inode == inode_of(self.path):
+                    return connection
+            except BaseException as error:
+                is_storages = isinstance(error, OSError | sqlite3.Error)
+                if not is_storages or (inode is not None and inode == inode_of(self.path)):
+                    connection.close()
+                    raise
+            with closing(connection), suppress(sqlite3.Error):  # it was moved as we opened it
+                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _prepare(self, connection: sqlite3.Connection) -> None:
+        if is_new := not schema.is_set_up(connection, self.path):
+            connection.execute("PRAGMA journal_mode = MEMORY")
+            connection.execute("PRAGMA auto_vacuum = INCREMENTAL")  # for `prune`
+        if connection.execute("PRAGMA journal_mode").fetchone()[0] != b"wal":
+            # A kill during the switch must leave no journal: a reader could not roll it back.
+            connection.execute("PRAGMA journal_mode = MEMORY")
+            connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute(f"PRAGMA synchronous = {'FULL' if self._fsync else 'NORMAL'}")
+        schema.set_up(connection, self.path)
+        self._forget_database()
+        self._database = OpenDatabase(self.path, connection)
+        if is_new:
+            self._checkpoint(connection)

@@ -55,6 +55,7 @@ class Writer:
         self._failure: BaseException | None = None
         self._close_failure: BaseException | None = None
         self._moved_at = time.monotonic()
+        self._doubted_at = 0.0
         self._batch_jobs = 2
         self._closed = False
         if isinstance(sink, Store):
@@ -107,7 +108,14 @@ class Writer:
 
     def stall(self) -> StorageError | None:
         """The error to give if storage has stalled. Ask only while it has work."""
-        if time.monotonic() - self._moved_at < STALL_SECONDS:
+        now, moved_at = time.monotonic(), self._moved_at
+        if now - moved_at < 0.9 * STALL_SECONDS:
+            return None
+        # The whole process may have been suspended, or one long C call may have held the GIL. So
+        # the last tenth counts from when someone first looks, which gives the writer its chance.
+        if self._doubted_at < moved_at:
+            self._doubted_at = now
+        if now - self._doubted_at < 0.1 * STALL_SECONDS:
             return None
         return StorageError(f"the ledger's storage did not answer for {STALL_SECONDS:g} s")
 

@@ -180,6 +180,16 @@ def test_a_quiet_spell_is_no_stall(monkeypatch):
     assert sink.stored == {call.id: call for call in records}
 
 
+def test_a_process_that_was_suspended_has_not_stalled(monkeypatch):
+    call, now = record([1], [2]), time.monotonic
+    with streamtap.Ledger(sink := StalledSink(), commit_timeout=0) as ledger:
+        ledger.write(call)
+        monkeypatch.setattr("time.monotonic", lambda: now() + 3600)
+        threading.Timer(0.3, sink.gate.set).start()
+        ledger._flush().wait_stored()
+    assert sink.read() == [call]
+
+
 GEVENT = """
 streamtap.Ledger, streamtap.tap
 import gevent.monkey

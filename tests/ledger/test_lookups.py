@@ -130,6 +130,18 @@ def test_a_look_up_sees_what_another_writer_has_just_stored(path):
             assert asking.prefix(messages(1, turn)).parent == call.id
 
 
+def test_a_copy_beside_the_file_being_written_does_not_slow_look_ups(tmp_path, parsed, monkeypatch):
+    monkeypatch.setattr("streamtap._ledger.jsonl_output._UNINDEXED_ENTRIES", 1000)
+    with opened(tmp_path) as ledger:
+        write_to(ledger, CALLS[:60])
+        shutil.copy(*tmp_path.glob("*.jsonl"), tmp_path / "backup")
+        for name in range(4):
+            ledger.write(ROLLOUTS[name][1])
+            parsed.clear()
+            assert ledger.prefix(messages(name, 2), rollout=str(name))
+    assert len(parsed) < 20
+
+
 def test_no_rollout_waits_for_another(path, fill, monkeypatch):
     inside, go, rebuild = threading.Event(), threading.Event(), reader.PromptReader.rebuild
 

@@ -167,6 +167,18 @@ def test_a_database_is_renamed_under_two_writers_and_a_third_comes_first(databas
     assert not list(database.parent.glob("*orphan*"))
 
 
+def test_a_database_is_renamed_just_as_its_writer_connects(database, monkeypatch):
+    def rename(connection, path):
+        monkeypatch.undo()
+        database.rename(old)
+
+    write(database, FIRST)
+    old = database.with_name("step1.db")
+    monkeypatch.setattr("streamtap._ledger.sqlite_schema.set_up", rename)
+    write(database, SECOND)
+    assert (read(old), read(database)) == (FIRST, SECOND)
+
+
 def test_a_database_is_replaced_by_a_copy_that_lacks_the_log(database):
     write(database, FIRST)
     with opened(database) as ledger:
