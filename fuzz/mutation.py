@@ -35,12 +35,17 @@ _DRIVER_TESTS = [
 ]
 _SAMPLE_TESTS = ("sources", "recordings", "parents", "admission", "samples", "links")
 _PREFIX = [f"streamtap/_rollouts/{name}.py" for name in ("prefix", "changes", "keys")]
+_CHAT_TESTS = [
+    "tests/dialects",
+    *(f"tests/stages/test_{name}.py" for name in ("corpus", "engine_facts", "runs", "witnesses")),
+    "tests/test_capture.py",
+]
 SUBJECTS = {
     "stages": Subject(["streamtap/stages/*"], ["tests/stages"], _DRIVER),
     "driver": Subject(_DRIVER, _DRIVER_TESTS),
     "chat": Subject(
         [f"streamtap/_wire/dialects/{name}" for name in ("openai_chat.py", "choices/*")],
-        ["tests/stages", "tests/dialects", "tests/test_capture.py"],
+        _CHAT_TESTS,
         ["*/choices/cues.py"],  # it serves `replay`, and has no part in reading a stream
     ),
     "samples": Subject(
