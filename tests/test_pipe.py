@@ -154,3 +154,33 @@ async def test_a_record_that_a_stage_drops_leaves_its_mark_and_the_reason(tmp_pa
     (record,) = streamtap.read(tmp_path)
     assert record.findings[0].message.startswith("The stages gave no record. ")
     assert record.ended_at >= record.started_at
+
+
+class Closable:
+    """A source that notes each time it is closed. With `inner`, that is its iterator."""
+
+    def __init__(self, closed, inner=None):
+        self.closed, self.inner, self.given = closed, inner, 0
+
+    def __aiter__(self):
+        return self.inner or self
+
+    async def __anext__(self):
+        self.given += 1
+        return b"data: 1\n\ndata: 2\n\n"
+
+    async def aclose(self):
+        await anyio.lowlevel.checkpoint()
+        self.closed.append(self)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+async def test_the_source_is_read_on_demand_and_closed_once_even_when_cancelled(nested):
+    closed = []
+    iterator = Closable(closed)
+    outer = Closable(closed, iterator) if nested else iterator
+    with anyio.CancelScope() as scope:
+        async with stages.pipe(outer, stages.SSEParser()) as pipe:
+            await anext(pipe), await anext(pipe)
+            scope.cancel()
+    assert iterator.given == 1 and closed == [iterator, outer][: 1 + nested]

@@ -342,3 +342,35 @@ def test_reads_may_be_put_off_only_if_no_stage_of_a_users_would_notice(place, wa
     assert capture._feed_run(events, 3) == (301 if waits else 3)
     assert len(capture.close().choices[0].token_ids) == (299 if waits else 1)
     assert capture._feed_run(events, 3) == 3
+
+
+def test_a_first_stage_gets_replayed_events_as_bytes():
+    probe = Probe()
+    capture = streamtap.Capture(stages=lambda line: iter([probe, *line]), strict=True)
+    capture._feed_events([stages.Event(b"{\n}"), stages.Event(b"{}", "ping")])
+    assert probe.seen == [b"data: {\ndata: }\n\nevent: ping\ndata: {}\n\n"]
+
+
+def test_a_second_stage_gets_them_as_they_are():
+    probe, event = Probe(), stages.Event(b"{}", id="7")
+    streamtap.Capture(stages=at(1, probe), strict=True)._feed_events([event])
+    assert probe.seen == [event]
+
+
+def test_a_stage_that_has_failed_is_fed_nothing_more(caplog):
+    probe = Probe(fail)
+    captured(b"data: {}\n\ndata: {}", stages=at(1, probe), strict=False)
+    assert len(probe.seen) == 1
+    assert [entry.message for entry in caplog.records] == ["Capture failed; the stream goes on"]
+
+
+def test_a_dialect_need_not_expect_done():
+    read = {b"6": [stages.Step(0, token_ids=[1, 2])]}
+    narrow = type("Narrow", (Numbers,), {"read": lambda self, event: read[event.data]})
+    assert captured(b"data: 6\n\n", DONE, dialect=narrow).choices[0].verdict == "exact"
+
+
+def test_any_kind_of_bytes_is_taken_and_nothing_else():
+    assert captured(bytearray(BODY[:9]), memoryview(BODY[9:])).choices[0].verdict == "exact"
+    with pytest.raises(streamtap.Error, match="takes the body's bytes, not str"):
+        captured("data: {}")
