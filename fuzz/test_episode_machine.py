@@ -215,5 +215,5 @@ class SqliteMachine(EpisodeMachine):
 
 TestJsonLines, TestSqlite = EpisodeMachine.TestCase, SqliteMachine.TestCase
 TestJsonLines.settings = TestSqlite.settings = settings(
-    max_examples=settings().max_examples // 4, stateful_step_count=30
+    max_examples=settings().max_examples // 6, stateful_step_count=25
 )

@@ -3,9 +3,9 @@
 There is no lock and no clock that hosts share, so each step writes first and reads afterwards. Of
 two steps that race, at least one then sees the other:
 
-- An end writes `ClosingNote`, reads which calls and rewards are stored, and lists them in its `EndNote`.
-- A reward is written, and then looks for a `ClosingNote`. If there is none, every end will see the
-  reward. If there is one, the `EndNote` says whether it came in time.
+- An end writes a closing note, reads which calls and rewards are stored, and lists them.
+- A reward is written, and then looks for a closing note. If there is none, every end will see the
+  reward. If there is one, the end's list says whether it came in time.
 """
 
 import asyncio
@@ -20,8 +20,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from .._core.episodes import MAIN_REWARD, EpisodeState, EpisodeStatus
+from .._core.episodes import MAIN_REWARD, EpisodeState
 from .._core.errors import Error, UsageError
 from .._core.labels import current_labels, only_labels
 from .commit import Commit
@@ -37,14 +38,15 @@ from .episode_state import (
     merged_start,
     tagged,
 )
-from .errors import log
+from .errors import StorageError, log
 from .notes import Note
+from .reader import Filed
 
 if TYPE_CHECKING:
     from .ledger import Ledger
 
 _CLOSING_SECONDS = 2.0
-"""How long an `EndNote` may take to follow its `ClosingNote`, before its writer is taken for killed."""
+"""How long an end may take to follow its closing note, before its writer is taken for killed."""
 
 
 class EpisodeConflict(UsageError):
@@ -132,16 +134,19 @@ class Episode:
             raise UsageError(f"failed must be True or False, not {failed!r}")
         with self._lock:
             self._open()
-            queued, self._queued_rewards = self._queued_rewards, []
-            for _, commit in queued:
-                commit.wait_stored()
-            if self._ended is None or (failed and self._ended.status == "finished"):
-                self._end(failed)
-            assert self._ended is not None
-            for reward in latest(reward for reward, _ in queued):
-                is_current = reward.version == self._versions[reward.key]
-                if is_current and self._ended.rewards.get(reward.key) != reward.value:
-                    raise self._too_late()
+            for reward, commit in self._queued_rewards:
+                try:
+                    commit.wait_stored()
+                except StorageError:
+                    self._write(reward).wait_stored()
+            queued = latest(reward for reward, _ in self._queued_rewards)
+            is_first = self._end(failed)
+            self._queued_rewards = []
+            if self._ended is not None and not is_first:
+                for reward in queued:
+                    is_current = reward.version == self._versions[reward.key]
+                    if is_current and self._ended.rewards.get(reward.key) != reward.value:
+                        raise self._too_late()
 
     async def areward(
         self, value: float, *, name: str | None = None, call: str | None = None
@@ -274,33 +279,38 @@ class Episode:
                 return
             # Another process had given this reward before, and ours has to replace it.
 
-    def _end(self, failed: bool) -> None:
-        # The queue is written in order, so this also waits for the calls that have just ended.
-        self._write(ClosingNote()).wait_stored()
-        with self._ledger._reader() as reader:
-            notes, calls = reader.notes(self.id), reader.calls(self.id)
-        self._note_state(notes)
+    def _end(self, failed: bool) -> bool:
+        """True if this end is the one that fixes the calls and rewards."""
         if self._ended is None:
-            end = EndNote(
-                failed=failed,
-                start=merged_start([self._start, *bodies(StartNote, notes)]),
-                calls=tuple(sorted(call for call in calls if calls[call].finished)),
-                running=tuple(sorted(call for call in calls if not calls[call].finished)),
-                rewards=latest(bodies(RewardNote, notes)),
-                at=time.time(),
-            )
-            rewards = {reward.key: reward.value for reward in end.rewards}
-        elif self._ended.status == "finished" and failed:
+            # The queue is written in order, so this also waits for the calls that have just ended.
+            self._write(ClosingNote()).wait_stored()
+            with self._ledger._reader() as reader:
+                notes, calls = reader.notes(self.id), reader.calls(self.id)
+            self._note_state(notes)
+            if self._ended is None:
+                self._seal(failed, notes, calls)
+                return True
+        if failed and self._ended.status == "finished":
             # It lists no calls, so those of the first end stand.
-            end, rewards = (
-                EndNote(failed=True, start=self._start, at=time.time()),
-                self._ended.rewards,
-            )
-        else:
-            return
+            self._write(EndNote(failed=True, start=self._start, at=time.time())).wait_stored()
+            self._ended = replace(self._ended, status="failed")
+        return False
+
+    def _seal(self, failed: bool, notes: Sequence[Note], calls: Mapping[str, Filed]) -> None:
+        end = EndNote(
+            failed=failed,
+            start=merged_start([self._start, *bodies(StartNote, notes)]),
+            calls=tuple(sorted(call for call in calls if calls[call].finished)),
+            running=tuple(sorted(call for call in calls if not calls[call].finished)),
+            rewards=latest(bodies(RewardNote, notes)),
+            at=time.time(),
+        )
         self._write(end).wait_stored()
-        status: EpisodeStatus = "failed" if failed else "finished"
-        self._ended = EpisodeState(id=self.id, status=status, rewards=rewards)
+        self._ended = EpisodeState(
+            id=self.id,
+            status="failed" if failed else "finished",
+            rewards={reward.key: reward.value for reward in end.rewards},
+        )
 
     def _new_reward(self, key: str, value: float) -> RewardNote:
         if self._ended is not None:

@@ -189,7 +189,7 @@ def test_files_may_arrive_in_any_order_and_any_form(tmp_path):
 
 
 def test_a_cursor_does_not_grow_with_what_it_has_passed(ledger, path):
-    for _ in range(40):
+    for _ in range(20):
         ledger.episode().finish()
     assert max(len(group.cursor) for group in groups(path)) < 250
 

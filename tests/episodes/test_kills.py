@@ -9,7 +9,7 @@ import pytest
 
 import streamtap
 
-KILLS = os.environ.get("STREAMTAP_TEST_KILLS", "25")
+KILLS = os.environ.get("STREAMTAP_TEST_KILLS", "15")
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")

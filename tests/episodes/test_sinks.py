@@ -1,3 +1,6 @@
+import asyncio
+from contextlib import suppress
+
 import pytest
 
 import streamtap
@@ -58,3 +61,49 @@ def test_a_sink_with_episodes_is_read_and_followed_but_not_pruned():
     (group,) = groups(sink)
     with pytest.raises(streamtap.Error, match="not on your own Sink"):
         streamtap.prune(sink, before=group.cursor)
+
+
+class FullDisk(SinkWithEpisodes):
+    is_full = False
+
+    def write(self, marks, records):
+        self._check()
+        super().write(marks, records)
+
+    def write_episodes(self, entries):
+        self._check()
+        super().write_episodes(entries)
+
+    def _check(self):
+        if self.is_full:
+            raise OSError("no space left")
+
+
+def test_a_call_that_was_lost_with_its_mark_makes_its_episode_incomplete():
+    ledger = streamtap.Ledger(sink := FullDisk(), commit_timeout=60)
+    with ledger.episode(rollout="r"):
+        sink.is_full = True
+        call(ledger, 5)
+        sink.is_full = False
+    with pytest.raises(streamtap.Error, match="1 record was lost"):
+        ledger.close()
+    assert groups(sink)[0].dropped == {"r": "incomplete_rollout"}
+
+
+def test_an_end_that_failed_can_be_repeated_and_keeps_a_reward_that_was_not_waited_for():
+    ledger = streamtap.Ledger(sink := FullDisk())
+    episode = ledger.episode()
+
+    async def main():
+        async with episode:
+            sink.is_full = True
+            episode.reward(1)
+
+    with pytest.raises(streamtap.Error, match="no space left"):
+        asyncio.run(main())
+    assert only(sink).status == "open"
+    sink.is_full = False
+    episode.finish()
+    with suppress(streamtap.Error):
+        ledger.close()
+    assert (only(sink).status, only(sink).reward) == ("finished", 1)
