@@ -7,7 +7,7 @@ from .._wire.conversation.hashing import digest_turn
 from .._wire.conversation.reading import read_reply
 from .._wire.conversation.transcript import ModelTurn
 from .calls import Call
-from .replies import SILENCE, Clue, Replies, GivenReply
+from .replies import SILENCE, Clue, GivenReply, Replies
 from .wording import DISTINCTIVE
 
 

@@ -22,7 +22,7 @@ from . import hints
 from .calls import Call
 from .drift import Drift
 from .links import Kind, Link
-from .replies import Clue, Replies, GivenReply, ReplyIndex, firm_clues, firm_keys, replies_of
+from .replies import Clue, GivenReply, Replies, ReplyIndex, firm_clues, firm_keys, replies_of
 from .tokens import TokenIndex, shared_length, tokens_of
 from .twins import Twins
 

@@ -14,7 +14,7 @@ from .._core.packed import TokenIds
 from .calls import Draw
 
 if TYPE_CHECKING:
-    from .replies import Replies, GivenReply
+    from .replies import GivenReply, Replies
 
 WIDTH = len(TokenIds([0]).tobytes())
 

@@ -10,7 +10,7 @@ from itertools import cycle
 
 from .._core.labels import is_aside
 from .calls import Call
-from .replies import Replies, GivenReply
+from .replies import GivenReply, Replies
 
 # An engine gives equal choices of one request logprobs that differ by rounding in its batches.
 _ROUNDING = 0.02
