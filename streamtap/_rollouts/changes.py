@@ -54,6 +54,11 @@ def changed_rendering(
 
 def hidden_change(parent: GivenReply, earlier: Conversation, echo: Echo) -> str | None:
     """What differs in the parent's reply as it is echoed, or in the messages before it."""
+    if earlier.thread is not None:
+        return "server_holds_history"
+    given = [extra.data for extra in parent.choice.extras if extra.kind == "signature"]
+    if not all(data in given for data in echo.turn.encrypted):
+        return "reasoning_changed"
     if (stored := earlier.verbatim) is None or parent.position >= len(stored.replies):
         return _change_since_first_release(parent, earlier, echo)
     if digest_verbatim(echo.entries) != stored.history:

@@ -182,10 +182,33 @@ def test_a_reply_of_a_kind_that_we_do_not_know_must_be_echoed_as_it_came(release
         ({"tools": [TOOL]}, {"tools": [TOOL | {"cache_control": {"type": "x"}}]}, None),
         ({"temperature": 1}, {"temperature": 0, "tool_choice": "none"}, None),
         ({}, {"conversation": "c"}, "server_holds_history"),
+        ({"conversation": "c"}, {}, "server_holds_history"),
     ],
 )
 def test_the_rest_of_the_request(before, after, reason):
     assert why_not(request(*NEXT) | after, chat(request(HI) | before, "A")) == reason
+
+
+@pytest.mark.parametrize(
+    "sealed",
+    [
+        lambda data: said([{"type": "redacted_thinking", "data": data}, *texts("A")]),
+        lambda data: {"type": "reasoning", "encrypted_content": data},
+    ],
+)
+def test_reasoning_that_only_the_server_can_read_may_be_dropped_but_not_replaced(sealed):
+    def turn(data):
+        items = [sealed(data)] if data else []
+        return items if items and "role" in items[0] else [*items, said("A")]
+
+    parent = chat([HI, *turn("one"), MORE], said("A", thinking_blocks=[{"data": "two"}]))
+    for first, second, reason in [
+        ("one", "two", None),
+        (None, None, None),
+        ("new", "two", "reasoning_changed"),
+        ("one", "new", "reasoning_changed"),
+    ]:
+        assert why_not([HI, *turn(first), MORE, *turn(second), MORE], parent) == reason
 
 
 def test_a_system_message_keeps_its_role():

@@ -105,6 +105,7 @@ def _read_model_item(turn: ModelTurn, item: Fields, kind: str) -> None:
         _read_call(turn, item)
     elif kind == "reasoning":
         turn.reasoning.append(_text_of(item.get("content")) or _text_of(item.get("summary")))
+        turn.encrypted += filter(None, [_string(item.get("encrypted_content"))])
     elif "role" in item:
         for part in _listed(_first(item, "content", "parts")):
             _read_model_part(turn, _fields(part) or {"text": part})
@@ -133,7 +134,9 @@ def _read_model_part(turn: ModelTurn, part: Fields) -> None:
         turn.text.append(_string(text := _first(part, "text", "refusal")))
         if not isinstance(text, str | None) or _other_fields(part, _OF_TEXT):
             turn.unknown.append(_unknown_item(part))
-    elif kind != "redacted_thinking":
+    elif kind == "redacted_thinking":
+        turn.encrypted.append(_string(part.get("data")))
+    else:
         turn.unknown.append(_unknown_item(part))
 
 

@@ -32,6 +32,8 @@ class ModelTurn:
     calls: list[Invocation] = field(default_factory=list)
     unknown: list[Any] = field(default_factory=list)
     """Items, parts and fields of other kinds, such as a shell call."""
+    encrypted: list[str] = field(default_factory=list)
+    """Reasoning that only the server can read."""
     messages: int = 0
     """How many Chat messages it is made of. A template closes each one."""
     end: int = 0

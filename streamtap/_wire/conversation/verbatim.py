@@ -63,7 +63,11 @@ def digest_reasoning(turn: ModelTurn, place: str = "") -> str | None:
 def reasoning_by_turn(entries: Iterable[Input | ModelTurn]) -> list[str]:
     """A digest of each turn's reasoning together with its place, for the turns that have some."""
     turns = (entry for entry in entries if isinstance(entry, ModelTurn))
-    digests = (digest_reasoning(turn, str(number)) for number, turn in enumerate(turns))
+    digests = []
+    for number, turn in enumerate(turns):
+        digests.append(digest_reasoning(turn, str(number)))
+        if turn.encrypted:
+            digests.append(digest_detail(framed(number, *turn.encrypted)))
     return [digest for digest in digests if digest]
 
 
