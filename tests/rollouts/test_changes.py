@@ -201,7 +201,9 @@ def test_reasoning_that_only_the_server_can_read_may_be_dropped_but_not_replaced
         items = [sealed(data)] if data else []
         return items if items and "role" in items[0] else [*items, said("A")]
 
-    parent = chat([HI, *turn("one"), MORE], said("A", thinking_blocks=[{"data": "two"}]))
+    parent = chat(
+        [HI, *turn("one"), MORE], said("A", thinking_blocks=[{"data": "two"}]), prompt=[1]
+    )
     for first, second, reason in [
         ("one", "two", None),
         (None, None, None),
