@@ -9,13 +9,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .._core.digests import Conversation
 from .._core.packed import TokenIds
 from .._core.record import Record
-from .._wire.conversation.fingerprint import UNDIGESTIBLE, digest_conversation
+from .._wire.conversation.fingerprint import UNDIGESTIBLE, digest_request
 from .._wire.conversation.reading import read_request
 from .._wire.conversation.transcript import ModelTurn, Transcript
+from .._wire.conversation.verbatim import rendering
 from .._wire.request import Request
 from .calls import ABORTS, Draw
 from .changes import Echo, changed_rendering, hidden_change
@@ -154,7 +156,10 @@ class PrefixSearch:
         if (earlier := parent.answers) is None:
             return "parent_request_missing"
         changed = changed_rendering(earlier, asked, strips_billing=self._strips_billing)
-        return changed or (hidden_change(parent, earlier, echo) if echo else None)
+        try:
+            return changed or (hidden_change(parent, earlier, echo) if echo else None)
+        except UNDIGESTIBLE:  # the parent's request was digested, so this is another
+            return "history_edited"
 
 
 def find_prefix(request: Mapping[str, Any] | bytes | str, records: Iterable[Record]) -> Prefix:
@@ -165,7 +170,8 @@ def find_prefix(request: Mapping[str, Any] | bytes | str, records: Iterable[Reco
 def _read(body: Mapping[str, Any]) -> tuple[Transcript, Conversation] | None:
     try:
         if (transcript := read_request(body)) is not None:
-            return transcript, digest_conversation(body, transcript, ())
+            asked = digest_request(body, transcript)
+            return transcript, replace(asked, verbatim=rendering(body, transcript))
     except UNDIGESTIBLE:
         pass
     return None

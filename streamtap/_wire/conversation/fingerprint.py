@@ -7,6 +7,8 @@ none of the content, and it raises nothing, whatever the request holds.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..._core.digests import VERSION, Conversation, Digests
 from ..._core.record import Choice
 from .echoes import cuts, earlier_echoes
@@ -31,14 +33,18 @@ def fingerprint(
     try:
         if (transcript := read_request(request)) is None:
             return _digest_prompt(request, choices)
-        return digest_conversation(request, transcript, choices)
+        replies = [read_reply(choice, transcript.prefill) for choice in choices]
+        return replace(
+            digest_request(request, transcript),
+            replies=tuple(map(digest_turn, replies)),
+            verbatim=verbatim(request, transcript, replies),
+        )
     except UNDIGESTIBLE:
         return None
 
 
-def digest_conversation(
-    request: Mapping[str, Any], transcript: Transcript, choices: Sequence[Choice]
-) -> Conversation:
+def digest_request(request: Mapping[str, Any], transcript: Transcript) -> Conversation:
+    """All but the replies and the verbatim digests."""
     entries, prefill = transcript.history, transcript.prefill
     turns = {at: entry for at, entry in enumerate(entries) if isinstance(entry, ModelTurn)}
     places = list(turns)
@@ -46,7 +52,6 @@ def digest_conversation(
     earlier = earlier_echoes(entries, places)
     before = _digests_before({*places[:1], *places[-1:], *earlier}, transcript)
     history = before[len(entries)]
-    replies = [read_reply(choice, prefill) for choice in choices]
     last = prefill or echo
     return Conversation(
         version=VERSION,
@@ -56,7 +61,6 @@ def digest_conversation(
         echo=digest_turn(echo) if echo else None,
         before_echo=before[places[-1]] if places else None,
         prefill=digest_turn(prefill) if prefill else None,
-        replies=tuple(map(digest_turn, replies)),
         previous_response_id=transcript.previous_response_id,
         system=digest_values(*filter(None, [transcript.instructions, *transcript.system])),
         instructions=digest_values(transcript.instructions),
@@ -71,7 +75,6 @@ def digest_conversation(
         earlier_echoes=tuple(
             (before[at].content, digest_turn(turn).content) for at, turn in earlier.items()
         ),
-        verbatim=verbatim(request, transcript, replies),
     )
 
 

@@ -73,7 +73,7 @@ def framed(*values: Any) -> bytes:
     for value in values:
         is_text = isinstance(value, str)
         data = utf8(value if is_text else _ENCODER.encode(value))
-        frames.append(b"%d %d:%b" % (is_text, len(data), data))
+        frames += (b"%d %d:" % (is_text, len(data)), data)
     return b"".join(frames)
 
 

@@ -54,7 +54,8 @@ def read_request(request: Fields) -> Transcript | None:
     for tool in _listed(_first(request, "tools", "functions")):
         _read_tool(transcript, tool)
     for position, item in enumerate(transcript.items):
-        _read_item(transcript, _fields(item) or {"content": item}, position)
+        if not _read_plain_message(transcript, item, position):
+            _read_item(transcript, _fields(item) or {"content": item}, position)
     return transcript
 
 
@@ -69,6 +70,20 @@ def read_reply(choice: Choice, prefill: ModelTurn | None = None) -> ModelTurn:
         elif extra.kind in ("server_tool", "other"):
             turn.unknown.append(_unknown_item(extra.data))
     return turn
+
+
+def _read_plain_message(transcript: Transcript, item: Any, position: int) -> bool:
+    """Most messages are a role and a string. This reads them as `_read_item` would, but faster."""
+    if type(item) is not dict or len(item) != 2 or type(text := item.get("content")) is not str:
+        return False
+    role, entries = item.get("role"), transcript.entries
+    if role == "user":
+        entries.append(Input("user ", text))
+    elif role == "assistant" and entries and type(entries[-1]) is Input:
+        entries.append(ModelTurn([text], [], [], [], [], messages=1, end=position + 1))
+    else:
+        return False
+    return True
 
 
 def _read_item(transcript: Transcript, item: Fields, position: int) -> None:

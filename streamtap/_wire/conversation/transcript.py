@@ -45,6 +45,8 @@ class ModelTurn:
     def reasoning_and_text(self) -> tuple[str, str]:
         """Servers and clients move reasoning into and out of think tags, so those are undone."""
         reasoning, text = "".join(self.reasoning), "".join(self.text)
+        if "<" not in text:  # one character is found many times faster than a word
+            return reasoning, text
         # The opening tag is missing where the template has put it in the prompt.
         thought, closed, answer = text.partition("</think>")
         if closed or text.lstrip().startswith("<think>"):

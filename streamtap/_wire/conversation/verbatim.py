@@ -7,6 +7,8 @@ ids throughout. Any other difference shows either in the forgiving digests or in
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..._core.digests import Verbatim
 from .hashing import digest_detail, digest_values, framed
 from .transcript import Input, ModelTurn, Transcript
@@ -27,12 +29,20 @@ def verbatim(
     request: Mapping[str, Any], transcript: Transcript, replies: Sequence[ModelTurn]
 ) -> Verbatim:
     reasoning = reasoning_by_turn(transcript.history)
-    return Verbatim(
+    return replace(
+        rendering(request, transcript),
         history=digest_verbatim(transcript.history),
         replies=tuple(digest_verbatim([reply]) for reply in replies),
         reply_reasoning=tuple(map(digest_reasoning, replies)),
         last_reasoning=tuple(reasoning[-_REASONING_KEPT:]),
         all_reasoning=digest_values(reasoning) if len(reasoning) > _REASONING_KEPT else None,
+    )
+
+
+def rendering(request: Mapping[str, Any], transcript: Transcript) -> Verbatim:
+    """Only those that are not of the messages."""
+    return Verbatim(
+        history="",
         system=digest_values(transcript.system_layout),
         tools=digest_values(transcript.tool_options),
         options=digest_values(_options(request)),
