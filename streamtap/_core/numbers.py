@@ -4,9 +4,11 @@ import struct
 import sys
 import zlib
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from .packed import Logprobs, TokenIds
+
+_AT_MOST_ZERO = bytes([0, *range(128, 256)])  # as the top byte of a float
 
 
 def pack_ids(ids: TokenIds) -> tuple[str, bytes]:
@@ -22,6 +24,15 @@ def pack_logprobs(logprobs: Logprobs) -> tuple[str, bytes]:
     if array("d", narrow.tolist()).tobytes() == logprobs.tobytes():
         return "$f32", little_endian(narrow.tobytes(), "f")
     return "$f64z", zlib.compress(little_endian(logprobs.tobytes(), "d"), 1)
+
+
+def exceeds(values: Sequence[float], limit: float) -> bool:
+    """`max(values) > limit`, with no float made for each where all are negative or zero."""
+    if isinstance(values, Logprobs) and limit >= 1e-300:
+        sign_and_exponent = little_endian(values.tobytes(), "d")[7::8]
+        if not sign_and_exponent.translate(None, _AT_MOST_ZERO):
+            return False
+    return max(values, default=limit) > limit
 
 
 def little_endian(data: bytes, typecode: str) -> bytes:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from .packed import TokenIds
 from .record import Record
 
-_SMALL_BYTES = 4096  # below this, a view saves less than it costs to find
+_SMALL_BYTES = 16384  # below this, a view saves less than it costs to find
 _CONVERSATIONS = 32  # how many may take turns, as a rollout's subagents do
 
 

@@ -24,7 +24,6 @@ from .._core.sharing import SharedPrompts
 ID_BYTES = 4
 _CACHE_BYTES = 16 << 20
 _CACHE_OVERHEAD = 600
-_WORTH_A_GUESS = 1024 * ID_BYTES
 
 Base = tuple[str, int]
 """An entry's key and a position among its choices: that choice's prompt, then its sampled ids."""
@@ -88,7 +87,7 @@ class PromptReader:
         Gathering them takes a step for each earlier turn. But a rollout is mostly read in order,
         and then the prompt before this one already starts with them.
         """
-        if (size := borrowed.shared * ID_BYTES) <= len(self._last) and size >= _WORTH_A_GUESS:
+        if (size := borrowed.shared * ID_BYTES) <= len(self._last):
             yield self._last[:size]
         if (head := self._gather(borrowed)) is not None:
             yield head

@@ -107,6 +107,9 @@ def read_shelves(shelves: Iterable[Shelf], *, display: bool = True) -> Iterator[
                 with storage_errors("read", path):
                     entries = sources[path].visit(selection, shelf.rollout)
                     records, episode = _load(sources[path], entries, display)
+                    if len(records) < shelf.calls:  # one is damaged, and its begin mark stands in
+                        entries = sources[path].of_rollout(shelf.rollout)
+                        records, episode = _load(sources[path], entries, display)
             yield [with_episode(r, episode) for r in records] if episode else records, episode
 
 
@@ -136,8 +139,8 @@ def _rows(entries: Iterable[Located]) -> Iterator[tuple[object, ...]]:
         if kind == "record":
             response = None if response_id is None else text_to_bytes(response_id)
             yield label, text_to_bytes(id), response, False, file, start, size
-            if (mark := marks.pop(id, None)) is not None and mark[0] == label:
-                yield mark  # in case the record turns out to be damaged
+            if (mark := marks.pop(id, None)) is not None and mark[0] is label is None:
+                yield mark  # unlabelled calls are read in one pass, and the record may be damaged
         elif kind == "begin":
             marks[id] = label, text_to_bytes(id), None, False, file, start, size
         elif kind == NOTE:

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from .sqlite_schema import CLUES, column, indexed_to, is_set_up, last_notes, not
 from .tags import clue_tags, tag
 
 _PAGE_ROWS = 256
+_VISITED_ROWS = 16
 
 
 class SqliteSource(Source):
@@ -100,7 +101,9 @@ class SqliteSource(Source):
         return Selection.of(places, lambda _: None)
 
     def visit(self, selection: Selection, rollout: str | None) -> Iterator[Entry]:
-        return self._entries(selection.places[1::3])
+        rows = selection.places[1::3]
+        for at in range(0, len(rows), _VISITED_ROWS):
+            yield from self._together(rows[at : at + _VISITED_ROWS])
 
     def close(self) -> None:
         self._link.close()
@@ -140,6 +143,16 @@ class SqliteSource(Source):
                 continue
             yield from rows
             after, size = rows[-1][0] if len(rows) == size else top, min(2 * size, _PAGE_ROWS)
+
+    def _together(self, rows: Sequence[int]) -> Iterable[Entry]:
+        """As `_entries`, with one query: each takes a lock, which costs more than a row does."""
+        marks = ",".join("?" * len(rows))
+        query = f"SELECT seq, CAST(line AS BLOB) FROM entries WHERE seq IN ({marks})"
+        try:
+            lines = dict(self._query(query, *rows))
+            return [parse_entry(lines[seq] or b"") for seq in rows if seq in lines]
+        except Damaged:
+            return self._entries(rows)
 
     def _entries(self, rows: Iterable[int]) -> Iterator[Entry]:
         for seq in rows:

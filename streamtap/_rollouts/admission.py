@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .._core.errors import UsageError
 from .._core.labels import is_aside
+from .._core.numbers import exceeds
 from .._core.record import Choice
 from .._wire.sampling import not_sampled
 from ..stages._reconcile.alignment import _HIGHEST
@@ -73,4 +74,4 @@ def admission_of(
 
 def has_logprobs(choice: Choice) -> bool:
     """The first release called raw logits aligned, so the values are looked at again."""
-    return choice.aligned and max(choice.logprobs or (0,)) <= _HIGHEST
+    return choice.aligned and not exceeds(choice.logprobs or (), _HIGHEST)

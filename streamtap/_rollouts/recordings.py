@@ -39,9 +39,11 @@ def by_call(records: Iterable[Record]) -> Iterator[list[Record]]:
     by_response: dict[str | None, list[Record]] = defaultdict(list)
     for record in records:
         by_response[record.response_id].append(record)
-    for named_alike in by_response.values():
+    for response_id, named_alike in by_response.items():
         if len(named_alike) == 1:
             yield named_alike
+        elif response_id is None and not any(r.source or side_of(r) for r in named_alike):
+            yield from ([record] for record in named_alike)  # see `_may_be_unnamed_copy`
         else:
             yield from _sort_out(named_alike)
 
@@ -90,10 +92,13 @@ def is_random(response_id: str) -> bool:
 
 def count_lookalikes(records: Iterable[Record]) -> int:
     """Calls with no response id that repeat another's tokens and logprobs: twins, or copies."""
+    unnamed = [record for record in records if record.response_id is None]
+    if len({len(record.prompt_token_ids or ()) for record in unnamed} - {0}) == len(unnamed):
+        return 0  # as in a plain chain, no two prompts are of one length
     firsts: dict[Hashable, Record] = {}
     count = 0
-    for record in records:
-        if record.response_id is None and has_ids(record):
+    for record in unnamed:
+        if has_ids(record):
             first = firsts.setdefault(next(recording_keys(record)), record)
             count += first is not record and _same_draws(first, record)
     return count

@@ -108,10 +108,10 @@ class Rollout:
 
     def _draw(self, part: Segment | LeftOut) -> Draw:
         """The engine's own record of a choice."""
-        if (found := self._by_id.get(part.call)) and part.choice in (
-            c.index for c in found[0].record.choices
-        ):
-            return found[0].draw(part.choice)
+        if found := self._by_id.get(part.call):
+            for choice, draw in zip(found[0].record.choices, found[0].draws, strict=True):
+                if choice.index == part.choice:
+                    return draw
         unserved = (draw for call in self._calls for draw in call.unserved)
         return next(
             d for d in unserved if (d.record.id, d.choice.index) == (part.call, part.choice)

@@ -27,7 +27,8 @@ class Part(NamedTuple):
 
 def rollouts_of(batch: list[Part], *, display: bool = True) -> Iterator[Rollout]:
     """Without `display`, records may lack `tokens` and `top_logprobs`."""
-    contents = read_shelves([shelf for part in batch for shelf in part.shelves], display=display)
+    shelves = [shelf for part in batch for shelf in part.shelves]
+    contents = iter(list(read_shelves(shelves, display=display)))
     for part in batch:
         records, episodes = list(part.records), []
         for labelled, episode in islice(contents, len(part.shelves)):

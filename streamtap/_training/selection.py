@@ -60,6 +60,15 @@ class Branch:
     def media(self) -> list[str]:
         return self.rollout._media(self.sample)
 
+    def logprobs(self, start: int = 0) -> list[float]:
+        """The sample's, as a list from `start` on. Most are context, and those share one 0.0."""
+        values = [0.0] * (len(self.sample.token_ids) - start)
+        for part in self.sample.segments:
+            if part.trained:
+                own = self.sample.logprobs[part.start : part.end]
+                values[part.start - start : part.end - start] = own.tolist()
+        return values
+
     @property
     def has_nan(self) -> bool:
         """Whether a trained token lacks its logprob."""

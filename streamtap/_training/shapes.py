@@ -50,7 +50,7 @@ def _plain(branch: Branch, temperature: float | None) -> Row:
         "media": list(branch.media),
         "token_ids": sample.token_ids.tolist(),
         "loss_mask": sample.loss_mask,
-        "logprobs": sample.logprobs.tolist(),
+        "logprobs": branch.logprobs(),
         "weight_versions": sample.weight_versions,
     }
     if experts := _experts(branch, row):
@@ -65,7 +65,7 @@ def _trl(branch: Branch, temperature: float | None) -> Row:
     return {
         "prompt_ids": sample.token_ids[:split].tolist(),
         "completion_ids": sample.token_ids[split:].tolist(),
-        "logprobs": sample.logprobs[split:].tolist(),
+        "logprobs": branch.logprobs(split),
         "env_mask": sample.loss_mask[split:],
         "reward": branch.rollout.reward,
         "group": branch.rollout.group,
@@ -103,7 +103,7 @@ def _verl(branch: Branch, temperature: float | None) -> Row:
         "prompt_ids": sample.token_ids[:split].tolist(),
         "response_ids": sample.token_ids[split:].tolist(),
         "response_mask": sample.loss_mask[split:],
-        "response_logprobs": sample.logprobs[split:].tolist(),
+        "response_logprobs": branch.logprobs(split),
         "reward_score": rollout.reward,
         "num_turns": 2 * len(sample.calls),  # verl counts the user's turns too
         "metrics": {},
@@ -127,7 +127,7 @@ def _slime(branch: Branch, temperature: float | None) -> Row:
         "tokens": sample.token_ids.tolist(),
         "response_length": len(sample.token_ids) - split,
         "loss_mask": sample.loss_mask[split:],
-        "rollout_log_probs": sample.logprobs[split:].tolist(),
+        "rollout_log_probs": branch.logprobs(split),
         "weight_versions": _versions(branch),
         "status": "aborted" if last.aborted else "truncated" if cut else "completed",
         "reward": rollout.reward,
@@ -160,7 +160,7 @@ def _prime_rl(branch: Branch, temperature: float | None) -> Row:
     row = {
         "token_ids": sample.token_ids.tolist(),
         "mask": list(map(bool, sample.loss_mask)),
-        "logprobs": sample.logprobs.tolist(),
+        "logprobs": branch.logprobs(),
         "temperatures": temperatures,
         "env_name": branch.labels.get("env", "default"),
         **_key(branch),

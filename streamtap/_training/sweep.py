@@ -51,10 +51,8 @@ def render_all(
     rollouts: Iterable[Rollout], policy: Policy, render: Render[T] | None, census: Census
 ) -> list[T]:
     """The samples of some rollouts, which are counted in `census`."""
-    rendered: list[T] = []
-    for rollout in rollouts:
-        chosen = select(rollout, policy)
+    # Each step is done for the whole batch, which keeps its code in the CPU's cache.
+    selected = [(rollout, select(rollout, policy)) for rollout in list(rollouts)]
+    for rollout, chosen in selected:
         census.add(rollout, chosen)
-        if render is not None:
-            rendered += map(render, chosen.branches)
-    return rendered
+    return [render(it) for _, chosen in selected for it in chosen.branches] if render else []

@@ -38,9 +38,16 @@ def test_each_trainers_shape(path, two_turns):
     origin, no_episode = two_turns | {"group": None}, {"reward": None, "group": None}
     expected = {
         "sample": {
-            "token_ids": ids, "loss_mask": mask, "logprobs": logprobs, "media": [],
-            "weight_versions": versions, "model": ANY, "sampling": [{"temperature": 0.5}, {}],
-            "reward": None, "rewards": {}, **origin,
+            "token_ids": ids,
+            "loss_mask": mask,
+            "logprobs": logprobs,
+            "media": [],
+            "weight_versions": versions,
+            "model": ANY,
+            "sampling": [{"temperature": 0.5}, {}],
+            "reward": None,
+            "rewards": {},
+            **origin,
         },
         "trl": {
             "prompt_ids": [1],
@@ -70,7 +77,9 @@ def test_each_trainers_shape(path, two_turns):
             "weight_versions": ["3", "5"],
             "status": "truncated",
             "metadata": origin,
-            "reward": None, "rollout_id": ANY, "group_index": None,
+            "reward": None,
+            "rollout_id": ANY,
+            "group_index": None,
         },
         "prime-rl": {
             "token_ids": ids,
@@ -126,7 +135,7 @@ def test_an_export_never_overwrites_a_ledger(path, two_turns):
 def troubled(path):
     holed = list(chain(2, rollout="holed"))
     others = [record([1], [2], count=3, rollout="a"), record([1], [2], finish="abort", rollout="b")]
-    write(path, [*holed, *others, *chain(2)])
+    write(path, [*holed, *others, *chain(2, start=5)])
     damage(path, holed[1])
 
 

@@ -71,7 +71,9 @@ drawn = st.tuples(
 
 
 @settings(max_examples=60, deadline=None)
-@example([([1], [1], None, {}, {}), ([1], [1], None, {"rollout": "a"}, {}), ([1, 1], [2], None, {}, {})])
+@example(
+    [([1], [1], None, {}, {}), ([1], [1], None, {"rollout": "a"}, {}), ([1, 1], [2], None, {}, {})]
+)
 @given(st.lists(drawn, max_size=7))
 def test_parts_give_what_the_whole_does(calls):
     records = [
