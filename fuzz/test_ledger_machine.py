@@ -57,7 +57,7 @@ class LedgerMachine(RuleBasedStateMachine):
         """Its prompt shares some of an earlier one, so that prompts come to borrow from others."""
         earlier = [r for r in self.committed if r.labels["rollout"] == rollout][-1 - parent :]
         ids = [*earlier[0].prompt_token_ids, *earlier[0].choices[0].token_ids] if earlier else []
-        prompt = ids[: int(len(ids) * keep)] + [len(self.committed) + 1, *range(1, added)]
+        prompt = [*ids[: int(len(ids) * keep)], len(self.committed) + 1, *range(1, added)]
         self.ledger.write(new := record(prompt, [7, added], rollout=rollout))
         self.committed.append(new)
 

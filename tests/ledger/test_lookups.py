@@ -142,6 +142,15 @@ def test_a_copy_beside_the_file_being_written_does_not_slow_look_ups(tmp_path, p
     assert len(parsed) < 20
 
 
+def test_look_ups_follow_a_ledger_that_was_removed(path):
+    with opened(path.parent / "run" / path.name) as ledger:
+        for name in (1, 2):
+            assert not ledger.prefix(messages(name, 1), rollout=str(name))
+            ledger.write(first := ROLLOUTS[name][0])
+            assert ledger.prefix(messages(name, 1), rollout=str(name)).parent == first.id
+            shutil.rmtree(path.parent / "run")
+
+
 def test_no_rollout_waits_for_another(path, fill, monkeypatch):
     inside, go, rebuild = threading.Event(), threading.Event(), reader.PromptReader.rebuild
 
