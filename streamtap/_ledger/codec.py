@@ -13,7 +13,7 @@ from .._core.packed import TokenIds
 from .._core.record import Alternative, Choice, Record
 from .._core.values import MALFORMED, Blob, decode_json, from_json, to_json
 from .bases import Bases
-from .entries import _BODY, Entry, Head, make_entry
+from .entries import Entry, Head, make_entry
 from .errors import PROMPT_LOST, Damaged
 from .prompts import Piece, PromptReader, StoredPrompt
 
@@ -118,7 +118,7 @@ def decode_pieces(entry: Entry) -> list[Piece]:
 
 
 def _decode_body(entry: Entry) -> _Body:
-    return decode_json(entry.line[entry.line.index(_BODY) + len(_BODY) : -1], _Body)
+    return decode_json(bytes(entry.body_text()), _Body)
 
 
 def _pieces(body: _Body) -> list[Piece]:

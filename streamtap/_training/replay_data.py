@@ -37,6 +37,12 @@ class Experts(NamedTuple):
     shape: tuple[int, ...]
     """Rows, layers and experts. SGLang does not tell the last two apart, so they are then one."""
 
+    def padded(self) -> "Experts":
+        """With a row for the last token too. Nothing is predicted from it, so any will do."""
+        size = math.prod(self.shape[1:]) * _item_size(self.dtype)
+        shape = (self.shape[0] + 1, *self.shape[1:])
+        return Experts([*self.parts, self.parts[-1][-size:]], self.dtype, shape)
+
     def tobytes(self) -> bytes:
         return b"".join(self.parts)
 
@@ -108,7 +114,8 @@ def _rows_of(turn: Turn) -> _Rows | None:
     dtype = _NUMPY_CODES.get(experts.dtype.lstrip("<|="), experts.dtype)
     start = experts.start
     if start is None:
-        start = int(next((turn.settings[n] for n in _FIRST_ROW if n in turn.settings), 0))
+        asked = next((turn.settings[name] for name in _FIRST_ROW if name in turn.settings), 0)
+        start = int(asked) if math.isfinite(asked) else -1
     count = turn.segment.end - 1 - start
     if dtype not in _TYPECODES or start < 0 or count <= 0:
         return None

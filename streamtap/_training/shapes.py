@@ -169,6 +169,7 @@ def _prime_rl(branch: Branch, temperature: float | None) -> Row:
     if rollout.status is not None:
         row |= {"reward": rollout.reward, "group": rollout.group}
     if experts := _experts(branch, row):
+        experts = experts.padded()
         data = b64encode(experts.tobytes()).decode()
         row["routed_experts"] = {"data": data, "shape": [*experts.shape], "dtype": experts.dtype}
     if masks := _masks(branch, row):
@@ -205,9 +206,7 @@ def _nemo_rl(branch: Branch, temperature: float | None) -> Row:
         "group": rollout.group,
         **_key(branch),
     }
-    routes = experts.tolist() if (experts := _experts(branch, row)) else []
-    # NeMo RL wants a row for the last token too. Nothing is predicted from it, so any will do.
-    routes += routes[-1:]
+    routes = experts.padded().tolist() if (experts := _experts(branch, row)) else []
     ids = sample.token_ids.tolist()
     for part in sample.segments:
         if part.trained:

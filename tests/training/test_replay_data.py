@@ -70,7 +70,7 @@ def test_each_trainer_gets_experts_in_its_own_form():
     assert row_of(*records, shape="slime")["rollout_routed_experts"] == routes(0, 6)
     packed = row_of(*records, shape="prime-rl")["routed_experts"]
     array = numpy.frombuffer(base64.b64decode(packed["data"]), packed["dtype"])
-    assert array.reshape(packed["shape"]).tolist() == routes(0, 6)
+    assert array.reshape(packed["shape"]).tolist() == routes(0, 6) + routes(5, 6)
     first, second = row_of(*records, shape="nemo-rl")["response"]["output"]
     assert first["routed_experts"] == routes(0, 4)
     assert len(second["routed_experts"]) == 7 and second["routed_experts"][:6] == routes(0, 6)
