@@ -7,7 +7,7 @@ same reply twice. The server's own id for the response does.
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from zlib import crc32
 
 from .._core.errors import UsageError
@@ -51,14 +51,7 @@ def by_call(records: Iterable[Record]) -> Iterator[list[Record]]:
 def recording_keys(record: Record) -> Iterator[tuple[Hashable, ...]]:
     """Two records can be of one call only if they share one of these."""
     if with_ids := has_ids(record):
-        counted = record.usage and record.usage.prompt_tokens
-        ids = b"".join(choice.token_ids.tobytes() for choice in record.choices if choice.token_ids)
-        yield (
-            "tokens",
-            record.response_id,
-            len(record.prompt_token_ids or ()) or counted,
-            crc32(ids),
-        )
+        yield "tokens", record.response_id, *_token_key(record)
     asked = messages_of(record)
     if record.response_id is not None and (asked or side_of(record) or not with_ids):
         yield "asked", record.response_id, asked and asked.history.content
@@ -90,17 +83,20 @@ def is_random(response_id: str) -> bool:
     return any(len(set(run)) >= 6 for run in _RANDOM_ID.findall(response_id))  # not 0000001
 
 
-def count_lookalikes(records: Iterable[Record]) -> int:
-    """Calls with no response id that repeat another's tokens and logprobs: twins, or copies."""
-    unnamed = [record for record in records if record.response_id is None]
-    if len({len(record.prompt_token_ids or ()) for record in unnamed} - {0}) == len(unnamed):
+def count_lookalikes(records: Sequence[Record]) -> int:
+    """Calls that repeat another's tokens and logprobs, and may be its copies as well as its twins.
+
+    A response id tells the two apart, unless there is none, or a proxy has replaced it.
+    """
+    if len({len(record.prompt_token_ids or ()) for record in records} - {0}) == len(records):
         return 0  # as in a plain chain, no two prompts are of one length
-    firsts: dict[Hashable, Record] = {}
+    latest: dict[Hashable, Record] = {}
     count = 0
-    for record in unnamed:
-        if has_ids(record):
-            first = firsts.setdefault(next(recording_keys(record)), record)
-            count += first is not record and _same_draws(first, record)
+    for record in filter(has_ids, records):
+        if (other := latest.get(key := _token_key(record))) and _same_draws(other, record):
+            is_within = side_of(other) == "served" and record.started_at < (other.ended_at or 0)
+            count += is_within or record.response_id is None
+        latest[key] = record
     return count
 
 
@@ -116,6 +112,12 @@ def fullness(record: Record) -> tuple[bool, ...]:
         record.status == "complete",
         record.conversation is not None,
     )
+
+
+def _token_key(record: Record) -> tuple[int | None, int]:
+    counted = record.usage.prompt_tokens if record.usage else None
+    ids = b"".join(choice.token_ids.tobytes() for choice in record.choices if choice.token_ids)
+    return len(record.prompt_token_ids or ()) or counted, crc32(ids)
 
 
 def _sort_out(records: list[Record]) -> list[list[Record]]:

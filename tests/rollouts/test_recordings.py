@@ -135,6 +135,12 @@ class TestTiers:
         assert [sample.calls for sample in rollout.samples()] == [[outer.id]]
         assert copies(outer, inner) == [1]
 
+    def test_a_tier_that_replaces_the_response_id_can_only_be_suspected(self):
+        outer = chat([HI], "A", labels=OUTER, started_at=1, ended_at=4)
+        for start, suspected in [(2, 1), (4, 0)]:
+            rollout = one(outer, chat([HI], "A", labels=SERVED, started_at=start))
+            assert (len(rollout.samples()), rollout._lookalikes) == (2, suspected)
+
     def test_a_relay_with_both_sides_tapped_is_no_duplicate(self):
         record = chat([HI], "A", labels=UPSTREAM)
         assert copies(record, again(record, SERVED)) == [0]
