@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from .._core.episodes import EpisodeState, with_episode
 from .._core.record import Record
+from .._core.sharing import SharedPrompts
 from .._core.values import text_from_bytes, text_to_bytes
 from .entries import Entry
 from .episode_state import episode_from
@@ -163,7 +164,7 @@ def _index_sink(sink: Sink) -> Iterator[Shelf]:
     reader = SinkReader(sink)
     by_label: dict[str | None, list[Record]] = {None: []}
     labels_of: dict[str | None, set[str | None]] = defaultdict(set)
-    for record in reader.read(None):
+    for record in map(SharedPrompts().share_those_of, reader.read(None)):
         by_label.setdefault(label := record.labels.get("rollout"), []).append(record)
         labels_of[record.response_id].add(label)
     for label in dict.fromkeys([*by_label, *reader.episode_ids()]):
