@@ -78,22 +78,42 @@ class Hider:
         # vLLM sends a chunk for a token that has no text only if it was asked for the ids.
         self._drops_silent = engine == "vllm" and ("return_token_ids" in added or self._reasoning)
         self._timings = "timings_per_token" in added
+        self._hides_trailer = self._usage or "return_output_ids_in_sglext" in added
+        self._finishes = False
+        self._held = b""
 
     def filter(self, status: int, content_type: str) -> ReplyFilter | None:
         if status != 200:
             return None
         if "event-stream" in content_type:
-            return StreamFilter(self._rewrite_event)
+            return StreamFilter(self._rewrite_event, release=self._release)
         if "ndjson" in content_type:
             return StreamFilter(self._rewrite_line, lines=True)
         if self._streamed and "json" not in content_type:
-            return StreamFilter(self._rewrite_event)  # relayed by a proxy that lost the type
+            # It was relayed by a proxy that lost the type.
+            return StreamFilter(self._rewrite_event, release=self._release)
         return WholeFilter(lambda body: edited(body, self._edit) or body)
 
     def _rewrite_event(self, event: bytes) -> bytes:
+        """An event with a finish reason waits for the next one that the caller is to get.
+
+        A caller that never asked for usage may stop reading at the finish reason. By then the
+        count and SGLang's ids, which come right after it, must have reached the record.
+        """
         start, end = data_span(event)
+        self._finishes = False
         data = edited(event[start:end], self._edit)
-        return b"" if data is None else event[:start] + data + event[end:]
+        if data is None:
+            return b""
+        event = event[:start] + data + event[end:]
+        if self._finishes and self._hides_trailer:
+            event, self._held = self._held, event
+            return event
+        return self._release() + event if self._held else event
+
+    def _release(self) -> bytes:
+        held, self._held = self._held, b""
+        return held
 
     def _rewrite_line(self, line: bytes) -> bytes:
         text = line.rstrip()
@@ -118,7 +138,7 @@ class Hider:
         if not choices or type(choices) is not list:
             return not carried or any(event.get(name) for name in _WORTH_AN_EVENT)
         speaks = [self._edit_choice(choice) for choice in choices if type(choice) is dict]
-        if self._timings and not any(choice.get("finish_reason") for choice in choices):
+        if self._timings and not self._finishes:
             event.pop("timings", None)
         return any(speaks) or any(event.get(name) for name in _WORTH_AN_EVENT)
 
@@ -129,6 +149,8 @@ class Hider:
         return any(event.get(section) for section, _ in self._sections if section != "meta_info")
 
     def _edit_choice(self, choice: Json) -> bool:
+        if choice.get("finish_reason"):
+            self._finishes = True
         for name in self._choice_fields:
             choice.pop(name, None)
         if self._logprobs and "logprobs" in choice:

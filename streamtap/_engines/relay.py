@@ -67,8 +67,15 @@ class StreamFilter(ReplyFilter):
     Unlike a parser it keeps comments and framing, so what is not rewritten passes byte for byte.
     """
 
-    def __init__(self, rewrite: Callable[[bytes], bytes], *, lines: bool = False) -> None:
+    def __init__(
+        self,
+        rewrite: Callable[[bytes], bytes],
+        *,
+        lines: bool = False,
+        release: Callable[[], bytes] = bytes,
+    ) -> None:
         super().__init__(rewrite)
+        self._release = release  # gives what `rewrite` has kept back, when the body ends
         self._ending = _LINE_END if lines else _BLANK_LINE
 
     def feed(self, chunk: bytes) -> bytes:
@@ -84,6 +91,9 @@ class StreamFilter(ReplyFilter):
             start = end
         del held[:start]
         return b"".join(pieces)
+
+    def close(self) -> bytes:
+        return super().close() + self._release()
 
 
 def data_span(event: bytes) -> tuple[int, int]:

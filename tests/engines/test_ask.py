@@ -57,6 +57,17 @@ def test_the_caller_gets_the_reply_to_its_own_request(path, fields, stream):
         assert choice.aligned or (path == RESPONSES and stream)
 
 
+@pytest.mark.parametrize("ending", [b"data: [DONE]\n\n", b""])
+def test_the_finish_reason_is_released_only_after_the_hidden_usage(ending):
+    plan = Host(stub())._plan(CHAT, json.dumps({"messages": HI, "stream": True}).encode())
+    _, body = stub()(CHAT, plan.body)
+    rewriter = plan.reply_filter(200, "text/event-stream")
+    assert b'"stop"' not in rewriter.feed(body.removesuffix(b"data: [DONE]\n\n"))
+    rest = rewriter.feed(ending) + rewriter.close()
+    assert [event["choices"][0]["finish_reason"] for event in events(rest)] == ["stop"]
+    assert rest.endswith(ending)
+
+
 def keys_in(value):
     if isinstance(value, dict):
         return {key for key, item in value.items() if item} | keys_in(list(value.values()))
