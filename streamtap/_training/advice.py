@@ -5,8 +5,9 @@ WARNINGS = {
     "make a judge's or a guard's calls inside `streamtap.aside()`.",
     "unlabelled_calls": "These calls have no `rollout` label while others do, so they may be "
     "missing from an episode. Carry labels into thread and process pools with `streamtap.bind`.",
-    "duplicate_calls": "These calls were recorded more than once, and are counted once. Tap each "
-    "call in one place, and replay each log once.",
+    "duplicate_calls": "These calls were, or seem to have been, recorded more than once. Only a "
+    "copy that a response id or a log's line proves is counted once. Tap each call in one place, "
+    "and replay each log once.",
     "media_in_prompt": "These samples have images, audio or files, for which the ids are only "
     "placeholders. Give the trainer the same media; a `sample` row's `media` has their digests.",
     "filtered_sampling": "These choices were drawn under top-p, top-k, a penalty or a constraint, "
