@@ -111,6 +111,7 @@ class _LineReader:
         self._events = EventReader(payloads, arrays, self._read_record)
         self._records = RecordReader(payloads.is_payload)
         self._fields: dict[object, _Field] = {}
+        self._has_records = False
 
     @property
     def is_idle(self) -> bool:
@@ -132,6 +133,8 @@ class _LineReader:
                 items.append(skipped_item(line.text, number, line.what))
             else:
                 items += self._events.read(number, line)
+        if self._has_records:  # damage in an array of records is damage to what they hold
+            return [replace(item, array=0) if item.kind == "damaged" else item for item in items]
         return items
 
     def _read_record(self, record: dict[str, Any], number: int) -> list[Item] | None:
@@ -139,6 +142,7 @@ class _LineReader:
         try:
             if not (found := self._records.held_in(record)):
                 return None
+            self._has_records = True
             return [item for held in found for item in self._read_held(held, record, number)]
         except RecursionError:
             return [skipped_item(b"", number, _TOO_DEEP)]

@@ -86,7 +86,7 @@ class Sorter:
             self._just_ended = False  # gateways add one after another dialect's terminal event
         else:
             self._place_event(item)
-        self._read += item.size
+        self._read += min(item.size, _MAX_SILENCE_BYTES // 32)  # one huge event is no long silence
 
     def _place_event(self, item: Item) -> None:
         self._just_ended = False

@@ -152,3 +152,11 @@ def test_events_that_cannot_be_unwrapped_are_not_skipped_in_silence():
     body = sse(*chat(1)) + DONE
     with pytest.warns(UserWarning, match="line 11: skipped a printed Python dict"):
         assert replayed(body + repr(chunk(1)).encode()) == live(body)
+
+
+def test_one_huge_event_cuts_neither_its_response_nor_another(monkeypatch):
+    monkeypatch.setattr("streamtap._replay.sorter._MAX_SILENCE_BYTES", 3200)
+    a, b = chat(1, id="a"), chat(2, id="b")
+    a[1]["padding"] = "x" * 5000
+    log = sse(a[0], b[0], *a[1:]) + DONE + sse(*b[1:]) + DONE
+    assert replayed(log) == live(sse(*a) + DONE, sse(*b) + DONE)

@@ -249,8 +249,9 @@ def test_the_halves_of_two_requests_events_are_not_joined():
     assert replayed(log) == live(*bodies.values())
 
 
-def test_a_damaged_record_is_a_finding_of_the_response_around_it():
-    log = docker(BODY).replace(b"caf", b"caf\xe9")
+@pytest.mark.parametrize("wrapper", ["docker", "docker, split lines", "an array of records"])
+def test_a_damaged_record_is_a_finding_of_the_response_around_it(wrapper):
+    log = WRAPPERS[wrapper](BODY).replace(b"caf", b"caf\xe9")
     (record,) = streamtap.replay(log)
     assert "event_unreadable" in codes(record) and record.choices[0].verdict != "exact"
 
