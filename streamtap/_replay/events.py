@@ -192,6 +192,8 @@ class EventReader:
             yield damaged_item(self._event(text, bare=False), self._line, self._array)
             if self._broken_at == self._line - 1:
                 yield skipped_item(text, self._line, _BROKEN)
+            elif text.startswith((b"\\n", b"\\r")):
+                yield skipped_item(text, self._line, "events whose line ends are written as `\\n`")
         elif text and not text.startswith((b"id:", b"retry:")):
             self._broken_at += self._broken_at == self._line - 1
             item = text_item(text, self._line)

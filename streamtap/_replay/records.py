@@ -13,7 +13,7 @@ a prompt can quote a stream.
 
 import re
 from base64 import b64decode
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .._core.json import Unreadable, loads
@@ -115,7 +115,7 @@ class RecordReader:
         request_key, request = _request_in(record)
         found = [
             held
-            for key, value in record.items()
+            for key, value in _in_order(record)
             if key != request_key
             for held in self._in(value, (*path, key), quoted=quoted or _quotes(record, key))
         ]
@@ -133,6 +133,13 @@ class RecordReader:
         elif replies or "custom_id" not in record:
             asked = None if request is None else Asked(request, status)
             yield from (held._replace(asked=held.asked or asked) for held in found)
+
+
+def _in_order(record: dict[str, Any]) -> Iterable[tuple[str, Any]]:
+    """A list that was saved as an object may have had its keys sorted as text: 1, 10, 2."""
+    if all(map(str.isdecimal, record)):
+        return sorted(record.items(), key=lambda field: (len(field[0]), field[0]))
+    return record.items()
 
 
 def _is_row(record: dict[str, Any]) -> bool:

@@ -52,6 +52,7 @@ def as_csv():
     return file.getvalue().encode()
 
 
+QUOTE = "'"
 LONG = sse(chunk(1, text="tea " * 40, finish="stop"))
 REFUSED = {
     "tar": (tar(tarfile.PAX_FORMAT), "tar archive"),
@@ -71,6 +72,8 @@ REFUSED = {
     "objects": ("Chunk(id='a', choices=[Choice(arguments='{\"a\": 1}')])", "Python"),
     "dicts in Docker": (docker(b"%r\n" % WHOLE), "Python"),
     "node's objects": ("{\n  id: 'a',\n  object: 'chat.completion.chunk'\n}", "unknown way"),
+    "sql": (f"INSERT INTO t VALUES ('{lines(BODY)[2].replace(QUOTE, QUOTE * 2)}');", "doubled"),
+    "escaped line ends": (BODY.replace(b"\n", b"\\n"), "line ends are written"),
     "a cut list": (repr(lines(BODY))[:300], "printed list"),
     "html": (html.escape(BODY.decode()), "nothing in it was understood"),
     "wrapped": ("\n".join(textwrap.fill(line, 48) for line in lines(LONG)), "broken over lines"),

@@ -293,3 +293,9 @@ def test_a_reply_deep_inside_a_record():
     assert_said(b'{"a":' * 40 + json.dumps(WHOLE).encode() + b"}" * 40)
     with pytest.warns(streamtap.LogWarning, match="nested too deep"):
         assert_said(b'{"a":' * 900 + json.dumps(WHOLE).encode() + b"}" * 900 + b"\n" + BODY)
+
+
+def test_events_under_numbered_keys_keep_their_order():
+    events = chat(*range(12))
+    log = json.dumps({str(n): event for n, event in enumerate(events)}, sort_keys=True)
+    assert replayed(log.encode()) == live(sse(*events))

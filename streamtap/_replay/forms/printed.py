@@ -45,6 +45,8 @@ class Printed(Form):
             ends = line.startswith((b"data:", b"event:", b"{")) or not self._pieces.are_chunks
             return [*(self._pieces.flush() if ends else []), *brackets, line]
         self._printing, self._listing = True, in_list and not line.rstrip().endswith(b"]")
+        if len(literals) > 1 and b"''" in line and any(one + b"'" in line for one in literals[:2]):
+            return [Unread(line, "text whose quotes are doubled, as in YAML or SQL")]
         lines: list[bytes | Unread] = []
         for literal in literals:
             if (value := literal[1:-1] if _stands_as_it_is(literal) else value_of(literal)) is None:
