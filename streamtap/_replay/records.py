@@ -138,7 +138,7 @@ class RecordReader:
 def _in_order(record: dict[str, Any]) -> Iterable[tuple[str, Any]]:
     """A list that was saved as an object may have had its keys sorted as text: 1, 10, 2."""
     if all(map(str.isdecimal, record)):
-        return sorted(record.items(), key=lambda field: (len(field[0]), field[0]))
+        return [("", record[key]) for key in sorted(record, key=lambda key: (len(key), key))]
     return record.items()
 
 
