@@ -219,8 +219,19 @@ class TestEpisodes:
         assert self.episode([front], late=[source]).samples()
         assert not self.episode([source], late=[front]).samples()
         assert self.episode([source], late=[again(front, SERVED | {"rollout": None})]).samples()
+        guard, bare = (
+            chat([MORE], "SAFE", labels=UPSTREAM),
+            again(front, SERVED | {"rollout": None}),
+        )
+        assert not self.episode([guard], late=[bare, source]).samples()
         record = chat([HI], "A")
         assert self.episode([again(record)], late=[record]).samples()
+
+    def test_its_twins_are_still_dealt_out_beside_a_later_call(self):
+        own = [chat([HI], "A"), chat([HI], "A"), chat(NEXT, "B")]
+        assert [link.kind for link in self.episode(own, late=[chat([MORE], "C")]).links][
+            2
+        ] == "extends"
 
     def test_only_its_own_lost_calls_make_it_incomplete(self):
         record = chat([HI], "A")

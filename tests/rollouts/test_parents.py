@@ -61,6 +61,16 @@ def test_a_child_whose_clock_is_behind_still_finds_its_parent(labels, second, li
     assert links(parent, chat(second, "B", labels=labels, started_at=0)) == [ROOT, link]
 
 
+def test_drift_in_an_earlier_reply_is_explained_by_that_reply():
+    first = chat([HI], "A", ids=encode("Ax"), choice={"stop_reason": "x"})
+    kept = [*first.prompt_token_ids, *encode("Ax?")]
+    third = [*NEXT, said("B"), MORE]
+    found = links(first, chat(NEXT, "B", prompt=kept), chat(third, "C"))
+    assert found[1:] == [EXTENDS, ("drifted", 1, "stop_string")]
+    found = links(first, chat(NEXT, "B", prompt=[*kept[:-2], 1]), chat(third, "C"))
+    assert found[2] == ("drifted", 1, "template_changed")
+
+
 class TestTwins:
     @pytest.mark.parametrize("labels", [None, BARE])
     def test_equal_choices_each_get_their_own_continuation(self, labels):
@@ -139,6 +149,29 @@ class TestTwins:
         assert links(*setups, later)[2] == AMBIGUOUS
         assert links(*setups, hosted([system("b"), *NEXT], "B"))[2] == ("unproven", 1, None)
 
+    def test_replies_in_other_tokens_are_not_twins(self):
+        later = chat(NEXT, "B", prompt=[9])
+        for differs in ({"ids": [5, 6]}, {"prompt": [1]}):
+            assert links(chat([HI], "A"), chat([HI], "A", **differs), later)[2] == AMBIGUOUS
+
+    def test_each_pair_of_twins_is_dealt_out_by_itself(self):
+        twins = [chat([HI], text) for text in "AABB"]
+        later = [chat([HI, said(text), MORE], "C") for text in "ABAB"]
+        assert [link[1] for link in links(*twins, *later)[4:]] == [0, 2, 1, 3]
+
+    def test_a_doubt_about_one_pair_does_not_pass_to_another(self):
+        firsts = [chat([HI], "A", labels=BARE, ids=ids) for ids in (None, [5])]
+        other = [chat(asked, "B", labels=BARE) for asked in ([MORE], [MORE, said("B"), HI])]
+        found = links(*firsts, chat(NEXT, "C", labels=BARE), *other)
+        assert (found[2], found[4]) == (AMBIGUOUS, ("extends", 3, None))
+
+    def test_what_one_request_rules_out_is_not_ruled_out_for_another(self):
+        twins = [chat([HI], "A", prompt=[1], ids=[2]) for _ in range(2)]
+        lost = chat({"input": "x", "previous_response_id": "gone"}, "B", prompt=[1, 2])
+        deep = chat([HI, said("x"), MORE, said("y"), MORE], "B", prompt=[1, 2])
+        direct = chat({"input": "x"}, "B", prompt=[1, 2])
+        assert links(*twins, lost, deep, direct)[2:] == [NOT_FOUND, NOT_FOUND, EXTENDS]
+
     def test_replies_of_one_length_are_told_apart_by_all_their_tokens(self):
         firsts = [plain(question, "A") for question in "PQR"]
         assert links(*firsts, plain("QAS", "B"), plain("SAS", "B"))[3:] == [
@@ -211,6 +244,24 @@ class TestMedia:
             prompt = encode(f"{self.OPENING}A{END}")
             assert link(first, chat([picture(data), said("edited")], "B", prompt=prompt)) == wanted
 
+    def test_a_later_image_shows_in_those_digests_too(self):
+        def turns(data, *more):
+            return [HI, said("A"), picture(data), *more]
+
+        first = of_first_release(chat(turns("QQ=="), "B", prompt=[1], ids=[2]))
+        for more in ([said("edited"), MORE], [said("edited")]):
+            for data, kind in [("QQ==", "extends"), ("Qg==", "drifted")]:
+                later = of_first_release(chat(turns(data, *more), "C", prompt=[1, 2, 3]))
+                assert links(first, later)[1][0] == kind
+        assert links(first, chat([HI], "C", prompt=[1, 2]))[1] == EXTENDS  # it has no media at all
+        for opening, kind in [(HI, "extends"), (MORE, "drifted")]:
+            shorter = of_first_release(chat([opening], "C", prompt=[1, 2]))
+            assert links(first, shorter)[1][0] == kind
+
+    def test_twins_with_different_images_are_not_dealt_out(self):
+        twins = [plain("#", "A", asked={"images": list(images)}) for images in ("x", "xy")]
+        assert links(*twins, plain("#A", "B", asked={"images": list("xyz")}))[2] == AMBIGUOUS
+
     def test_the_server_may_hold_the_earlier_ones(self):
         first = self.turns("QQ==", "QQ==")[0]
         asked = {
@@ -235,6 +286,9 @@ class TestContinuedMessages:
         pieces = self.piece("", "A"), self.piece("A", "B"), self.piece("AB", "", "stop")
         found = links(*pieces, chat([HI, said("AB"), MORE], "C"))
         assert found == [ROOT, *(("extends", n, None) for n in range(3))]
+
+    def test_a_piece_that_adds_no_text_is_not_its_own_parent(self):
+        assert links(hosted([HI], "A"), hosted([HI, said("A")], ""))[1] == UNPROVEN
 
     def test_a_piece_that_is_asked_for_by_ids_comes_in_between(self):
         middle = plain(f"{self.OPENING}A", "B")

@@ -204,6 +204,22 @@ class TestTiers:
             other = again(cut(front, "Ho", 1), status="truncated")
             assert copies(front, other) == [0, 0]
 
+    def test_a_broken_stream_is_no_copy_within_one_exchange_or_between_two_clients(self):
+        whole = chat([HI], "Hello")
+        assert trained(whole, again(cut(whole, "He", 1), status="truncated")) == ["Hello|"]
+        part = again(cut(whole, "He", 1), SERVED, status="truncated")
+        assert reasons(part, again(whole, UPSTREAM)) == ["aborted"]
+
+    def test_the_clients_part_may_hold_more_than_the_servers_whole(self):
+        part = again(cut(record := chat([HI], "Hello"), "He", 1), status="truncated")
+        assert copies(served([HI], "Hello", id=record.response_id), part) == [1]
+
+    def test_copies_of_a_text_prompt_are_known_by_their_side_or_their_lack_of_ids(self):
+        front = served({"prompt": "Hi"}, "A", labels=None)
+        assert copies(front, again(front)) == [1]
+        engine = chat({"prompt": "Hi"}, "A", prompt=[1], labels=SERVED, id=front.response_id)
+        assert copies(front, engine) == [1]
+
     def test_a_broken_stream_of_other_tokens_is_another_call(self):
         front = chat([HI], "Hello", labels=SERVED, id="1")
         for other in (chat([HI], "He", ids=[5], id="1"), chat([HI], "Hello", prompt=[1], id="1")):
@@ -241,6 +257,11 @@ class TestOneCallInTwoRollouts:
         calls = frozenset(record.id for record in records)
         episodes = [EpisodeState(id=id, status=s, calls=calls) for id, s in states.items()]
         assert [r.id for r in rollouts(records, episodes) if r.samples()] == [owner]
+
+    def test_a_labelled_rollout_has_a_better_claim_than_unlabelled_calls(self):
+        first, second = self.pair()
+        found = rollouts([again(first, BARE, started_at=0), first, second])
+        assert [rollout.id for rollout in found if rollout.samples()] == ["r"]
 
     def test_a_reply_that_only_one_of_them_got_is_that_ones(self):
         first, second = self.pair()

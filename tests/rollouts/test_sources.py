@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 import streamtap
+from streamtap._rollouts.admission import Admission
 from streamtap.testing import StubEngine
 
 from .agent import links, result, said, system, user
@@ -89,6 +90,7 @@ class TestByContent:
     def test_a_canned_refusal_has_no_tokens(self, verdict, text):
         rollout = one(served([HI], text), guard(verdict, labels={"role": "guard"}))
         assert not rollout.samples() and codes(rollout.records[0]) == ["exchange_ambiguous"]
+        assert rollout.records[0].findings[0].message.startswith("Nothing shows which upstream")
         assert rollout.labels == {"rollout": "r"} and not rollout._calls[0].no_upstream
 
     @pytest.mark.parametrize(
@@ -195,6 +197,7 @@ class TestByContent:
 
         first, second = turn([HI], "QQ==", "1"), turn([HI, said("A"), MORE], "Qg==", "2")
         assert one(*first, *second).links[1].cause == "media_changed"
+        assert one(*first, *turn([HI, said("A"), MORE], "QQ==", "2")).links[1].kind == "extends"
 
 
 class TestEqualAttempts:
@@ -218,6 +221,7 @@ class TestEqualAttempts:
 
         thought, call = said("A", reasoning="two"), calling("ls", "{}", "two")
         assert source_of(served([HI], "A", id="x"), *rivals("A", "A", id="x", ids=[5])) == 2
+        assert source_of(served([MORE], "A", id="x"), *rivals("A", "A", id="x")) == 2
         assert source_of(served([HI], thought), *rivals("A", thought)) == 2
         assert source_of(served([HI], call), *rivals(calling("ls", "{}"), call)) == 2
         assert source_of(served([HI], "A", usage=(0, 3)), *rivals("A", "A", ids=[5, 6, 7])) == 2
@@ -263,8 +267,14 @@ class TestEqualAttempts:
 
     def test_two_rollouts_may_number_their_exchanges_alike(self):
         other = {"rollout": "s"}
-        records = served([HI], "A"), up("A"), served([HI], "A", labels=SERVED | other)
-        assert trained(*records, up("A", labels=other, logprob=-1)) == ["A|", "A|"]
+        records = served([HI], "A"), served([HI], "A", labels=SERVED | other)
+        found = streamtap.rollouts([*records, up("A", labels=other, logprob=-1), up("A")])
+        assert [[s.logprobs[-1] for s in rollout.samples()] for rollout in found] == [[-0.5], [-1]]
+
+    def test_a_side_or_an_exchange_label_alone_makes_no_exchange(self):
+        for labels in ({"side": "upstream"}, {"exchange": "1"}, {"exchange": "1", "side": "left"}):
+            records = served([HI], "A"), chat([HI], "A", labels=labels)
+            assert (trained(*records), reasons(*records)) == (["A|"], ["absent"])
 
     @pytest.mark.parametrize("bare", [0, 1])
     def test_one_side_alone_may_name_the_rollout(self, bare):
@@ -333,7 +343,8 @@ class TestIdsWithNoText:
 
     def test_choices_pair_by_position(self):
         front = served([HI], "A", "Bc", usage=(0, 3))
-        assert trained(front, generate(OPENING, "A", "Bc")) == ["A", "Bc"]
+        source = generate(OPENING, "A", "Bc")
+        assert trained(front, source) == trained(front, replace(source, usage=None)) == ["A", "Bc"]
 
     @pytest.mark.parametrize(
         ("usage", "fits"),
@@ -428,6 +439,33 @@ class TestChains:
         assert trained(up("A"), last, again(last, SERVED)) == ["A|B|"]
         assert trained(up("A", labels=ASIDE), last, again(last, SERVED)) == ["B|"]
 
+    def test_the_first_step_continues_what_the_client_echoed(self):
+        later = [HI, said("A"), MORE]
+        records = served(later, "Bc"), generate("Q", "B"), generate("QB", "c")
+        rollout = one(first := chat([HI], "A"), *records)
+        assert {link.call: link.parent for link in rollout.links}[records[1].id] == first.id
+        assert rollout._final_sample(Admission()).calls == [records[1].id, records[0].id]
+
+    def test_a_loop_of_three_is_served_as_all_its_turns(self):
+        turns = [HI], [HI, said("A"), MORE], [HI, said("A"), MORE, said("B"), MORE]
+        calls = [
+            up(said(t, reasoning=t), asked=a, ids=[5]) for a, t in zip(turns, "ABC", strict=True)
+        ]
+        assert not reasons(served([HI], said("ABC", reasoning="ABC")), *calls)
+
+    def test_ids_are_served_in_pieces_too(self):
+        front = chat([HI], "[redacted]", labels=SERVED, ids=encode("Hel") + encode(f"lo{END}"))
+        assert not reasons(front, *self.resumed(), include_aborted=True)
+        twice = served([HI], "Hello"), served([MORE], "B"), up("B", asked=[MORE])
+        head = up("Hel", ids=encode("Hel"), finish="length")
+        tail = up("lo", asked=[HI, said("Hel")], prompt=encode(f"{OPENING}Hel"))
+        assert sorted(trained(*twice, head, tail)) == ["B|", "Hello|"]
+
+    def test_tokens_make_a_chain_whatever_the_system_prompt(self):
+        prompt = encode(f"{OPENING}A{END}?")
+        last = up("B", asked=[system("New"), HI, said("A"), MORE], prompt=prompt)
+        assert trained(served([HI], "B"), up("A"), last) == ["A|B|"]
+
     def test_a_loop_that_drifts_loses_nothing(self):
         records = served([HI], "B"), up("A", ids=[5]), up("B", asked=[HI, said("A"), MORE])
         assert len(trained(*records)) == 2 and not reasons(*records)
@@ -518,6 +556,13 @@ class TestDelivery:
     def test_a_connection_that_ends_after_the_reply_takes_nothing_from_it(self):
         ended = {"findings": (finding("stream_interrupted"),)}
         assert trained(served([HI], "A", **ended), up("A")) == ["A|"]
+        broken = chat([HI], "A", status="truncated", **ended)  # the client's own record
+        assert reasons(broken) == ["aborted"]
+
+    def test_a_reply_that_was_served_in_part_is_no_parent(self):
+        assert (
+            links(served([HI], "A", **CUT), chat([HI, said("A"), MORE], "B"))[1][0] == "unresolved"
+        )
 
     def test_a_retry_in_the_same_exchange_gets_the_tokens(self):
         for fate in (CUT, {"findings": (finding("client_left"),)}):
