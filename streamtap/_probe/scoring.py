@@ -19,7 +19,7 @@ class Refused(Error):
     """The engine would not score this sequence. It may well score the next."""
 
 
-class Scores(NamedTuple):
+class EngineScores(NamedTuple):
     logprobs: list[float | None]
     """One for each id from `start` on."""
     weight_version: str | None
@@ -50,7 +50,7 @@ class Scorer:
         is_sglang = "sglang" in owners or self._server.ask("/get_model_info").status == 200
         return "sglang" if is_sglang else "vllm"
 
-    def score(self, ids: list[int], start: int, model: str | None) -> Scores:
+    def score(self, ids: list[int], start: int, model: str | None) -> EngineScores:
         """`start` is at least 1, as nothing predicts a sequence's first token."""
         try:
             if self.engine == "sglang":
@@ -62,7 +62,7 @@ class Scorer:
                 f"{self.engine} would. Name the engine itself, and not a proxy, or pass --engine"
             ) from error
 
-    def _on_vllm(self, ids: list[int], start: int, model: str | None) -> Scores:
+    def _on_vllm(self, ids: list[int], start: int, model: str | None) -> EngineScores:
         body = {
             "prompt": ids,
             "max_tokens": 1,
@@ -74,9 +74,9 @@ class Scorer:
         ]
         pairs = zip(choice["prompt_logprobs"][start:], ids[start:], strict=True)
         logprobs = [_number(entry[str(id)]["logprob"]) for entry, id in pairs]
-        return Scores(logprobs, _version(choice.get("weight_versions") or ()))
+        return EngineScores(logprobs, _version(choice.get("weight_versions") or ()))
 
-    def _on_sglang(self, ids: list[int], start: int) -> Scores:
+    def _on_sglang(self, ids: list[int], start: int) -> EngineScores:
         self._check_vocabulary(ids)
         body = {
             "input_ids": ids,
@@ -89,7 +89,7 @@ class Scorer:
         if [entry[1] for entry in scored] != ids[start:]:
             raise ValueError("other ids")
         version = _version(meta.get("weight_versions") or ()) or meta.get("weight_version")
-        return Scores([_number(entry[0]) for entry in scored], version and str(version))
+        return EngineScores([_number(entry[0]) for entry in scored], version and str(version))
 
     def _check_vocabulary(self, ids: list[int]) -> None:
         """An id outside the vocabulary ends an SGLang server. Its detokenizer survives one."""

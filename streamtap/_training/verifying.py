@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from heapq import nlargest
 from typing import NamedTuple
 
-from .._probe.scoring import Refused, Scorer, Scores
+from .._probe.scoring import Refused, Scorer, EngineScores
 from .._rollouts import Segment
 from .._wire.sampling import filters
 from .selection import Branch, Turn
@@ -58,7 +58,7 @@ class Assumptions(NamedTuple):
 
 
 class Verification:
-    """Scores one sample after another, and keeps the figures."""
+    """EngineScores one sample after another, and keeps the figures."""
 
     def __init__(self, scorer: Scorer, assumed: Assumptions) -> None:
         self._scorer = scorer
@@ -130,7 +130,7 @@ class Verification:
             return "temperature"
         return "filtered" if filters(turn.settings) else None
 
-    def _compare(self, branch: Branch, segment: Segment, scores: Scores, start: int) -> None:
+    def _compare(self, branch: Branch, segment: Segment, scores: EngineScores, start: int) -> None:
         rollout, sample = branch.rollout, branch.sample
         gaps, versions = [], sample.weight_versions
         for at in range(segment.start, segment.end):

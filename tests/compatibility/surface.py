@@ -9,6 +9,17 @@ import streamtap
 from streamtap._cli import COMMANDS, build_parser
 
 PROMISED = Path(__file__).with_name("surface.txt")
+# Protocols, and classes that only streamtap makes. Their constructors are free to change.
+NOT_CALLED_BY_USERS = (
+    *(
+        streamtap.Sink,
+        streamtap.stages.Stage,
+        streamtap.Rollout,
+        streamtap.Episode,
+        streamtap.Group,
+    ),
+    *(streamtap.SyncTap, streamtap.AsyncTap, streamtap.DualTap),
+)
 
 
 def _parameters(name, function):
@@ -40,7 +51,7 @@ def _python():
             yield name
             if inspect.isclass(value):
                 yield from _members(name, value)
-            if value not in (streamtap.Rollout, streamtap.Sink, streamtap.stages.Stage):
+            if value not in NOT_CALLED_BY_USERS:
                 yield from _parameters(name, value)
     # These come back from calls, and have no public class or are set for each instance.
     (rollout,) = streamtap.rollouts([streamtap.Record(id="a")])

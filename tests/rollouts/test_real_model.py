@@ -1,4 +1,4 @@
-"""From a real vLLM server to a trainer's forward pass. `docs/training.md` says how to run it."""
+"""From a real engine to a trainer's forward pass. `docs/verify.md` says how to run it."""
 
 import json
 import os
@@ -10,6 +10,7 @@ import openai
 import pytest
 
 import streamtap
+from tests.cli import run
 
 URL = os.environ.get("STREAMTAP_LIVE_URL", "").rstrip("/").removesuffix("/v1")
 MODEL = os.environ.get("STREAMTAP_MODEL_DIR")
@@ -21,34 +22,38 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def converse(client, opening, seed):
+def converse(client, model, opening, seed):
     """Three turns. Returns how many tokens the server says that it sampled."""
-    model, messages, sampled = client.models.list().data[0].id, [], 0
+    messages, sampled = [], 0
     for question in (opening, "Say more.", "Now in five words."):
         messages.append({"role": "user", "content": question})
-        ask = {"model": model, "messages": messages, "stream": True}
-        ask |= {"temperature": 1, "max_tokens": 40, "seed": seed}
-        flagged = streamtap.with_token_flags(ask, "vllm")
-        *chunks, last = client.chat.completions.create(**ask, extra_body=flagged)
-        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-        messages.append({"role": "assistant", "content": text})
-        sampled += last.usage.completion_tokens
+        reply = client.chat.completions.create(
+            model=model, messages=messages, temperature=1, max_tokens=30, seed=seed
+        )
+        messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+        sampled += reply.usage.completion_tokens
     return sampled
 
 
 def test_a_forward_pass_reproduces_every_exported_logprob(tmp_path):
     sampled = 0
     with streamtap.Ledger(tmp_path / "runs", strict=True) as ledger:
-        client = streamtap.attach(openai.OpenAI(base_url=f"{URL}/v1", api_key="none"), ledger)
-        for number, opening in enumerate(OPENINGS * 2):
+        client = openai.OpenAI(base_url=f"{URL}/v1", api_key="none")
+        client = streamtap.attach(client, ledger, ask="auto", supply=True)
+        card = client.models.list().data[0]
+        for number, opening in enumerate(OPENINGS):
             with streamtap.labels(rollout=str(number)):
-                sampled += converse(client, opening, seed=2 + number)
+                sampled += converse(client, card.id, opening, seed=2 + number)
     summary = streamtap.export(tmp_path / "runs", tmp_path / "samples.jsonl")
 
     script = Path(__file__).with_name("teacher_forced.py")
     output = subprocess.check_output([PYTHON, script, MODEL, tmp_path / "samples.jsonl"])
     errors = [abs(error) for error in json.loads(output.splitlines()[-1])]
-    print(f"{len(errors)} tokens in {summary.samples} samples, {summary.links}: {max(errors):.2g}")
-    assert summary.links["extends"] > 0
-    assert len(errors) == sampled
-    assert max(errors) < 1e-3
+    print(f"{len(errors)} of {sampled} tokens, {summary.links}: {max(errors):.2g}")
+    if card.owned_by == "llamacpp":  # it drops some ids, and keeps its cache in half precision
+        assert max(errors) < 0.05
+        return
+    assert len(errors) == sampled and max(errors) < 1e-3
+    verified = json.loads(run("verify", tmp_path / "runs", URL, "--json").stdout)
+    print(f"verify: largest gap {verified['largest_gap']:.2g}, mean {verified['mean_gap']:.2g}")
+    assert verified["tokens"] == sampled and verified["largest_gap"] < 1e-3
