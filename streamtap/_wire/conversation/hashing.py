@@ -69,7 +69,7 @@ def digest_values(*values: Any) -> str | None:
 
 def framed(*values: Any) -> bytes:
     """Each value goes with its type and length, so that no two lists give the same bytes."""
-    frames = []
+    frames: list[bytes] = []
     for value in values:
         is_text = isinstance(value, str)
         data = utf8(value if is_text else _ENCODER.encode(value))
