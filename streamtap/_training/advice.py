@@ -11,7 +11,8 @@ WARNINGS = {
     "media_in_prompt": "These samples have images, audio or files, for which the ids are only "
     "placeholders. Give the trainer the same media; a `sample` row's `media` has their digests.",
     "filtered_sampling": "These choices were drawn under top-p, top-k, a penalty or a constraint, "
-    "with no sampling mask, so a trainer's ratios are biased. Turn it off, or record masks.",
+    "so a trainer's ratios are biased. Turn it off, or record sampling masks, which make up for "
+    "all but a penalty or a bias.",
     "logprobs_before_temperature": "These choices were drawn at a temperature other than 1, and "
     "their logprobs may be from before it. Start vLLM with `--logprobs-mode processed_logprobs`, "
     "or sample at 1.",

@@ -10,7 +10,7 @@ from .._core.record import Record
 from .._core.text import natural_order
 from .._rollouts import Rollout
 from .._rollouts.calls import Call
-from .._wire.sampling import filters
+from .._wire.sampling import unrecorded_filters
 from .replay_data import routed_experts, sampling_masks
 from .selection import Branch, Choices, Turn, policy_of, select
 from .summary import Summary
@@ -145,15 +145,20 @@ class Census:
         for turn in branch.turns:
             if turn.segment.trained:
                 counts[_TOTAL, "trainable_tokens"] += turn.segment.end - turn.segment.start
-                if turn.settings and turn.choice.sampling_mask is None:
-                    counts["warnings", "filtered_sampling"] += bool(filters(turn.settings))
+                if turn.settings:
+                    filtered = unrecorded_filters(turn.settings, turn.choice)
+                    counts["warnings", "filtered_sampling"] += bool(filtered)
                     counts["warnings", "logprobs_before_temperature"] += _may_be_unscaled(turn)
 
 
 def _may_be_unscaled(turn: Turn) -> bool:
-    """No reply says which kind it has. SGLang's are scaled; vLLM's by default are not."""
+    """No reply says which kind it has. SGLang's are scaled; vLLM's by default are not.
+
+    vLLM gives sampling masks only beside scaled ones.
+    """
     scales = turn.settings.get("temperature", 1) not in (0, 1)
-    return scales and turn.choice.aligned and turn.record.engine != "sglang"
+    known = turn.record.engine == "sglang" or turn.choice.sampling_mask is not None
+    return scales and turn.choice.aligned and not known
 
 
 def _by_count(item: tuple[str, int]) -> tuple[int, str]:

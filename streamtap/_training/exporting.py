@@ -107,7 +107,7 @@ def rows(
     TRL pairs rows with prompts by position. So the shape `trl` gives exactly one row for each
     rollout: the branch that ends it, or else a row that trains nothing.
 
-    Warns if the rows train more than one model and `models` did not name them.
+    Warns if the rollouts have samples of more than one model, and `models` did not name them.
     """
     to_row = _pick(SHAPES, shape, "shape").row
     _check_temperature(temperature)
@@ -121,13 +121,15 @@ def rows(
     found: list[Row] = []
     trained_models: set[str | None] = set()
     for rollout in _checked(rollouts):
-        if shape == "trl":
-            branches = [last] if (last := final_branch(rollout, policy)) else []
-            found += [] if branches else [idle_trl_row(rollout)]
-        else:
-            branches = select(rollout, policy).branches
-        found += [to_row(branch, temperature) for branch in branches]
+        branches = select(rollout, policy).branches
+        # Of all the branches: if a judge ends every episode, TRL's rows have that one model.
         trained_models.update(branch.sample.model for branch in branches)
+        if shape != "trl":
+            found += [to_row(branch, temperature) for branch in branches]
+        elif last := final_branch(rollout, policy):
+            found.append(to_row(last, temperature))
+        else:
+            found.append(idle_trl_row(rollout))
     if models is None and len(names := sorted(filter(None, trained_models))) > 1:
         warnings.warn(f"{WARNINGS['several_models']} They are {', '.join(names)}.", stacklevel=2)
     return found

@@ -79,13 +79,14 @@ def routed_experts(branch: Branch) -> tuple[Experts | None, int]:
     call that extends it. Where two calls have a row, the earlier one's is taken: that is the
     routing under which the earlier reply was sampled.
     """
-    if not any(map(_has_or_sought_experts, branch.turns)):
+    # Another model's turn is only context here, and its routing is not this model's.
+    own = [turn for turn in branch.turns if turn.model == branch.sample.model]
+    if not any(map(_has_or_sought_experts, own)):
         return None, 0
     first: _Rows | None = None
     parts, covered, found = [], 0, 0
-    for turn in branch.turns:
-        # Another model's turn is only context here, and its routing is not this model's.
-        rows = _rows_of(turn) if turn.model == branch.sample.model else None
+    for turn in own:
+        rows = _rows_of(turn)
         first = first or rows
         if not rows or not first or (rows.dtype, rows.row_shape) != (first.dtype, first.row_shape):
             continue

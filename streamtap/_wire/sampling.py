@@ -4,10 +4,13 @@ Settings keep the request's own names. Only numbers and switches are stored, as 
 content. So a grammar or a list of ids is stored as its name and `True`.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sized
+from numbers import Integral, Real
 from typing import Any
 
 from .._core.record import Choice, Record
+from .._core.values import text_to_bytes
 from .dialects import REQUEST_FIELDS
 
 Settings = Mapping[str, Any]
@@ -23,9 +26,24 @@ _FILTERS: dict[str, tuple[float, ...]] = {
     **dict.fromkeys(["presencePenalty", "frequencyPenalty"], (0,)),
     **dict.fromkeys(["min_p", "top_a", "xtc_probability", "dry_multiplier"], (0,)),
     **dict.fromkeys(["mirostat", "dynatemp_range", "min_tokens", "min_new_tokens"], (0,)),
+    "no_repeat_ngram_size": (0,),
 }
+# Most filters only rule tokens out, which a sampling mask records. These also move the logits of
+# the tokens that are left.
+_REWEIGHING = frozenset(
+    {
+        *(name for name in _FILTERS if name.lower().endswith("penalty")),
+        *("dry_multiplier", "dynatemp_range", "logit_bias"),
+        *("custom_logit_processor", "logits_processors"),
+    }
+)
 _BEAM_WIDTHS = ("beam_width", "num_beams")
-_THINKING_BUDGETS = ("thinking_token_budget", "thinking_budget", "thinking_budget_tokens")
+_THINKING_BUDGETS = (
+    *("thinking_token_budget", "thinking_budget", "thinking_budget_tokens"),
+    *("reasoning_budget_tokens", "max_thinking_tokens"),
+)
+_AROUND_A_THOUGHT = 16
+"""Tokens that a thought's text may not show: its marks, and the line breaks that are trimmed."""
 _NUMBERS = frozenset(
     {
         *_FILTERS,
@@ -65,7 +83,7 @@ def read_settings(fields: Mapping[str, Any]) -> dict[str, Any]:
             if name in _NUMBERS:
                 if (number := _number(value)) is not None:
                     settings[name] = number
-            elif name in _CONSTRAINTS and value:
+            elif name in _CONSTRAINTS and _is_given(value):
                 settings[name] = True
                 if _leaves_one_reply(name, value):
                     settings[FORCED] = True
@@ -79,18 +97,39 @@ def read_settings(fields: Mapping[str, Any]) -> dict[str, Any]:
                 settings |= {
                     k: v for k, v in read_settings(value).items() if k in _THINKING_BUDGETS
                 }
+            elif (
+                name == "tools" and isinstance(value, list | tuple) and any(map(_is_strict, value))
+            ):
+                settings["tools.strict"] = True
     return settings
 
 
 def _number(value: object) -> float | None:
-    if type(value) in (int, float, bool):
-        return value  # type: ignore[return-value]
+    """As a plain number: a request that is given as a dict may hold numpy's."""
     if isinstance(value, str):
         try:
-            return float(value)  # servers built on pydantic take "0.7" for 0.7
+            value = float(value)  # servers built on pydantic take "0.7" for 0.7
         except ValueError:
-            return {"true": True, "false": False}.get(value.lower())
-    return None
+            return {"true": True, "false": False}.get(str(value).lower())
+    if isinstance(value, int):
+        return value
+    if isinstance(value, Integral):
+        return int(value)
+    return float(value) if isinstance(value, Real) and math.isfinite(value) else None
+
+
+def _is_given(value: object) -> bool:
+    """An SDK's object for a constraint has every field, also where none is set."""
+    if isinstance(value, Mapping):
+        return any(field is not None for field in value.values())
+    return len(value) > 0 if isinstance(value, Sized) else bool(value)
+
+
+def _is_strict(tool: object) -> bool:
+    """An engine holds the arguments of such a tool to its schema with a grammar."""
+    if not isinstance(tool, Mapping):
+        return False
+    return _is_strict(tool["function"]) if "function" in tool else tool.get("strict") is True
 
 
 def _kind(value: object) -> object:
@@ -124,19 +163,24 @@ def not_sampled(record: Record, choice: Choice) -> bool:
 
 
 def _may_have_spent(budget: float, choice: Choice) -> bool:
-    """At the budget's end the engine writes the closing tokens itself, and marks none of them."""
+    """At the budget's end the engine writes the closing tokens itself, and marks none of them.
+
+    So the reply, or its thought, must be shown to be shorter. A reply with no `reasoning` shows
+    nothing: an engine with no parser leaves the thought in the text.
+    """
     if not 0 <= budget < len(choice.token_ids or ()):
         return False
-    answered_without_thinking = (choice.text or choice.tool_calls) and not choice.reasoning
-    return budget == 0 or not answered_without_thinking
-
-
-def constraints(settings: Settings) -> list[str]:
-    """The names of the grammars, biases and lists of ids that were in force."""
-    return [name for name in settings if name not in _NUMBERS]
+    most_tokens = len(text_to_bytes(choice.reasoning)) + _AROUND_A_THOUGHT  # each has a byte
+    return not choice.reasoning or most_tokens >= budget
 
 
 def filters(settings: Settings) -> list[str]:
     """The names of all that made the draw differ from a softmax at the temperature."""
     active = [n for n, idle in _FILTERS.items() if n in settings and settings[n] not in idle]
-    return active + constraints(settings)
+    constraints = [name for name in settings if name not in _NUMBERS]
+    return active + constraints
+
+
+def unrecorded_filters(settings: Settings, choice: Choice) -> list[str]:
+    """Those that a trainer cannot repeat, even with the choice's sampling mask."""
+    return [n for n in filters(settings) if choice.sampling_mask is None or n in _REWEIGHING]

@@ -1,8 +1,9 @@
 """What a record takes from its request: settings, and a prompt that was sent as ids."""
 
+import numpy
 import pytest
 
-from streamtap import Alternative, SamplingMask, TokenIds
+from streamtap import Alternative, Record, SamplingMask, TokenIds
 from streamtap._wire.sampling import filters, not_sampled, settings_of
 from streamtap.stages import Count, Snapshot, Step, TokenLogprob
 
@@ -91,6 +92,10 @@ class TestSettings:
             ({"top_p": 1.0, "top_k": -1, "logit_bias": {}}, {"top_p": 1.0, "top_k": -1}, []),
             ({"options": {"top_k": 40}}, {"top_k": 40}, ["top_k"]),
             ({"temperature": "0.5", "seed": "secret"}, {"temperature": 0.5}, []),
+            ({"beam_width": "nan", "structured_outputs": {"json": None}}, {}, []),
+            ({"tools": [{"function": {"strict": True}}]}, {"tools.strict": True}, ["tools.strict"]),
+            ({"tools": [{"name": "ls", "strict": True}]}, {"tools.strict": True}, ["tools.strict"]),
+            ({"tools": [{"function": {"strict": False}}, "ls"]}, {}, []),
             ({"logit_bias": {"5": 100}}, {"logit_bias": True}, ["logit_bias"]),
             ({"sampling_params": {"regex": "secret"}}, {"regex": True}, ["regex"]),
             ({"tool_choice": "auto", "response_format": {"type": "text"}}, {}, []),
@@ -126,15 +131,30 @@ class TestSettings:
             ({"thinking_token_budget": 1}, True),
             ({"thinking_token_budget": 2}, False),
             ({"custom_params": {"thinking_budget": 1}}, True),
+            ({"nvext": {"max_thinking_tokens": 1}}, True),
+            ({"reasoning_budget_tokens": 1}, True),
         ],
     )
     def test_a_search_or_a_forced_reply_was_not_sampled(self, asked, searched_or_forced):
         record = record_of(Step(0, "a", "hmm"), tokens(7, 8), request=asked)
         assert not_sampled(record, record.choices[0]) is searched_or_forced
 
-    def test_a_reply_with_no_reasoning_did_not_reach_its_thinking_budget(self):
-        record = record_of(Step(0, "a"), tokens(7, 8), request={"thinking_token_budget": 1})
-        assert not not_sampled(record, record.choices[0])
+    @pytest.mark.parametrize(
+        ("text", "reasoning", "may_be_forced"),
+        [("<think>a thought</think>a", "", True), ("a", "é" * 12, True), ("a", "short", False)],
+    )
+    def test_only_a_short_thought_shows_a_budget_to_be_unspent(
+        self, text, reasoning, may_be_forced
+    ):
+        steps = Step(0, text, reasoning), tokens(*range(50))
+        record = record_of(*steps, request={"thinking_token_budget": 40})
+        assert not_sampled(record, record.choices[0]) is may_be_forced
+
+    def test_numpys_numbers_and_lists_are_read(self):
+        asked = {"temperature": numpy.float32(0.5), "top_k": numpy.int64(3)}
+        record = record_of(tokens(7), request=asked | {"allowed_token_ids": numpy.array([7, 8])})
+        stored = Record.from_json(record.to_json()).sampling
+        assert stored == {"temperature": 0.5, "top_k": 3, "allowed_token_ids": True}
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,7 @@ def test_another_models_routing_is_never_taken():
     row = row_of(teacher, skipping(0, npy(0, 6, 2)), models=["m"])
     assert row["routed_experts"] == routes(0, 6, 2)
     assert row_of(teacher, skipping(3, npy(3, 6)), models=["m"])["routed_experts_missing"] == 3
+    assert "routed_experts_missing" not in row_of(teacher, call(*SECOND), models=["m"])
 
 
 def test_each_trainer_gets_experts_in_its_own_form():
@@ -125,6 +126,16 @@ def test_a_sample_with_masks_missing_says_so(tmp_path, second):
     (row,), summary = exported(tmp_path)
     assert (row["sampling_mask_counts"], row["sampling_mask_missing"]) == ([0, 0, 2, 1, 0, 0, 0], 2)
     assert summary.warnings == {"filtered_sampling": 1, "sampling_mask_missing": 1}
+
+
+@pytest.mark.parametrize(
+    ("setting", "warned"),
+    [({"regex": "a+"}, 0), ({"repetition_penalty": 1.2}, 1), ({"logit_bias": {"9": 2}}, 1)],
+)
+def test_a_mask_does_not_make_up_for_what_moves_logits(tmp_path, setting, warned):
+    request = {"sampling_params": {"top_k": 3, **setting}}
+    write(tmp_path, [sglang(*FIRST, request, output_token_sampling_mask=[[3, 9], [4]])])
+    assert streamtap.audit(tmp_path).warnings.get("filtered_sampling", 0) == warned
 
 
 def test_parquet_has_an_optional_column_if_even_the_last_row_does(tmp_path):

@@ -117,6 +117,11 @@ def test_a_judge_does_not_end_trls_branch():
     assert trl(policy, judge, aside, models=["m"]) == ([1, 2], [2])
 
 
+def test_a_judge_that_would_take_trls_only_row_is_warned_of():
+    with pytest.warns(UserWarning, match="They are judge, m"):
+        trl(call([1], [2]), call([7], [8], model="judge"))
+
+
 def test_a_last_call_that_is_left_out_gives_way_to_its_parent_and_to_no_other_branch():
     first, helper = call([1], [2]), call([7], [8])
     assert trl(first, helper, call([1, 2, 3], [4], finish_reason="abort")) == ([1, 2], [2])
