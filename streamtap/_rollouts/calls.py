@@ -99,13 +99,6 @@ class Call:
     def lost(self) -> bool:
         return any(map(is_hole, self.sides))
 
-    def draw(self, index: int) -> Draw:
-        """The draw of the choice with this `index`."""
-        return self.draws[[choice.index for choice in self.record.choices].index(index)]
-
-    def aborted(self, choice: Choice) -> bool:
-        return self.draw(choice.index).aborted
-
 
 def trusted_prompt(record: Record, choice: Choice | None = None) -> TokenIds | None:
     """The prompt ids of a choice or a whole call, unless they are miscounted or made up."""

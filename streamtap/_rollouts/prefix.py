@@ -27,7 +27,7 @@ from .keys import echo_key, needed_keys, offered_keys, response_key, turn_key
 from .replies import SILENCE, Clue, GivenReply, ReplyIndex, firm_keys, replies_of, turn_keys
 from .tokens import tokens_of
 
-__all__ = ["Match", "Prefix", "PrefixSearch", "find_prefix", "needed_keys", "offered_keys"]
+__all__ = ["Match", "Prefix", "PrefixSearch", "needed_keys", "offered_keys"]
 
 # The finish reasons of a reply whose ids do not end in the token that closes a turn.
 _LEFT_OPEN = (
@@ -77,7 +77,6 @@ class PrefixSearch:
     Attributes:
         keys: Those records are the ones that offer any of these, and all that those need.
         hint: A record that offers this key only makes a `parent_not_found` more precise.
-        media: The digests of the request's media.
         previous_response_id: The response that the request names, if any.
     """
 
@@ -90,18 +89,13 @@ class PrefixSearch:
         self._echoes = _echoes(*self._read) if self._read else []
         self.keys = tuple(turn_key(e.before.content, e.digests.content) for e in self._echoes)
         self.hint: str | None = None
-        self.media: tuple[str, ...] = ()
         self.previous_response_id: str | None = None
         if self._read is not None:
             asked = self._read[1]
-            self.media = asked.media or ()
             self.hint = echo_key(asked.echo.content) if asked.echo else None
             if asked.previous_response_id is not None:
                 self.previous_response_id = asked.previous_response_id
                 self.keys += (response_key(asked.previous_response_id),)
-
-    def among(self, records: Iterable[Record]) -> Prefix:
-        return self.match(records).prefix
 
     def match(self, records: Iterable[Record]) -> Match:
         if self._read is None:
@@ -160,11 +154,6 @@ class PrefixSearch:
             return changed or (hidden_change(parent, earlier, echo) if echo else None)
         except UNDIGESTIBLE:  # the parent's request was digested, so this is another
             return "history_edited"
-
-
-def find_prefix(request: Mapping[str, Any] | bytes | str, records: Iterable[Record]) -> Prefix:
-    """Look for the request's parent among `records`, which hold both sides of each exchange."""
-    return PrefixSearch(request).among(records)
 
 
 def _read(body: Mapping[str, Any]) -> tuple[Transcript, Conversation] | None:

@@ -91,7 +91,6 @@ def test_a_reply_that_was_searched_for_or_forced_is_not_sampled(setting):
 def test_a_reply_that_may_have_been_aborted_is_left_out_unless_it_is_asked_for(finish):
     record = with_choice(chat([HI], "A"), finish_reason=finish)
     assert (reasons(record), reasons(record, include_aborted=True)) == (["aborted"], [])
-    assert one(record)._calls[0].aborted(record.choices[0])
 
 
 @pytest.mark.parametrize("logprobs", [None, [-1.0], [17.25, -1.0], [0.002, -1.0]])

@@ -3,7 +3,7 @@
 import pytest
 
 from streamtap._rollouts.keys import content_keys, kin_keys
-from streamtap._rollouts.prefix import PrefixSearch, find_prefix, needed_keys, offered_keys
+from streamtap._rollouts.prefix import PrefixSearch, needed_keys, offered_keys
 
 from .agent import result, said, system, user
 from .scenes import (
@@ -29,6 +29,10 @@ CODE = "if x:\n    a()\n    b()\n"
 TWO_CALLS = said(None, tool_calls=[calling(n, "{}", n)["tool_calls"][0] for n in "ab"])
 TOOL = {"type": "function", "function": {"name": "ls", "parameters": {}}}
 each_release = pytest.mark.parametrize("release", [lambda record: record, of_first_release])
+
+
+def find_prefix(asked, records):
+    return PrefixSearch(asked).match(records).prefix
 
 
 def why_not(asked, *records):
@@ -228,7 +232,7 @@ def test_a_billing_block_is_passed_over_only_for_an_engine_that_strips_it(rest):
         )
 
     def stripping(body):
-        return PrefixSearch(body, engine_strips_billing=True).among([parent]).reason
+        return PrefixSearch(body, engine_strips_billing=True).match([parent]).prefix.reason
 
     parent = chat(asked([HI], 1), "A")
     assert (
@@ -317,13 +321,12 @@ class TestKeys:
         others = [chat([HI], "B"), chat([MORE], "C", labels=SERVED | {"exchange": "2"})]
         for asked in (request(*NEXT), {"input": "x", "previous_response_id": inner.response_id}):
             found = self.fetch((search := PrefixSearch(asked)).keys, own + others)
-            assert found == own and search.among(found).token_ids == encode("HiA")
+            assert found == own and search.match(found).prefix.token_ids == encode("HiA")
         assert needed_keys(others[0]) == () and PrefixSearch(request(HI)).keys == ()
 
     def test_the_hint_finds_a_reply_to_other_messages(self):
         search, parent = PrefixSearch(request(picture("QQ=="), *NEXT[1:])), chat([HI], "A")
         assert not self.fetch(search.keys, [parent]) and self.fetch([search.hint], [parent])
-        assert len(search.media) == 1
 
     def test_unlabelled_calls_that_bear_on_each_other_share_a_key(self):
         call = calling("ls", "{}")
