@@ -11,8 +11,8 @@ _SUPPLY = {"on": True, "same_text": "same_text", "off": False}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", help="the engine's URL, such as http://127.0.0.1:8000")
-    parser.add_argument("ledger", help="a directory, or a file ending in .db")
+    parser.add_argument("url", metavar="URL", help="the engine's, such as http://127.0.0.1:8000")
+    parser.add_argument("ledger", metavar="LEDGER", help="a directory, or a file ending in .db")
     parser.add_argument("--host", default="127.0.0.1", help="where to listen (default: 127.0.0.1)")
     parser.add_argument("--port", type=int, default=9000, help="0 for any free one (default: 9000)")
     parser.add_argument("--workers", type=int, default=1, help="how many processes (default: 1)")

@@ -27,6 +27,8 @@ _CONTROL_FIELDS = (
     *("kv_transfer_params", "ec_transfer_params", "bootstrap_host", "bootstrap_port"),
     *("custom_logit_processor", "logits_processors"),
 )
+# vLLM takes tensors as parts of a message too, and knows such a part by its type or by its key.
+_EMBEDDING_PARTS = ("prompt_embeds", "image_embeds", "audio_embeds", "video_embeds")
 # Engines take orders in headers too, such as which replica to use.
 _HEADERS = (b"authorization", b"x-api-key", b"api-key", b"accept", b"user-agent")
 _HEADER_FAMILIES = (b"anthropic-", b"openai-")
@@ -107,7 +109,21 @@ def parse_object(body: bytes) -> dict[str, Any]:
 def check_request(body: bytes) -> None:
     """What cannot be read here is refused too: the engine's parser might find ids in it."""
     request = parse_object(body)
-    if field := prompt_ids_field(request):
+    if field := prompt_ids_field(request) or _embedding_part(request):
         raise Refusal(400, f"This gateway takes prompts only as text; leave out `{field}`")
     if field := next((name for name in _CONTROL_FIELDS if request.get(name)), None):
         raise Refusal(400, f"This gateway relays no order to the engine; leave out `{field}`")
+
+
+def _embedding_part(request: dict[str, Any]) -> str | None:
+    for item in _objects_in(request, "messages", "input"):
+        for part in _objects_in(item, "content", "output"):
+            for name in _EMBEDDING_PARTS:
+                if name in part or part.get("type") == name:
+                    return name
+    return None
+
+
+def _objects_in(fields: dict[str, Any], *names: str) -> list[dict[str, Any]]:
+    lists = (value for name in names if isinstance(value := fields.get(name), list))
+    return [entry for value in lists for entry in value if isinstance(entry, dict)]

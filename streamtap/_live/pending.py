@@ -16,7 +16,7 @@ from .call import LiveCall, check_ledger, logger
 from .steering import SendAsync, SendSync, run_async, run_sync
 
 MAX_REQUEST_BYTES = 64 << 20
-_REFUSALS = (400, 422)
+_REFUSALS = (400, 413, 422)  # 413: ids can double a body, past the limit of a proxy on the way
 
 
 @dataclass(frozen=True)

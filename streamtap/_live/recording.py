@@ -58,6 +58,8 @@ class Recording:
         """
         if not isinstance(http_status, int):
             raise UsageError(f"http_status must be an integer, not {http_status!r}")
+        if not isinstance(content_encoding, str | None):  # `None` is what a missing header gives
+            raise UsageError(f"content_encoding must be a string, not {content_encoding!r}")
         self._call.start_response(http_status, content_encoding)
 
     def feed(self, chunk: bytes | bytearray | memoryview) -> None:
@@ -87,6 +89,8 @@ class Recording:
         return record
 
     def _end(self, error: BaseException | None) -> Record:
+        if not isinstance(error, BaseException | None):
+            raise UsageError(f"error must be an exception, not {type(error).__name__}")
         self._call.end(error)
         assert self._call.record is not None
         return self._call.record

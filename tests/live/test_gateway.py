@@ -84,6 +84,8 @@ async def test_nothing_else_reaches_the_engine(http, engine, path):
         b'{"input_ids": [1]}',
         b'{"input\\u005fids": [1], "temperature": NaN}',
         b'{"prompt": [[1]]}',
+        b'{"messages": [{"role": "user", "content": [{"type": "prompt_embeds", "data": "AA"}]}]}',
+        b'{"input": [{"role": "user", "content": [{"image_embeds": "AA"}]}]}',
         b'{"kv_transfer_params": {"prompt_token_ids": [1]}}',
         b'{"kv_transfer_params": {"do_remote_prefill": true}}',
         '{"input_ids": [1]}'.encode("utf-16"),

@@ -53,6 +53,16 @@ async def test_a_recording_that_broke(store):
     assert "TimeoutError" in message_of(record, "stream_interrupted")
 
 
+def test_a_recording_names_a_wrong_argument_and_goes_on(store):
+    recording = streamtap.Recording(store.ledger, request=REQUEST)
+    with pytest.raises(streamtap.Error, match="content_encoding must be a string"):
+        recording.start_response(200, content_encoding=b"gzip")
+    with pytest.raises(streamtap.Error, match="error must be an exception"):
+        recording.close(error="reset")
+    recording.feed(BODY)
+    assert_exact(recording.close())
+
+
 def test_closing_the_ledger_waits_for_a_call_that_another_thread_is_ending(store):
     ending, closing = threading.Event(), threading.Event()
 

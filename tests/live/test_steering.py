@@ -159,11 +159,12 @@ async def test_a_render_that_fails_or_is_slow_does_not_fail_the_call(
     assert second.supply not in ("supplied", "ignored", None)
 
 
+@pytest.mark.parametrize("status", [400, 413])
 async def test_ids_that_the_engine_refuses_are_left_out_and_leave_no_second_record(
-    host, engine, store
+    host, engine, store, status
 ):
     engine.reset(DRIFTING)
-    refusal = JSONResponse({"error": {"message": "No"}}, 400)
+    refusal = JSONResponse({"error": {"message": "No"}}, status)
     engine.instead = lambda path, body: refusal if "kv_transfer_params" in (body or {}) else None
     async with host(ask="vllm", supply=True) as call:
         assert (await two_turns(call)).status_code == 200
