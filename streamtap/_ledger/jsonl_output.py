@@ -2,6 +2,7 @@
 
 import errno
 import os
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -42,6 +43,9 @@ class OutputFile:
         self.size = 0
         self.landed: list[Entry] = []
         """The entries of the last `append` that lie whole in the file, even if it failed."""
+        self.destroyed = 0
+        """How many records `missing_from_copies` found in no copy, and could not give back."""
+        self._record_ends = array("q")
         self._lines = 0
         self._ending = b""
         self._tail: Tail | None = None
@@ -137,6 +141,8 @@ class OutputFile:
                 break
             self.landed.append(entry)
             self._recent.append((offset, entry.line))
+            if entry.head.kind == "record":
+                self._record_ends.append(offset + len(entry.line))
             if self._tail is not None and self._is_sound:
                 self._tail.add(offset, entry)
             offset += len(entry.line) + 1
@@ -174,16 +180,16 @@ class OutputFile:
         self, size: int, ending: bytes, lines: Iterable[tuple[int, bytes]]
     ) -> list[Entry]:
         """The entries that do not lie whole in a copy of this `size`."""
-        missing, reached = list[Entry](), size <= len(HEADER)
+        missing = list[Entry]()
         for offset, line in lines:
             if offset < size <= offset + len(line) + 1:
-                reached, part = True, (line + b"\n")[: size - offset][-len(ending) :]
+                part = (line + b"\n")[: size - offset][-len(ending) :]
                 if not ending.endswith(part):
                     return []  # it is shorter because someone has edited it
             if offset + len(line) > size:
                 missing += (entry for _, entry in salvage(line))
-        if not reached:
-            log.error("%s was truncated long after it was copied: records are lost", self._path)
+        uncopied = sum(end > size for end in self._record_ends)
+        self.destroyed = uncopied - sum(entry.head.kind == "record" for entry in missing)
         return missing
 
 

@@ -44,6 +44,7 @@ class JsonlSource(Source):
         self._snapshot: Snapshot | None = None
         self._tables: list[Tail | Segment] = []
         self._contents: dict[LedgerFile, Content] = {}
+        self._forbidden: set[LedgerFile] = set()
         self._by_key: dict[str, Place] = {}
         self._located: dict[LedgerFile, int] = {}
         self._files: list[LedgerFile] = []
@@ -219,7 +220,13 @@ class JsonlSource(Source):
         if (content := self._contents.get(file)) is None:
             if len(self._contents) >= _OPEN_FILES:
                 self._contents.pop(next(iter(self._contents))).close()
-            content = self._contents[file] = Content(file)
+            try:
+                content = self._contents[file] = Content(file)
+            except PermissionError as error:  # whoever indexed it could read it
+                if file not in self._forbidden:
+                    self._forbidden.add(file)
+                    warn(skipping(file.path, error))
+                return None
         line = content.read(start, size)
         try:
             return parse_entry(line, int.from_bytes(file.id))

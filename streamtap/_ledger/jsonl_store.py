@@ -92,7 +92,7 @@ class JsonlStore(Store):
                     queue.popleft()
             else:
                 del queue[:taken]
-            if file.size >= self._max_bytes:
+            if file.size >= self._max_bytes and _may_end_a_file(entries):
                 self._release()
 
     def _fill(self, items: Sequence[Encode], room: int) -> tuple[int, list[Entry]]:
@@ -101,7 +101,8 @@ class JsonlStore(Store):
         for item in items:
             entries += (own := self._encode(item))
             taken += 1
-            if (room := room - sum(len(entry.line) + 1 for entry in own)) <= 0:
+            room -= sum(len(entry.line) + 1 for entry in own)
+            if room <= 0 and _may_end_a_file(own):
                 break
         return taken, entries
 
@@ -139,6 +140,9 @@ class JsonlStore(Store):
             if missing := file.missing_from_copies():
                 with closing(JsonlSource(self.path, self.on_progress)) as source:
                     self._rescued += afresh(missing, PromptReader(source.pieces))
+            if file.destroyed:
+                reason = f"a file in {self.path} was truncated long after it was copied"
+                self.on_loss(file.destroyed, StorageError(reason))
         finally:
             self._release()
         return True
@@ -152,6 +156,11 @@ class JsonlStore(Store):
         if file is not None:
             with closing(file):
                 file.save_index()
+
+
+def _may_end_a_file(entries: Sequence[Entry]) -> bool:
+    """Not a begin mark: if its record were in the next file, this one alone would show a hole."""
+    return entries[-1].head.kind != "begin"
 
 
 def _record_ids(entries: Sequence[Entry]) -> set[str]:

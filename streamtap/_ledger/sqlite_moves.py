@@ -53,19 +53,21 @@ class OpenDatabase:
         if inode_of(self._path) == self._inode:
             self._path.unlink()  # it was truncated, and on closing SQLite would write into it
         wal, is_saved, missing = f"{self._path}-wal", False, []
+        # A writer that has started since will have set our log aside.
+        logs = [wal, *map(str, self._path.parent.glob("*-wal.orphan-*"))]
         try:
             if self._handle is None or os.fstat(self._handle).st_nlink:
                 deadline = time.monotonic() + _READERS_SECONDS
                 while not is_saved and time.monotonic() < deadline:
                     is_saved = self.checkpoint(connection, "TRUNCATE")
-            elif inode_of(wal) == self._beside["-wal"]:
+            elif self._beside["-wal"] in map(inode_of, logs):
                 # It was replaced, compressed, or moved to another disk, and its log was forgotten.
                 after = self._last_row_of_copy(connection)
                 missing, is_saved = list(entries_where(connection, "seq > ?", after)), True
         except sqlite3.Error as error:
             log.error("%s was taken away, and its log cannot be read: %s", self._path, error)
         if is_saved:
-            for found in (wal, *map(str, self._path.parent.glob("*-wal.orphan-*"))):
+            for found in logs:
                 self._unlink_if_ours(found, "-wal")
         elif inode_of(wal) == self._beside["-wal"]:
             _set_aside(Path(wal))

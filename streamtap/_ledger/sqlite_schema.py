@@ -89,6 +89,12 @@ def counter(connection: sqlite3.Connection, name: str) -> int:
     return int(found[0]) if found else 0
 
 
+def edition(connection: sqlite3.Connection) -> tuple[int, int]:
+    """Changes when rows may have gone: with a `prune`, and when SQLite restores a backup."""
+    restores = connection.execute("PRAGMA schema_version").fetchone()[0]
+    return counter(connection, "removals"), int(restores)
+
+
 def set_counter(connection: sqlite3.Connection, name: str, value: int) -> None:
     connection.execute("INSERT OR REPLACE INTO counters VALUES (?, ?)", [name, value])
 

@@ -1,17 +1,18 @@
 """Reads a SQLite ledger, a few rows at a time, so that a slow reader never holds up a writer."""
 
-import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from .._core.values import text_from_bytes
 from .entries import Entry, parse_entry
-from .errors import Damaged, warn
+from .errors import Damaged, StorageError, warn
 from .notes import NOTE
 from .source import Located, Selection, Source
 from .sqlite_link import SafeConnection, connect_read_only, failed_with
+from .sqlite_moves import inode_of
 from .sqlite_schema import CLUES, column, indexed_to, is_set_up, last_notes, note_key
 from .tags import clue_tags, tag
 
@@ -20,13 +21,18 @@ _VISITED_ROWS = 16
 
 
 class SqliteSource(Source):
-    """It sees the rows that there were when it was first asked."""
+    """It sees the rows that there were when it was first asked.
+
+    A row is known by its number, which in another file is another row. So when the ledger is
+    rotated, a source goes on in the file that it has open, or else raises.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._link = SafeConnection(path, lambda: connect_read_only(path))
+        self._link = SafeConnection(path, self._connect)
         self._last_row: int | None = None
-        self._inode = 0
+        self._inode: int | None = None
+        self._has_own_log = False
 
     def check(self, *, indexed: bool) -> None:
         self._top()
@@ -54,7 +60,7 @@ class SqliteSource(Source):
     def with_clue(self, rollout: str | None, key: str) -> Iterator[Entry]:
         if not (top := self._top()):
             return
-        with self._link.use() as connection:
+        with self._connection() as connection:
             indexed = min(indexed_to(connection), top)
         wanted, after = tag("clue", rollout, key), 0
         query = f"SELECT seq FROM {CLUES} WHERE tag = ? AND seq > ? AND seq <= ? ORDER BY seq"
@@ -73,7 +79,7 @@ class SqliteSource(Source):
     def streams(self) -> dict[str, int]:
         if not (top := self._top()):
             return {}
-        with self._link.use() as connection:
+        with self._connection() as connection:
             return {stream: last for stream, last in last_notes(connection, top).items() if last}
 
     def notes_of(self, stream: str, after: int, before: int) -> Iterator[list[Entry]]:
@@ -98,12 +104,17 @@ class SqliteSource(Source):
             yield *names, numbered, 0, seq, 0
 
     def select(self, places: Iterable[tuple[int, int, int]]) -> Selection:
-        return Selection.of(places, lambda _: None)
+        return Selection.of(places, lambda _: self._inode)
 
     def visit(self, selection: Selection, rollout: str | None) -> Iterator[Entry]:
+        self._top()
+        if selection.files not in ((), (self._inode,)):
+            raise self._replaced()
         rows = selection.places[1::3]
         for at in range(0, len(rows), _VISITED_ROWS):
-            yield from self._together(rows[at : at + _VISITED_ROWS])
+            found = self._together(rows[at : at + _VISITED_ROWS])
+            # After a `prune`, the number of a row that was removed can be given to a new one.
+            yield from (entry for entry in found if entry.head.rollout == rollout)
 
     def close(self) -> None:
         self._link.close()
@@ -111,14 +122,45 @@ class SqliteSource(Source):
     def renew(self) -> None:
         """See the ledger as it is now, on the same connection if it is still the same file."""
         self._last_row = None
-        if (inode := os.stat(self.path).st_ino) != self._inode:  # noqa: PTH116 (it is quicker)
+        if inode_of(self.path) != self._inode:
             self._link.close()
-            self._inode = inode
+            self._inode = None
+
+    def _connect(self) -> sqlite3.Connection:
+        """Also after a fork, which closes every connection."""
+        self._inode = self._inode or inode_of(self.path)
+        connection = connect_read_only(self.path)
+        try:
+            if self._inode not in (None, inode := inode_of(self.path)):
+                raise self._replaced()
+            self._inode, self._has_own_log = inode, _has_log(connection)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    @contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        with self._link.use() as connection:
+            try:
+                yield connection
+            finally:
+                # SQLite looks for a log by name before each query, until it has one. After a
+                # rename it finds that of the next ledger, and takes its pages for this one's.
+                is_moved = not self._has_own_log and inode_of(self.path) != self._inode
+                if is_moved and _has_log(connection):
+                    raise self._replaced()
+
+    def _replaced(self) -> StorageError:
+        return StorageError(
+            f"{self.path} was replaced while it was being read. "
+            "If it was rotated, read it again under its new name."
+        )
 
     def _top(self) -> int:
         """The number of the last row that this source sees."""
         if self._last_row is None:
-            with self._link.use() as connection:
+            with self._connection() as connection:
                 query = "SELECT ifnull(max(seq), 0) FROM entries"
                 ready = is_set_up(connection, self.path)
                 self._last_row = connection.execute(query).fetchone()[0] if ready else 0
@@ -170,11 +212,18 @@ class SqliteSource(Source):
 
     def _query(self, query: str, *values: object) -> list[Any]:
         try:
-            return self._link.fetch(query, values)
+            if self._has_own_log:  # the usual case beside a writer, and `prefix` feels the rest
+                return self._link.fetch(query, values)
+            with self._connection() as connection:
+                return connection.execute(query, values).fetchall()
         except sqlite3.DatabaseError as error:
             if failed_with(error, sqlite3.SQLITE_CORRUPT):
                 raise Damaged(str(error)) from error  # one page; others may be sound
             raise
+
+
+def _has_log(connection: sqlite3.Connection) -> bool:
+    return bool(connection.execute("PRAGMA journal_mode").fetchone()[0] == b"wal")
 
 
 def _text(stored: object) -> str | None:

@@ -44,8 +44,8 @@ class SqliteStore(Store):
         self._link = SafeConnection(path, self._connect, self._before_closing)
         self._turn = FileLock(Path(f"{path}-lock"))
         self._database: OpenDatabase | None = None
-        self._removals: int | None = None
-        """How often the ledger had been pruned when `_bases` began."""
+        self._edition: tuple[int, int] | None = None
+        """The database's `schema.edition` when `_bases` began."""
         self._has_logged = False
         self._idle_sources: list[SqliteSource] = []
         self._closed = False
@@ -90,6 +90,8 @@ class SqliteStore(Store):
                 with self._turn.take():
                     self._leave_if_moved()
                     with self._link.use() as connection:
+                        # Each time, as a backup of an earlier release may be restored into it.
+                        schema.set_up(connection, self.path)
                         return work(connection)
             except sqlite3.Error as error:
                 if not failed_with(error, sqlite3.SQLITE_BUSY):
@@ -133,12 +135,12 @@ class SqliteStore(Store):
                 return
 
     def _insert(self, entries: list[Entry], bases: Bases, connection: sqlite3.Connection) -> bool:
-        """False if what the entries borrow from has been moved or pruned since they were made."""
+        """False if what the entries borrow from may have gone since they were made."""
         with schema.transaction(connection):
-            removals = schema.counter(connection, "removals")
-            if self._removals not in (None, removals):
+            edition = schema.edition(connection)
+            if self._edition not in (None, edition):
                 self._bases = Bases()
-            self._removals = removals
+            self._edition = edition
             if bases is not self._bases:
                 return False
             schema.insert(connection, entries)
@@ -202,7 +204,7 @@ class SqliteStore(Store):
         if self._database is not None and not self._database.is_in_place():
             self._link.close()
             self._forget_database()
-            self._bases, self._removals, self._has_logged = Bases(), None, False
+            self._bases, self._edition, self._has_logged = Bases(), None, False
 
     def _before_closing(self, connection: sqlite3.Connection) -> None:
         """Whatever closes the connection, a fork too, this is the last chance to save its log."""
@@ -235,7 +237,7 @@ class SqliteStore(Store):
                 connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
-        if is_new := not schema.is_set_up(connection, self.path):
+        if not schema.is_set_up(connection, self.path):
             connection.execute("PRAGMA journal_mode = MEMORY")
             connection.execute("PRAGMA auto_vacuum = INCREMENTAL")  # for `prune`
         if connection.execute("PRAGMA journal_mode").fetchone()[0] != b"wal":
@@ -246,5 +248,6 @@ class SqliteStore(Store):
         schema.set_up(connection, self.path)
         self._forget_database()
         self._database = OpenDatabase(self.path, connection)
-        if is_new:
-            self._checkpoint(connection)
+        # The first writer to notice a move saves the log for all, from the last row that it knows
+        # to be in the file itself. That must hold for the rows from before it came, too.
+        self._checkpoint(connection)

@@ -10,7 +10,7 @@ from .._core.record import Record
 from .bases import Bases
 from .codec import RawCall, decode_record, encode_mark, encode_raw, encode_record
 from .entries import Entry, Head, make_entry
-from .errors import Damaged, storage_errors
+from .errors import Damaged, StorageError, storage_errors
 from .marks import WITHDRAWN
 from .prompts import PromptReader
 from .reader import Reader, SourceReader
@@ -29,6 +29,8 @@ class Store(ABC):
         self.path = path
         self.on_progress: Callable[[], None] = lambda: None
         """Called at each step of a write, to show that a long one has not stalled."""
+        self.on_loss: Callable[[int, StorageError], None] = lambda count, reason: None
+        """Called when records that were stored turn out to have been destroyed."""
         self._fsync = fsync
         self._bases = Bases()
         self._marked: dict[str, str | None] = {}

@@ -59,7 +59,7 @@ class Writer:
         self._batch_jobs = 2
         self._closed = False
         if isinstance(sink, Store):
-            sink.on_progress = self._moved
+            sink.on_progress, sink.on_loss = self._moved, self._count_loss
         self._thread = threading.Thread(target=self._run, name="streamtap-ledger", daemon=True)
         self._thread.start()
 
@@ -284,13 +284,16 @@ class Writer:
                 self._lose(job.record, job.commit, failure)
 
     def _lose(self, record: Record, commit: Commit, failure: BaseException) -> None:
-        with self._lock:
-            self.lost += 1
-            first = self.lost == 1
         if record.id not in self._begun:
             self._owed_marks.append(mark_for(record))
         self._begun.discard(record.id)
+        self._count_loss(1, failure)
+        commit.settle(failure)
+
+    def _count_loss(self, records: int, failure: BaseException) -> None:
+        with self._lock:
+            first = not self.lost
+            self.lost += records
         if first:
             self._failure = failure
             log.error("The ledger is losing records, and streams go on: %s", describe(failure))
-        commit.settle(failure)

@@ -1,10 +1,12 @@
 """Which files of a folder are read, and that nothing else is skipped in silence."""
 
 import bz2
+import errno
 import gzip
 import lzma
 import shutil
 import warnings
+from io import FileIO
 
 import pytest
 import zstandard
@@ -85,6 +87,20 @@ def test_what_may_hold_records_and_is_not_read_is_reported(folder, add):
         assert records == CALLS and said.count("odd") == 1
     summary = streamtap.audit(folder)
     assert summary.calls == 6 and "odd" in repr(summary)
+
+
+def test_a_file_that_is_indexed_but_forbidden_is_reported(folder, monkeypatch):
+    def refuse(path):
+        if path == str(forbidden):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return FileIO(path)
+
+    (forbidden,) = folder.iterdir()
+    write(folder, later := [record([1], [2], rollout="7")])
+    assert read(folder, "7") == (CALLS + later, "")
+    monkeypatch.setattr("streamtap._ledger.jsonl_files.FileIO", refuse)
+    for records, said in (read(folder), read(folder, "7")):
+        assert records == later and said.count("Permission denied") == 1
 
 
 def test_a_compressed_file_that_is_cut_gives_what_it_can(folder):

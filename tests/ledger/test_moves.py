@@ -10,6 +10,7 @@ from contextlib import closing
 import pytest
 
 import streamtap
+from streamtap._ledger import index
 from tests.records import chain
 
 from .stores import compress, opened, write, write_to
@@ -67,6 +68,19 @@ def test_what_is_written_while_a_file_is_being_copied_is_stored_again(tmp_path, 
     assert read(tmp_path) == FIRST + SECOND + later
 
 
+def test_what_a_truncation_destroys_for_good_is_counted_as_lost(tmp_path, monkeypatch):
+    monkeypatch.setattr("streamtap._ledger.jsonl_output._RECENT_BYTES", 0)
+    write_to(ledger := opened(tmp_path), FIRST)
+    (file,) = tmp_path.iterdir()
+    shutil.copy(file, tmp_path / "copy")
+    write_to(ledger, SECOND)
+    os.truncate(file, 0)
+    write_to(ledger, THIRD)
+    with pytest.raises(streamtap.Error, match=r"5 records were lost.*truncated"):
+        ledger.close()
+    assert read(tmp_path) == FIRST + THIRD and ledger.stats().lost == 5
+
+
 def test_a_file_that_is_taken_away_in_the_middle_of_a_write_costs_nothing(tmp_path, monkeypatch):
     def remove_then_write(descriptor, data):
         monkeypatch.undo()
@@ -107,10 +121,16 @@ def test_each_file_of_a_set_size_can_be_shipped_by_itself(tmp_path, commit_timeo
     write(tmp_path, CALLS, max_file_bytes=20_000, commit_timeout=commit_timeout)
     *full, _ = files = sorted(tmp_path.iterdir())
     for file in full:
-        *before, _ = file.read_bytes().splitlines(keepends=True)
+        lines = file.read_bytes().splitlines(keepends=True)
+        before = [line for line in lines[:-1] if b'"kind":"begin"' not in line]
         assert sum(map(len, before)) < 20_000 <= file.stat().st_size
     assert len(full) > 2 and read(tmp_path) == CALLS
     assert [call for file in files for call in read(file) if call.choices] == CALLS
+
+
+def test_a_file_of_a_set_size_does_not_end_between_a_mark_and_its_record(tmp_path):
+    write(tmp_path, FIRST, max_file_bytes=1)
+    assert [read(file) for file in sorted(tmp_path.iterdir())] == [[call] for call in FIRST]
 
 
 @pytest.mark.parametrize(("name", "size"), [("a", 0), ("a", 1e6), ("a", True), ("a.db", 1000)])
@@ -197,6 +217,61 @@ def test_a_database_is_copied_without_its_log_and_destroyed(database, destroy):
         destroy(database)
         write_to(ledger, THIRD)
     assert (read(copy), read(database)) == (FIRST, SECOND + THIRD)
+
+
+@pytest.mark.parametrize("joins", ["before", "after"])
+def test_a_forgotten_log_is_saved_when_a_later_writer_notices_first(database, joins):
+    write(database, CALLS[:1])
+    with opened(database) as early, opened(database) as late:
+        write_to(early, CALLS[1:5])
+        write_to(late, SECOND if joins == "before" else [])
+        copy = shutil.copy(database, database.with_name("step1.db"))
+        database.unlink()
+        write_to(late, THIRD if joins == "before" else SECOND + THIRD)
+    assert sorted(read(copy) + read(database), key=CALLS.index) == CALLS
+    assert not list(database.parent.glob("*orphan*"))
+
+
+@pytest.mark.parametrize("without", ["", "DROP TABLE counters"], ids=["today's", "an older"])
+def test_prompts_are_whole_after_a_backup_is_restored_into_an_open_database(database, without):
+    with opened(database) as ledger:
+        write_to(ledger, FIRST)
+        with closing(sqlite3.connect(database)) as live, closing(sqlite3.connect("")) as backup:
+            live.backup(backup)
+            backup.execute(without)
+            write_to(ledger, SECOND)
+            backup.backup(live)
+        write_to(ledger, THIRD)
+    assert read(database) == FIRST + THIRD
+
+
+def test_a_reader_never_takes_the_next_databases_rows_for_its_own(database):
+    write(database, FIRST)
+    next(reading := streamtap.read(database))
+    database.rename(database.with_name("step1.db"))
+    assert next(reading) == FIRST[1]
+    with opened(database) as ledger:
+        write_to(ledger, SECOND)
+        with pytest.raises(streamtap.Error, match="replaced while it was being read"):
+            next(reading)
+
+
+def test_a_reader_beside_a_writer_goes_on_in_the_renamed_database(database):
+    with opened(database) as ledger:
+        write_to(ledger, FIRST)
+        first = next(reading := streamtap.read(database))
+        database.rename(database.with_name("step1.db"))
+        write_to(ledger, SECOND)
+        assert [first, *reading] == FIRST
+
+
+def test_an_export_never_takes_the_next_databases_rows_for_its_own(database):
+    write(database, FIRST)
+    (shelf,) = index(database)
+    database.rename(database.with_name("step1.db"))
+    write(database, SECOND)
+    with pytest.raises(streamtap.Error, match="replaced while it was being read"):
+        list(shelf.records())
 
 
 def test_a_quiet_databases_one_file_has_all_of_it(tmp_path):
