@@ -23,6 +23,7 @@ from .jsonl_files import (
     ledger_files,
     lines_of,
     list_folder,
+    read_at,
 )
 from .jsonl_index import ENDING_BYTES, Tail
 
@@ -48,6 +49,8 @@ class OutputFile:
         self._record_ends = array("q")
         self._lines = 0
         self._ending = b""
+        self._last_write = 0
+        """Its size."""
         self._tail: Tail | None = None
         self._is_sound = True
         self._recent: deque[tuple[int, bytes]] = deque()
@@ -103,6 +106,8 @@ class OutputFile:
             is_whole = status.st_size >= self.size and self._still_ends_right()
             if is_whole and status.st_nlink:
                 return []  # it was only renamed
+            if not is_whole:
+                self._take_back_stray_write(status.st_size)
             if (copied := self._longest_copy()) is None:
                 if not is_whole:
                     log.warning("%s was truncated, and the folder has no copy of it", self._path)
@@ -126,6 +131,7 @@ class OutputFile:
 
     def _write(self, data: bytes, lead: bytes, on_progress: Callable[[], None]) -> None:
         rest = memoryview(lead + data)
+        self._last_write = len(rest)
         self._lines += len(lead) > 0
         while rest:
             written = os.write(self._file.fileno(), rest[:_WRITE_BYTES])
@@ -157,6 +163,16 @@ class OutputFile:
     def _still_ends_right(self) -> bool:
         self._file.seek(self.size - len(self._ending))
         return self._file.read(len(self._ending)) == self._ending
+
+    def _take_back_stray_write(self, size: int) -> None:
+        """A busy writer often lands one more write in the file that was just truncated.
+
+        Its prompts borrow from what was cut, and it would be read before the sound one that
+        repeats it in the next file. A file that holds anything else is not ours to touch.
+        """
+        ending = self._ending[-size:]
+        if 0 < size <= self._last_write and read_at(self._file, size - len(ending), size) == ending:
+            self._file.truncate(0)
 
     def _longest_copy(self) -> tuple[int, bytes] | None:
         """Its size, and its last bytes."""

@@ -159,8 +159,8 @@ class JsonlStore(Store):
 
 
 def _may_end_a_file(entries: Sequence[Entry]) -> bool:
-    """Not a begin mark: if its record were in the next file, this one alone would show a hole."""
-    return entries[-1].head.kind != "begin"
+    """Not if a record is to follow. Read alone, a file that ends in its mark shows a hole."""
+    return entries[-1].head.kind not in ("begin", "raw")
 
 
 def _record_ids(entries: Sequence[Entry]) -> set[str]:

@@ -129,6 +129,8 @@ def _rewrite_without(folder: Path, file: LedgerFile, doomed: Doomed) -> None:
         return  # a writer on another host has not seen the rename yet; the next prune takes it
     if has_content:
         shutil.copymode(taken, part)
+        with suppress(OSError, AttributeError):  # or a prune by root could lock its readers out
+            os.chown(part, taken.stat().st_uid, taken.stat().st_gid)
         name += ".gz" if file.coding not in (None, "gzip") else ""
         part.rename(f"{name}.{os.urandom(4).hex()}" if Path(name).exists() else name)
         sync_folder(folder)
@@ -196,15 +198,22 @@ def _remove_from_database(path: Path, doomed: Doomed) -> None:
             batch: dict[str | None, set[int]] = {}
             while rows and sum(map(len, batch.values())) < _ROWS_IN_A_TURN:
                 batch.update([rows.popitem()])
-            store.in_turn(partial(_delete, batch))
+            store.in_turn(partial(_delete, batch, doomed))
         while store.in_turn(_free_some_pages):
             pass
 
 
-def _delete(batch: dict[str | None, set[int]], connection: sqlite3.Connection) -> None:
+def _delete(batch: dict[str | None, set[int]], doomed: Doomed, connection: sqlite3.Connection) -> None:
     """Whole rollouts in one transaction, which also sees the calls that have come since."""
     with schema.transaction(connection):
-        for rollout, gone in batch.items():
+        for rollout, rows in batch.items():
+            # If the ledger was rotated since it was read, these are the numbers of other rows.
+            gone = {
+                seq
+                for seq in rows
+                for head, _, _ in schema.entries_where(connection, "seq = ?", seq)
+                if head.rollout == rollout and doomed(head)
+            }
             query = "SELECT seq FROM entries WHERE rollout IS CAST(? AS TEXT) AND kind = 'record'"
             records = [seq for (seq,) in connection.execute(query, [schema.column(rollout)])]
             if not gone.isdisjoint(records):

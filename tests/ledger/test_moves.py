@@ -68,6 +68,26 @@ def test_what_is_written_while_a_file_is_being_copied_is_stored_again(tmp_path, 
     assert read(tmp_path) == FIRST + SECOND + later
 
 
+@pytest.mark.parametrize("copy", ["runs/copy", "shipped"])
+def test_a_write_that_lands_just_after_a_truncation_keeps_its_prompt(tmp_path, monkeypatch, copy):
+    def truncate_then_write(descriptor, data):
+        monkeypatch.undo()
+        os.truncate(file, 0)
+        return os.write(descriptor, data)
+
+    with opened(folder := tmp_path / "runs") as ledger:
+        write_to(ledger, FIRST)
+        (file,) = folder.iterdir()
+        if copy == "shipped":
+            write_to(ledger, SECOND)
+        shutil.copy(file, tmp_path / copy)
+        if copy != "shipped":
+            write_to(ledger, SECOND)
+        monkeypatch.setattr("os.write", truncate_then_write)
+        write_to(ledger, THIRD)
+    assert read(folder) == (THIRD if copy == "shipped" else CALLS)
+
+
 def test_what_a_truncation_destroys_for_good_is_counted_as_lost(tmp_path, monkeypatch):
     monkeypatch.setattr("streamtap._ledger.jsonl_output._RECENT_BYTES", 0)
     write_to(ledger := opened(tmp_path), FIRST)

@@ -38,6 +38,18 @@ def test_a_reader_beside_it_misses_nothing_that_is_kept(path, rollout):
     assert [call for call in (first, *reading) if call.labels["rollout"] == "kept"] == KEPT
 
 
+def test_it_takes_nothing_from_the_next_database_if_this_one_is_rotated(tmp_path):
+    def rotate_at_the_last_entry(head):
+        if (head.kind, head.id) == ("record", OLD[1].id):
+            path.rename(tmp_path / "step1.db")
+            write(path, KEPT[:2])
+        return head.rollout == "old"
+
+    write(path := tmp_path / "runs.db", OLD[:2])
+    remove(path, rotate_at_the_last_entry)
+    assert list(streamtap.read(path)) == KEPT[:2]
+
+
 def test_a_compressed_file_stays_compressed(tmp_path):
     write(tmp_path, MIXED)
     file = compress(*tmp_path.glob("*.jsonl"))
