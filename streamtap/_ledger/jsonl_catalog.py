@@ -24,15 +24,15 @@ from .jsonl_files import (
     LedgerFile,
     Listing,
     Moved,
+    SkippedFile,
     Stamp,
-    Unreadable,
     list_folder,
     read_at,
     reading_order,
     recognise,
     skipping,
 )
-from .jsonl_index import ENDING_BYTES, Segment, Span, Stale, Tail
+from .jsonl_index import ENDING_BYTES, IndexSegment, Span, Stale, Tail
 from .jsonl_lines import LineReader
 
 # A reader saves what it has indexed once reading that again would be felt.
@@ -47,11 +47,11 @@ class Indexed(NamedTuple):
     torn: bool = False
 
 
-class Snapshot:
+class FolderView:
     """A folder at one moment."""
 
     def __init__(
-        self, listing: Listing, files: Iterable[Indexed], tables: list[Tail | Segment]
+        self, listing: Listing, files: Iterable[Indexed], tables: list[Tail | IndexSegment]
     ) -> None:
         self.listing = listing
         self.files = {known.file.id: known for known in files}
@@ -78,16 +78,16 @@ class Catalog:
         self._index_folders = [path / INDEX_FOLDER]
         self._private: tempfile.TemporaryDirectory[str] | None = None
         self._can_save = True
-        self._segments: dict[str, Segment] = {}
+        self._segments: dict[str, IndexSegment] = {}
         self._damaged: set[str] = set()
         self._saved: dict[bytes, Span] = {}
         self._saved_whole: dict[Stamp, Span] = {}
         self._tails: dict[bytes, Tail] = {}
         self._seen: dict[str, tuple[Stamp, Indexed | None]] = {}
-        self._snapshot: Snapshot | None = None
+        self._snapshot: FolderView | None = None
         self._on_progress: Callable[[], None] = lambda: None
 
-    def snapshot(self, on_progress: Callable[[], None] = lambda: None) -> Snapshot:
+    def snapshot(self, on_progress: Callable[[], None] = lambda: None) -> FolderView:
         while not self._lock.acquire(timeout=1):
             on_progress()  # another thread is indexing
         try:
@@ -116,7 +116,7 @@ class Catalog:
                 with suppress(OSError, Stale):
                     jsonl_index.rewrite(Path(segment.path).parent, [segment], keep=files)
 
-    def _look(self) -> Snapshot:
+    def _look(self) -> FolderView:
         self._load_segments()  # first, so that no segment knows of more than the listing does
         listing = list_folder(self._path)
         if self._snapshot is not None and listing == self._snapshot.listing:
@@ -131,20 +131,20 @@ class Catalog:
             name = changed.pop()
             try:
                 known = self._index(name, listing.files[name], files, changed.append)
-            except (Unreadable, OSError) as error:
+            except (SkippedFile, OSError) as error:
                 listing.skipped.append(skipping(name, error))
                 continue
             self._seen[name] = listing.files[name], known
             if known is not None:
                 files[known.file.id] = known
         self._tails = {id: tail for id, tail in self._tails.items() if id in files}
-        tables: list[Tail | Segment] = [*self._tails.values()]
+        tables: list[Tail | IndexSegment] = [*self._tails.values()]
         for segment in self._segments.values():
             if any(span.file in files for span in segment.spans):
                 tables.append(segment)
             else:
                 jsonl_index.discard(segment.path)  # all its files have been shipped
-        self._snapshot = Snapshot(listing, files.values(), tables)
+        self._snapshot = FolderView(listing, files.values(), tables)
         return self._snapshot
 
     def _load_segments(self) -> None:
@@ -154,7 +154,7 @@ class Catalog:
             if paths == list(self._segments):
                 return
             try:
-                self._segments = {p: self._segments.get(p) or Segment(p) for p in paths}
+                self._segments = {p: self._segments.get(p) or IndexSegment(p) for p in paths}
                 break
             except Stale as error:
                 self.distrust(error.args[0])

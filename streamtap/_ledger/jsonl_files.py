@@ -42,7 +42,7 @@ class Moved(Exception):
     """A file was renamed, replaced, cut or removed after it was listed."""
 
 
-class Unreadable(Exception):
+class SkippedFile(Exception):
     """A file may hold records, and will not be read. The message says why."""
 
 
@@ -110,7 +110,7 @@ def ledger_files(path: Path) -> tuple[list[LedgerFile], Listing]:
             for name, stamp in listing.files.items():
                 try:
                     files.append(recognise(name, stamp))
-                except (Unreadable, OSError) as error:
+                except (SkippedFile, OSError) as error:
                     listing.skipped.append(skipping(name, error))
             return sorted(filter(None, files), key=reading_order), listing
 
@@ -143,7 +143,7 @@ def recognise(path: str, stamp: Stamp) -> LedgerFile | None:
     # The first line can be damaged or cut off, like any other.
     elif not (_WRITERS_NAME.fullmatch(name) or any(map(START.match, text.splitlines()))):
         if start and _WRITERS_NAME.search(name):
-            raise Unreadable("it is named like a ledger file, but does not read as one")
+            raise SkippedFile("it is named like a ledger file, but does not read as one")
         return None
     id = file_id(start) if coding is None else _hash(b"%d %b" % (stamp.size, raw))
     return LedgerFile(path, stamp, id, _first_name(start, name), coding)
@@ -179,19 +179,19 @@ def _is_sqlites(path: str) -> bool:
     try:
         application = application_of(Path(path))
     except sqlite3.Error as error:
-        raise Unreadable(f"it cannot be read: {error}") from error
+        raise SkippedFile(f"it cannot be read: {error}") from error
     if application == APPLICATION_ID:
-        raise Unreadable("it is a SQLite ledger, which is read by its own path")
+        raise SkippedFile("it is a SQLite ledger, which is read by its own path")
     return application is not None
 
 
 def _refuse_containers(name: str, start: bytes) -> None:
     if start.startswith(b"SQLite format 3\0") and start[68:72] == APPLICATION_ID.to_bytes(4):
-        raise Unreadable("it is a SQLite ledger, which is read by its own path, uncompressed")
+        raise SkippedFile("it is a SQLite ledger, which is read by its own path, uncompressed")
     # A model's checkpoint is a zip file too, so that signature alone is no cause for a warning.
     is_zip = start.startswith(b"PK\3\4") and (name.endswith(".zip") or b".jsonl" in start)
     if is_zip or start[257:262] == b"ustar" or start.startswith((b"7z\xbc\xaf", b"\4\x22\x4d\x18")):
-        raise Unreadable("it is an archive; unpack it if it holds part of this ledger")
+        raise SkippedFile("it is an archive; unpack it if it holds part of this ledger")
 
 
 def _expanded_start(file: FileIO, coding: str) -> bytes:
@@ -202,7 +202,7 @@ def _expanded_start(file: FileIO, coding: str) -> bytes:
                 break
     except Undecodable as error:
         if len(start) < len(HEADER):
-            raise Unreadable(str(error)) from error
+            raise SkippedFile(str(error)) from error
     return start[:_SNIFFED_BYTES]
 
 

@@ -134,7 +134,7 @@ class _Directory(msgspec.Struct, array_like=True):
     checksums: list[int]
 
 
-class Segment:
+class IndexSegment:
     def __init__(self, path: str) -> None:
         self.path = path
         try:
@@ -192,14 +192,14 @@ def save(folder: Path, tails: Sequence[Tail]) -> None:
     _write(folder, [tail.span for tail in tails], sorted(r for tail in tails for r in tail.rows()))
     while alike := _alike(segments_in(folder)):
         try:
-            rewrite(folder, [Segment(path) for path in alike])
+            rewrite(folder, [IndexSegment(path) for path in alike])
         except Stale as error:
             if not discard(error.args[0]):
                 return  # someone else is merging them
 
 
 def rewrite(
-    folder: Path, segments: Sequence[Segment], keep: Container[bytes] | None = None
+    folder: Path, segments: Sequence[IndexSegment], keep: Container[bytes] | None = None
 ) -> None:
     """Replace segments with one. With `keep`, only the files with those ids stay in it."""
     spans = [s for segment in segments for s in segment.spans if keep is None or s.file in keep]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .entries import Entry, parse_entry
 from .errors import Damaged, StorageError, warn
-from .jsonl_catalog import Snapshot, catalog_of
+from .jsonl_catalog import FolderView, catalog_of
 from .jsonl_files import (
     INDEX_FOLDER,
     Content,
@@ -19,7 +19,7 @@ from .jsonl_files import (
     recognise,
     skipping,
 )
-from .jsonl_index import PLACE, Segment, Stale, Tail
+from .jsonl_index import PLACE, IndexSegment, Stale, Tail
 from .jsonl_lines import LineReader, warn_of_torn_tail
 from .notes import NOTE
 from .source import Located, Selection, Source
@@ -41,8 +41,8 @@ class JsonlSource(Source):
     def __init__(self, path: Path, on_progress: Callable[[], None] = lambda: None) -> None:
         super().__init__(path)
         self._on_progress = on_progress
-        self._snapshot: Snapshot | None = None
-        self._tables: list[Tail | Segment] = []
+        self._snapshot: FolderView | None = None
+        self._tables: list[Tail | IndexSegment] = []
         self._contents: dict[LedgerFile, Content] = {}
         self._forbidden: set[LedgerFile] = set()
         self._by_key: dict[str, Place] = {}
@@ -143,7 +143,7 @@ class JsonlSource(Source):
         while self._contents:
             self._contents.popitem()[1].close()
 
-    def _view(self) -> Snapshot:
+    def _view(self) -> FolderView:
         if self._snapshot is None:
             self._snapshot = catalog_of(self.path).snapshot(self._on_progress)
             self._tables = self._snapshot.tables

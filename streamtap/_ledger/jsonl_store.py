@@ -15,7 +15,7 @@ from pathlib import Path
 from .bases import Bases
 from .entries import Entry
 from .errors import DISK_FULL, PartlyStored, StorageError, storage_errors
-from .jsonl_files import Moved, Unreadable, list_folder, recognise
+from .jsonl_files import Moved, SkippedFile, list_folder, recognise
 from .jsonl_output import OutputFile
 from .jsonl_source import JsonlSource
 from .notes import new_stream, positioned
@@ -65,7 +65,7 @@ class JsonlStore(Store):
     def _check_versions(self) -> None:
         files = sorted(item for item in list_folder(self.path).files.items() if ".jsonl" in item[0])
         for name, stamp in files[-_FILES_CHECKED:]:
-            with suppress(Moved, Unreadable, OSError):
+            with suppress(Moved, SkippedFile, OSError):
                 recognise(name, stamp)
 
     def _append(self, items: Sequence[Encode]) -> None:

@@ -203,7 +203,9 @@ def _remove_from_database(path: Path, doomed: Doomed) -> None:
             pass
 
 
-def _delete(batch: dict[str | None, set[int]], doomed: Doomed, connection: sqlite3.Connection) -> None:
+def _delete(
+    batch: dict[str | None, set[int]], doomed: Doomed, connection: sqlite3.Connection
+) -> None:
     """Whole rollouts in one transaction, which also sees the calls that have come since."""
     with schema.transaction(connection):
         for rollout, rows in batch.items():
