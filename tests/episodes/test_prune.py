@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 import streamtap
@@ -142,6 +144,17 @@ def test_cursors_forget_the_writers_that_were_pruned(tmp_path):
             ledger.episode().finish()
         (cursor,) = (group.cursor for group in groups(tmp_path, after=cursor))
         assert len(cursor) < 250
+
+
+def test_writers_that_began_at_once_are_one_ledger_after_a_prune(tmp_path):
+    for name in "ab":  # neither sees the other, so each makes up an id for the ledger
+        with streamtap.Ledger(tmp_path / name) as ledger:
+            play(ledger, name)
+    for first, second in "ab", "ba":
+        (group,) = groups(path := shutil.copytree(tmp_path / first, tmp_path / (first + second)))
+        shutil.copytree(tmp_path / second, path, dirs_exist_ok=True)
+        assert streamtap.prune(path, before=group.cursor) == 1
+        assert members(groups(path, after=group.cursor)) == [[second]]
 
 
 def test_a_prune_that_was_cut_short_is_safe_and_can_be_finished(ledger, path, monkeypatch):

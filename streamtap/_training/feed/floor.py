@@ -60,7 +60,8 @@ def resume(text: str | None, reader: Reader, floor: Floor) -> Cursor:
     start = floor.before if text is None else text
     cursor = Cursor() if start is None else Cursor.decode(start)
     streams = reader.streams()
-    ledgers = {*map(ledger_of, streams), *(note.ledger for note in reader.notes(None))}
+    # A prune may have taken every note with the cursor's id, and left only those of another writer.
+    ledgers = {*map(ledger_of, [*streams, *floor.taken]), *(n.ledger for n in reader.notes(None))}
     if cursor.ledgers and ledgers.isdisjoint(cursor.ledgers):
         raise CursorError("this cursor is from another ledger: this one has none of its episodes")
     if cursor.prunes > floor.prunes or (reader.in_order and _is_ahead(cursor, streams, floor)):
