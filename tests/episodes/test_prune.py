@@ -4,7 +4,7 @@ import pytest
 
 import streamtap
 from streamtap._cli import main
-from streamtap._training.feed import follower, pruning
+from streamtap._training.feed import follower, pruning, tombstones
 from tests.records import chain
 
 from .playing import call, groups, members, only, play, reasons, trained
@@ -155,6 +155,22 @@ def test_writers_that_began_at_once_are_one_ledger_after_a_prune(tmp_path):
         shutil.copytree(tmp_path / second, path, dirs_exist_ok=True)
         assert streamtap.prune(path, before=group.cursor) == 1
         assert members(groups(path, after=group.cursor)) == [[second]]
+
+
+def test_many_prunes_leave_few_files_and_forget_no_episode(tmp_path, monkeypatch):
+    monkeypatch.setattr(tombstones, "_PRUNES_BETWEEN_GATHERINGS", 2)
+    monkeypatch.setattr(tombstones, "_ENOUGH_FOR_A_FILE", 4)
+    with streamtap.Ledger(tmp_path) as ledger:
+        for step in range(6):
+            play(ledger, str(step), failed=step == 4)
+            (group,) = groups(tmp_path)
+            assert streamtap.prune(tmp_path, before=group.cursor) == 1
+        assert len(list(tmp_path.glob("*.jsonl*"))) == 2  # of four tombstones, and of two
+        for step in range(6):
+            call(ledger, 5, rollout=str(step))
+            ledger.episode(rollout=str(step)).finish()
+    assert groups(tmp_path) == []
+    assert left_in(tmp_path) == {str(n): "failed" if n == 4 else "finished" for n in range(6)}
 
 
 def test_a_prune_that_was_cut_short_is_safe_and_can_be_finished(ledger, path, monkeypatch):

@@ -20,6 +20,7 @@ from ..._ledger.reading import StrPath, as_path, open_reader
 from ..._ledger.removal import pruning, remove
 from .cursor import Cursor, CursorError, Passed
 from .floor import Floor, Taken, floor_of, resume
+from .tombstones import scattered_tombstones
 
 
 class Pruned(NamedTuple):
@@ -63,7 +64,9 @@ def prune_and_measure(path: StrPath, before: str) -> Pruned:
             plan = _plan(reader, before)
         if plan is None:
             return Pruned(0, 0)
-        _announce(found, plan)
+        moving = scattered_tombstones(found, plan.floor.prunes)
+        _announce(found, plan, moving)
+        plan.doomed.update((note.rollout, note.id) for note in moving)
         freed = remove(found, lambda head: (head.rollout, head.id) in plan.doomed)
     return Pruned(len(plan.tombstones), freed)
 
@@ -118,7 +121,7 @@ def _handed_out(reader: Reader, cursor: Cursor) -> Iterator[tuple[str, list[Note
                     yield note.rollout, notes
 
 
-def _announce(path: Path, plan: _Plan) -> None:
+def _announce(path: Path, plan: _Plan, moving: list[Note]) -> None:
     """With `fsync`, as a power cut must not keep the removal and lose what explains it."""
     with Ledger(path, fsync=True) as ledger:
         ledger._note(None, tagged(plan.floor), numbered=False).wait_stored()
@@ -126,5 +129,6 @@ def _announce(path: Path, plan: _Plan) -> None:
             ledger._note(episode, tagged(tombstone), numbered=False)
             for episode, tombstone in plan.tombstones.items()
         ]
+        commits += (ledger._note(note.rollout, note.body, numbered=False) for note in moving)
         for commit in commits:
             commit.wait_stored()
