@@ -62,7 +62,7 @@ class Reader(ABC):
         """As `streamtap.read`, for which `None` means all, but without episodes."""
 
     @abstractmethod
-    def offering(self, rollout: str | None, key: str) -> Iterator[Record]:
+    def offering(self, rollout: str | None, key: str, *, display: bool = False) -> Iterator[Record]:
         """The rollout's finished records that have `key` among their `offered_keys`, lazily."""
 
     @abstractmethod
@@ -129,10 +129,10 @@ class SourceReader(Reader):
         with self._reading():
             yield from self._source.records(self._source.read(rollout))
 
-    def offering(self, rollout: str | None, key: str) -> Iterator[Record]:
+    def offering(self, rollout: str | None, key: str, *, display: bool = False) -> Iterator[Record]:
         with self._reading():
             entries = self._source.with_clue(rollout, key)
-            yield from self._source.records(entries, self._prompts, display=False)
+            yield from self._source.records(entries, self._prompts, display=display)
 
     def rollouts_with_response(self, response_id: str) -> set[str | None]:
         with self._reading():
@@ -219,7 +219,7 @@ class SinkReader(Reader):
             calls[record.id] = Filed(not is_mark(record))
         return iter(records)
 
-    def offering(self, rollout: str | None, key: str) -> Iterator[Record]:
+    def offering(self, rollout: str | None, key: str, *, display: bool = False) -> Iterator[Record]:
         if rollout not in self._offers:
             finished = (record for record in self.records(rollout) if not is_mark(record))
             self._offers[rollout] = [(record, offered_keys(record)) for record in finished]

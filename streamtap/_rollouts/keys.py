@@ -85,9 +85,13 @@ def response_key(response_id: str) -> str:
     return _key("r", response_id)
 
 
+def exchange_key(exchange: str) -> str:
+    return _key("x", exchange)
+
+
 def _side_keys(record: Record) -> Iterator[str]:
     if side_of(record):
-        yield _key("x", record.labels["exchange"])
+        yield exchange_key(record.labels["exchange"])
     if record.response_id is not None:
         asked = messages_of(record)
         yield _key("c", f"{asked and asked.history.content} {record.response_id}")

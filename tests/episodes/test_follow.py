@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 import streamtap
+from streamtap._ledger.reader import SourceReader
 from tests.ledger.stores import damage
 from tests.records import record
 
@@ -68,12 +69,42 @@ def test_an_episode_with_a_hole_is_dropped(ledger, path):
     ]
 
 
-def test_the_unlabelled_side_of_an_exchange_comes_with_its_episode(ledger, path):
+def test_an_unlabelled_side_comes_with_its_episode_and_no_read_of_all(ledger, path, monkeypatch):
     upstream = call(ledger, 5, 6, text="hi", exchange="x", side="upstream")
     with ledger.episode():
         call(ledger, text="hi", exchange="x", side="served")
+    with ledger.episode():  # as the middleware records an engine
+        call(ledger, 7, exchange="y", side="served")
+    asked, records = [], SourceReader.records
+    monkeypatch.setattr(SourceReader, "records", lambda *a: asked.append(a[1]) or records(*a))
+    (proxied,), (direct,) = (group.rollouts for group in groups(path))
+    assert proxied.records[0].choices[0].token_ids == upstream.choices[0].token_ids
+    assert (trained(direct), set(asked)) == ([7], {proxied.id, direct.id})
+
+
+def test_tokens_are_found_behind_two_proxies_that_label_nothing(ledger, path):
+    def write(response, *ids, **labels):
+        made = record((1, 2), ids, text="hi", request=ask, **labels)
+        ledger.write(replace(made, response_id=f"chatcmpl-{response * 24}"))
+
+    ask = {"messages": [{"role": "user", "content": "Hello"}]}
+    write("c", 5, 6, exchange="inner", side="upstream")
+    write("b", exchange="inner", side="served")
+    write("b", exchange="outer", side="upstream")
+    write("a", exchange="outer", side="served")
+    with ledger.episode():
+        write("a")
     ((rollout,),) = (group.rollouts for group in groups(path))
-    assert rollout.records[0].choices[0].token_ids == upstream.choices[0].token_ids
+    assert trained(rollout) == [5, 6]
+
+
+def test_an_unlabelled_side_with_no_record_counts_as_in_an_export(ledger, path):
+    stream = running_call(ledger, 5, exchange="x", side="served")
+    with ledger.episode():
+        call(ledger, 5, exchange="x", side="upstream")
+    (group,), (exported,) = groups(path), streamtap.rollouts(path)
+    stream.close()
+    assert [trained(member) for member in group._all] == [trained(exported)] == [[]]
 
 
 def test_a_reply_that_episodes_share_is_trained_on_in_the_first_that_is_yielded(ledger, path):

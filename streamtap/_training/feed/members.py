@@ -14,6 +14,8 @@ from ..._ledger.marks import is_mark
 from ..._ledger.notes import Note
 from ..._ledger.reader import Reader
 from ..._rollouts import Rollout, is_random, mark_repeats, rollouts
+from ..._rollouts.calls import has_ids, side_of
+from ..._rollouts.keys import exchange_key
 from .cursor import Cursor
 from .floor import older_than_prune
 
@@ -42,13 +44,9 @@ def load_members(reader: Reader, cursor: Cursor, members: Sequence[str]) -> list
         if not (notes := reader.notes(episode)):
             warn(f"episode {episode!r} is no longer in the ledger: was one of its files removed?")
         records = list(reader.records(episode))
-        elsewhere = {
-            response: reader.other_recordings(response, episode, _FEW_RECORDINGS)
-            for response in {record.response_id for record in records if record.response_id}
-        }
         state = state_of(episode, notes, _finished(records))
-        records += (r for found in elsewhere.values() for r in found if "rollout" not in r.labels)
-        rollout = _rollout(state, [*records, *_unlabelled_sides(reader, records)])
+        unlabelled, elsewhere = _kin_of(reader, episode, records)
+        rollout = _rollout(state, [*records, *unlabelled])
         # A cache can serve one reply to two episodes. The first to reach the trainer has it.
         for response, found in elsewhere.items():
             if found and is_random(response):
@@ -67,16 +65,54 @@ def _rollout(state: EpisodeState, records: Iterable[Record]) -> Rollout:
     return next(rollout for rollout in rollouts(records, [state]) if rollout.id == state.id)
 
 
-def _unlabelled_sides(reader: Reader, records: list[Record]) -> list[Record]:
-    """A proxy may put the `rollout` label on only one side of an exchange."""
-    sides: dict[str, set[str | None]] = {}
-    for record in records:
-        if "exchange" in record.labels:
-            sides.setdefault(record.labels["exchange"], set()).add(record.labels.get("side"))
-    halves = {exchange for exchange, seen in sides.items() if not seen >= {"served", "upstream"}}
-    if not halves:
+def _kin_of(
+    reader: Reader, episode: str, own: list[Record]
+) -> tuple[list[Record], dict[str, list[Record]]]:
+    """The unlabelled records behind an episode's calls; and by response, all other recordings.
+
+    A proxy may label one side of an exchange, or neither, and proxies stand in tiers. So the tokens
+    can be several hops away: from a recording to another, to its exchange's other side, and so on.
+    """
+    known = {record.id: record for record in own}
+    elsewhere: dict[str, list[Record]] = {}
+    exchanges: set[str] = set()
+    new = own
+    while new:
+        found: list[Record] = []
+        for response in {r.response_id for r in new if r.response_id} - elsewhere.keys():
+            elsewhere[response] = reader.other_recordings(response, episode, _FEW_RECORDINGS)
+            found += (record for record in elsewhere[response] if "rollout" not in record.labels)
+        for exchange in {half.labels["exchange"] for half in _lone_sides(new)} - exchanges:
+            exchanges.add(exchange)
+            found += reader.offering(None, exchange_key(exchange), display=True)
+        new = [record for record in found if record.id not in known]
+        known |= {record.id: record for record in new}
+    unlabelled = [record for record in known.values() if "rollout" not in record.labels]
+    return [*unlabelled, *_lost_sides(reader, list(known.values()))], elsewhere
+
+
+def _lost_sides(reader: Reader, records: list[Record]) -> list[Record]:
+    """The begin marks of unlabelled sides that have no record. No index finds those.
+
+    Around an engine, every call is served with no upstream. So this search of the whole ledger is
+    only for a side that cannot be the whole of its exchange.
+    """
+    exchanges = {
+        half.labels["exchange"]
+        for half in _lone_sides(records)
+        if "rollout" in half.labels
+        and (side_of(half) == "upstream" or (half.choices and not has_ids(half)))
+    }
+    if not exchanges:
         return []
-    return [record for record in reader.records(None) if record.labels.get("exchange") in halves]
+    return [record for record in reader.records(None) if record.labels.get("exchange") in exchanges]
+
+
+def _lone_sides(records: list[Record]) -> list[Record]:
+    sides = [record for record in records if side_of(record)]
+    known = {(record.labels["exchange"], side_of(record)) for record in sides}
+    whole = {name for name, side in known if side == "served" and (name, "upstream") in known}
+    return [record for record in sides if record.labels["exchange"] not in whole]
 
 
 def _labels_with(reader: Reader, response: str, episode: str, few: list[Record]) -> Iterator[str]:
