@@ -8,6 +8,7 @@ Records become calls:
     calls       A call, and the engine's own record of each of its choices.
     recordings  Which records are of one and the same call.
     copies      Makes one call of those.
+    unreceived  Replies that a server sent, and its client never got.
     exchanges   Puts a proxy's served and upstream sides together, through any number of tiers.
     chains      Upstream calls that continue each other.
     sources     Which upstream reply a served reply came from.

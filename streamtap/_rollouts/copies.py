@@ -4,7 +4,7 @@ The client's has the rollout's label and shows whether the reply arrived. The ou
 the request as the client wrote it. The innermost has the settings that the engine used.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -23,11 +23,13 @@ def call_of(same: Sequence[Record]) -> Call:
     return call
 
 
-def served_call(same: Sequence[Record]) -> Call:
+def served_call(same: Sequence[Record], unreceived: Container[str]) -> Call:
     """The reply as the outermost server gave it. It arrived if no recording shows otherwise."""
     served = [record for record in same if side_of(record) == "served"]
     front = min(served, key=lambda r: (_is_mirrored(r, same), "rollout" not in r.labels, began(r)))
     call = Call.of(front)
+    if front.id in unreceived:
+        _undeliver(call)
     if len(same) == 1:
         return call
     call.record = replace(front, labels=_labels([front, *same]))
@@ -40,8 +42,12 @@ def served_call(same: Sequence[Record]) -> Call:
         for r in same
         if r not in relayed
     ):
-        call.draws = tuple(draw._replace(delivered=False) for draw in call.draws)
+        _undeliver(call)
     return call
+
+
+def _undeliver(call: Call) -> None:
+    call.draws = tuple(draw._replace(delivered=False) for draw in call.draws)
 
 
 def innermost_of(same: Sequence[Record]) -> Record:

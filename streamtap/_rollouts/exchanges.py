@@ -16,6 +16,7 @@ from .copies import call_of, innermost_of, served_call
 from .joining import join
 from .recordings import by_call, distinct
 from .sources import Served, sources_of
+from .unreceived import unreceived
 
 
 def calls_of(records: Iterable[Record]) -> list[Call]:
@@ -48,6 +49,7 @@ class _Tiers:
             self._exchange |= {r.id: exchange for r in (*exchange.served, *exchange.upstream)}
         self._joined: dict[str, list[Call]] = {}
         self._spent: set[str] = set()
+        self._unreceived = unreceived(recordings)
 
     def calls(self) -> list[Call]:
         outermost = [name for name in self._recordings if not self._is_upstream(name)]
@@ -80,7 +82,7 @@ class _Tiers:
         converting = [exchange for exchange in exchanges if not self._relays(exchange)]
         candidates = without_first_halves(self._attempts(converting))
         others = without_first_halves(self._attempts([e for e in exchanges if e not in converting]))
-        served = [served_call(self._recordings[each]) for each in names]
+        served = [served_call(self._recordings[each], self._unreceived) for each in names]
         if converting or len(names) > 1:
             served = [_with_innermost(call, [], only_for_ids=True)[-1] for call in served]
             # A reply from a cache is the upstream of several exchanges, and the first has taken it.

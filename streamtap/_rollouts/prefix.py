@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from .._core.digests import Conversation
 from .._core.packed import TokenIds
 from .._core.record import Record
+from .._wire.conversation.echoes import stop_strings
 from .._wire.conversation.fingerprint import UNDIGESTIBLE, digest_request
 from .._wire.conversation.reading import read_request
 from .._wire.conversation.transcript import ModelTurn, Transcript
@@ -129,7 +130,7 @@ class PrefixSearch:
             return _refusal("parent_ambiguous")
         if not parent.exact:
             return _refusal("parent_not_exact")
-        if ended_on_stop_string(parent.draw.choice):
+        if ended_on_stop_string(parent.draw.choice) or self._may_hold_stop_string(parent):
             return _refusal("stop_string")
         new_items = transcript.items[echo.turn.end if echo else 0 :]
         continues = echo is not None and not new_items and not _opens_new_turn(self._body)
@@ -143,6 +144,16 @@ class PrefixSearch:
             parent_choice=parent.choice.index,
         )
         return Match(prefix, parent.draw, echo is not None and echo.renames_calls_of(parent))
+
+    def _may_hold_stop_string(self, parent: GivenReply) -> bool:
+        """Where a record cannot say that one matched, an agent that uses them gets no prefix.
+
+        The first release did not store it. Dynamo and llama.cpp say `stop`, as for any other end.
+        """
+        is_old = parent.answers is not None and parent.answers.verbatim is None
+        is_untold = is_old or parent.draw.record.engine in ("dynamo", "llamacpp")
+        stopped = parent.draw.choice.finish_reason == "stop"
+        return is_untold and stopped and bool(stop_strings(self._body))
 
     def _change_since(
         self, parent: GivenReply, echo: Echo | None, asked: Conversation

@@ -250,6 +250,13 @@ def test_a_reply_that_ended_on_a_stop_string_gives_none(ending):
     assert why_not(NEXT, served([HI], "A"), source) == "stop_string"
 
 
+def test_a_record_that_cannot_rule_out_a_stop_string_gives_none():
+    parent, stopping = chat([HI], "A"), request(*NEXT, stop=["\n"])
+    assert why_not(stopping, parent) is None
+    for untold in (of_first_release(parent), chat([HI], "A", engine="dynamo")):
+        assert (why_not(stopping, untold), why_not(NEXT, untold)) == ("stop_string", None)
+
+
 @pytest.mark.parametrize(
     ("flags", "finish", "reason"),
     [

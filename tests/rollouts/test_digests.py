@@ -78,3 +78,11 @@ def test_a_medium_has_one_digest_however_it_is_sent(body):
 )
 def test_text_is_no_medium(body):
     assert fingerprint(body, ()).media == ()
+
+
+def test_a_uuid_tells_two_images_at_one_address_apart():
+    def media(uuid):
+        part = {"type": "image_url", "image_url": {"url": "file:///screen.png"}, "uuid": uuid}
+        return fingerprint({"messages": [{"role": "user", "content": [part]}]}, ()).media
+
+    assert media("1") == media("1") != media("2")

@@ -29,7 +29,7 @@ def cuts(request: Mapping[str, Any], turn: ModelTurn, *, is_prefill: bool) -> tu
     """
     text = "".join(turn.text)
     places = [found.start() for found in _OBSERVATION.finditer(text)][-_MOST:]
-    places += (text.rfind(stop) for stop in _stop_strings(request))
+    places += (text.rfind(stop) for stop in stop_strings(request))
     if is_prefill:  # which is rare enough to afford trying each of the last message's first lines
         start = len(text) - len(next(filter(None, reversed(turn.text)), ""))
         lines = islice(re.compile(r"\n+").finditer(text, start), _LINES)
@@ -75,7 +75,7 @@ def _before_filler(history: Entries, places: Sequence[int]) -> dict[int, ModelTu
     return {places[-2]: real} if is_filler and result.role.endswith("tool") else {}
 
 
-def _stop_strings(request: Mapping[str, Any]) -> list[str]:
+def stop_strings(request: Mapping[str, Any]) -> list[str]:
     stops = request.get("stop") or request.get("stop_sequences")
     listed = stops if isinstance(stops, list) else [stops]
     return [stop for stop in listed[:_MOST] if isinstance(stop, str) and stop]

@@ -81,6 +81,8 @@ def _digest(medium: Any) -> str:
     if not isinstance(source, str):
         return sha256(framed(medium)).hexdigest()[:_DIGITS]
     payload = source.partition(",")[2] if source.startswith("data:") else source
+    if payload is source and isinstance(medium, Mapping) and (name := medium.get("uuid")):
+        payload += f" {name}"  # vLLM's name for a medium tells two at one address apart
     return sha256(utf8(payload)).hexdigest()[:_DIGITS]
 
 
