@@ -1,11 +1,14 @@
 """What a record takes from its request: settings, and a prompt that was sent as ids."""
 
+import json
+
 import numpy
 import pytest
 
 from streamtap import Alternative, Record, SamplingMask, TokenIds
 from streamtap._wire.sampling import filters, not_sampled, settings_of
 from streamtap.stages import Count, Snapshot, Step, TokenLogprob
+from tests.corpus import capture
 
 from .deltas import found, record_of, tokens
 
@@ -41,6 +44,13 @@ class TestAPromptSentAsIds:
     )
     def test_is_not_taken_if_the_server_may_have_used_something_else(self, request_body):
         assert prompts(record_of(tokens(7), Count(None, 1, 2), request=request_body)) == [None]
+
+    @pytest.mark.parametrize(("truncated", "prompt"), [(False, [1, 2]), (True, None)])
+    def test_is_not_taken_if_llamacpp_ran_out_of_context(self, truncated, prompt):
+        counts = {"tokens_predicted": 1, "tokens_evaluated": 2, "truncated": truncated}
+        body = {"content": "a", "tokens": [7], "stop": True, **counts}
+        record = capture(json.dumps(body).encode(), request={"prompt": [1, 2]})
+        assert (prompts(record), record.choices[0].verdict) == ([prompt], "exact")
 
     def test_gives_way_to_the_servers_own_ids(self):
         wire = Snapshot("prompt_token_ids", [5, 6])

@@ -22,6 +22,7 @@ class _WireEvent(Struct, gc=False):
     stop: bool | None = None
     stop_type: str | None = None
     stopping_word: Any = None
+    truncated: Any = None
     tokens_predicted: Size | None = None
     tokens_evaluated: Size | None = None
     model: Any = None
@@ -98,6 +99,9 @@ def _finish(wire: _WireEvent) -> list[Delta]:
         deltas.append(Snapshot("finish_reason", wire.stop_type, wire.index or 0))
     if stop := name(wire.stopping_word):
         deltas.append(Snapshot("stop_string", stop, wire.index or 0))
+    if wire.truncated is True:
+        # The context was full, and it may have dropped earlier tokens to go on. No count shows it.
+        deltas.append(Snapshot("context_cut", True, wire.index or 0))
     if wire.timings is not None and wire.timings.draft_n > 0:
         # It has no logprob for a token from a speculative round, and writes 0.0.
         deltas.append(Snapshot("zero_means_unknown", True))

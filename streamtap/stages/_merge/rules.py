@@ -46,6 +46,7 @@ SNAPSHOT_RULES: Final[dict[str, Rule]] = {
     "routed_experts": keep_last,
     "sampling_mask": keep_last,
     "stop_string": keep_last,
+    "context_cut": keep_first,  # the prompt that was sent is not the one that was read
     # Two hints on how to read the logprobs, which are not fields of the record:
     "may_echo_prompt": keep_first,
     "zero_means_unknown": keep_first,

@@ -30,7 +30,8 @@ class Prompts:
         taken = {}
         for choice in self._reply.choices:
             ids, count = sent[choice.index // samples], _own_count(choice)
-            if total_agrees if count is None else count == len(ids or ()):
+            agrees = total_agrees if count is None else count == len(ids or ())
+            if agrees and "context_cut" not in choice._snapshots:
                 taken[choice.index] = ids
         return taken
 
