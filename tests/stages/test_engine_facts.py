@@ -141,3 +141,40 @@ def test_a_flat_mask_whose_rows_do_not_add_up_is_reported():
     broken = FLAT | {"output_token_sampling_mask_row_lengths": [2, 1, 9]}
     record = captured(json.dumps(generated([1, 2, 3], 3, LENGTH, **broken)).encode())
     assert "sampling mask" in record.findings[-1].message
+
+
+@pytest.mark.parametrize(
+    ("timings", "counts"),
+    [
+        ({"predicted_n": 1, "prompt_n": 3, "cache_n": 4}, (7, 1)),
+        ({"predicted_n": 1, "prompt_n": 0, "cache_n": -1}, (0, 1)),
+        ({"predicted_n": 1, "prompt_n": -1}, (None, 1)),
+    ],
+)
+def test_llamacpps_timings_are_a_count_in_which_minus_one_is_unset(timings, counts):
+    record = captured(sse(chunk(7, finish="stop") | {"timings": timings}) + DONE)
+    assert (record.usage.prompt_tokens, record.usage.completion_tokens) == counts
+    assert record.choices[0].verdict == "exact"
+
+
+def test_sglangs_count_for_each_choice_checks_that_choice():
+    ends = [
+        chunk(7, index=n, finish="stop", meta_info={"completion_tokens": n + 1}) for n in (0, 1)
+    ]
+    record = captured(sse(*ends) + DONE)
+    assert [choice.verdict for choice in record.choices] == ["exact", "partial"]
+
+
+def test_the_older_form_of_logprobs_keeps_labels_and_alternatives():
+    arrays = {"token_logprobs": [-1.0], "tokens": ["a"], "top_logprobs": [{"b": -0.5}]}
+    choice = choice_of({"choices": [{"index": 0, "text": "a", "logprobs": arrays}]})
+    ((other,),) = choice.top_logprobs
+    assert (choice.tokens, other.token, other.logprob) == (("a",), "b", -0.5)
+
+
+def test_a_closing_message_brings_its_choices_ids_and_logprobs():
+    closing = chunk(1, 2, finish="stop", message={"content": "ab"})
+    del closing["choices"][0]["delta"]
+    choice = choice_of(chunk(text="a"), chunk(text="b"), closing, usage(2))
+    assert (choice.text, choice.token_ids, choice.logprobs) == ("ab", [1, 2], [-1 / 8, -2 / 8])
+    assert (choice.verdict, choice.aligned) == ("exact", True)
