@@ -202,7 +202,8 @@ def main():
     print(f"CPU: {STREAMS} streams of {TOKENS} tokens at once, {ROUNDS} times; all costs included.")
     print(f"First token: turn {TURNS}, with {prompt_tokens:,} prompt tokens.")
     print(f"With no gateway it takes {direct * 1e3:.1f} ms: the stub's tokenizer, and one step.")
-    print("To supply, the gateway has the engine render the prompt, so the stub does that twice.")
+    print("Like vLLM, the stub skips its tokenizer when given ids, so it reads each prompt once.")
+    print("What supply adds includes the stub's time for three short renders, and for the ids.")
     print(f"{'':24}{'CPU us/event':>14}{'ratio':>8}{'ms added to the first token':>30}")
     for name, seconds in cpu.items():
         added = (waits[name] - direct) * 1e3

@@ -85,10 +85,11 @@ class Endpoint(ABC):
     ) -> None:
         if not turns:
             raise UsageError("there are no messages")
-        self.prompt = render(turns, tools)
-        if transfer is not None and transfer.prompt_token_ids is not None:
-            decode(transfer.prompt_token_ids)  # refuses an id that is not in the vocabulary
+        if transfer is None or transfer.prompt_token_ids is None:
+            self.prompt = render(turns, tools)
+        else:  # like vLLM, it then neither renders nor tokenises
             self.prompt = transfer.prompt_token_ids
+            decode([min(self.prompt), max(self.prompt)])  # refuses an id outside the vocabulary
         if tools and turns[-1].role != "tool" and tool_choice not in ("none", {"type": "none"}):
             self.tool_to_call = tools[0]
 
