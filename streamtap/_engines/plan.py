@@ -27,7 +27,7 @@ class Plan:
     """The request to send, unless that is the original."""
     faults: tuple[Fault, ...] = ()
     fallback: "Plan | None" = None
-    """What to send instead, leaving this attempt unrecorded, if the engine answers 400 or 422."""
+    """What to send instead, leaving this attempt unrecorded, if the engine refuses it."""
 
     strict: bool = False
     make_filter: Callable[[int, str], ReplyFilter | None] | None = None

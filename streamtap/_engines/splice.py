@@ -14,7 +14,6 @@ to look for the token that ended the reply. Past `end`, the same token closes th
 and a cut made there would delete that message.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -59,11 +58,18 @@ def find_seam(real: list[int], stand_in: list[int], marked: list[int]) -> Seam:
     return Seam(real, start, end)
 
 
-def shared_start(a: Sequence[int], b: Sequence[int]) -> int:
-    differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differences, min(len(a), len(b)))
+def shared_start(a: list[int], b: list[int]) -> int:
+    """It bisects, as comparing slices is far quicker than a loop over a long prompt."""
+    shared, at_most = 0, min(len(a), len(b))
+    while shared < at_most:
+        middle = (shared + at_most + 1) // 2
+        if a[shared:middle] == b[shared:middle]:
+            shared = middle
+        else:
+            at_most = middle - 1
+    return shared
 
 
-def shared_end(a: Sequence[int], b: Sequence[int]) -> int:
+def shared_end(a: list[int], b: list[int]) -> int:
     length = min(len(a), len(b))
     return shared_start(a[: -length - 1 : -1], b[: -length - 1 : -1])

@@ -33,8 +33,11 @@ class StandIns:
 
     def first_request(self) -> Json:
         """The request as it was before the model had said anything."""
-        opening = takewhile(lambda item: not is_models(item), self._history)
-        return {**self._request, items_key(self._request): list(opening) or self._history}
+        opening = list(takewhile(lambda item: not is_models(item), self._history))
+        if all(item.get("role") in SYSTEM_ROLES for item in opening):
+            # The agent opened with a greeting of its own, and some templates insist on a user.
+            opening.append({"role": "user", "content": self._marker})
+        return {**self._request, items_key(self._request): opening}
 
     def parent_request(self) -> Json:
         """The request that the echoed turn answered."""

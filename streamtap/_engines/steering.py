@@ -5,6 +5,7 @@ what the engine may refuse has a fallback, down to the request as it was.
 """
 
 import logging
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 
@@ -136,14 +137,20 @@ class Steering:
 
 
 def _flagged(untouched: Plan, request: Json, engine: str, endpoint: str, known: Knowledge) -> Plan:
-    """The request with the flags, and with fewer to fall back on until they have once worked."""
-    kind = (endpoint, bool(request.get("stream")), bool(request.get("tools")))
+    """The request with the flags, and with fewer to fall back on.
 
-    def attempt(spans: bool, fallback: Plan | None) -> Plan:
+    The request as it was is always the last resort, however often the flags have worked: one
+    option, such as beam search, can make an engine refuse them.
+    """
+    # A router may send each model to another server.
+    model = str(request.get("model"))
+    kind = (model, endpoint, bool(request.get("stream")), bool(request.get("tools")))
+
+    def attempt(spans: bool, fallback: Plan) -> Plan:
         fields, added = impose_flags(request, engine, endpoint, weight_versions=spans)
         if not added:
             return untouched
-        if fallback is not None and fields == fallback.fields:
+        if fields == fallback.fields:
             return fallback
         return replace(
             untouched,
@@ -153,11 +160,12 @@ def _flagged(untouched: Plan, request: Json, engine: str, endpoint: str, known: 
             on_success=partial(_note_flags, known, kind, spans),
         )
 
-    if kind in known.took_flags:
-        return attempt(known.took_flags[kind], None)
     refused = FLAGS_REFUSED.finding("The server took the request only without the token flags")
+    as_it_was = replace(untouched, if_accepted=refused)
+    if kind in known.took_flags:
+        return attempt(known.took_flags[kind], as_it_was)
     # vLLM's Rust front end refuses to be asked for weight versions.
-    return attempt(True, attempt(False, replace(untouched, if_accepted=refused)))
+    return attempt(True, attempt(False, as_it_was))
 
 
 def _through_chat(native: Plan, request: Json, renderer: Renderer) -> Plan:
@@ -200,5 +208,5 @@ def _note_engine(known: Knowledge, record: Record) -> None:
         known.engine_seen = record.engine
 
 
-def _note_flags(known: Knowledge, kind: tuple[str, bool, bool], spans: bool, _: Record) -> None:
+def _note_flags(known: Knowledge, kind: Hashable, spans: bool, _: Record) -> None:
     known.took_flags[kind] = spans

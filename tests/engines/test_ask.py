@@ -209,6 +209,19 @@ def test_a_server_that_refuses_spans_is_asked_for_them_once():
     assert len(host.paths) == 3
 
 
+@pytest.mark.parametrize("odd", [{"model": "judge"}, {"user": "judge"}])
+def test_flags_that_have_worked_can_still_be_refused(odd):
+    server = stub()
+
+    def router(at, body):
+        return (400, b"{}") if b"judge" in body and b"logprobs" in body else server(at, body)
+
+    host = Host(router)
+    first, second, third = host.chat(*HI), host.chat(*HI, **odd), host.chat(*HI)
+    assert (second.status, second.record.findings[-1].code) == (200, "flags_refused")
+    assert first.record.choices[0].verdict == third.record.choices[0].verdict == "exact"
+
+
 def test_a_server_that_refuses_the_flags_still_answers():
     done = Host(refusing(b"return_token_ids")).chat(*HI)
     assert (done.status, done.sent) == (200, {"model": "stub", "messages": HI})

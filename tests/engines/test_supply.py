@@ -56,6 +56,24 @@ def test_each_prompt_is_the_last_calls_ids_and_then_the_new_message(host):
         messages, before = [*messages, done.message, MORE], done
 
 
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+def test_a_chat_that_opens_with_a_fixed_greeting_is_continued(host, system):
+    def needing_a_user(server):
+        def answer(path, body):
+            return (400, b"{}") if body and b'"user"' not in body else server(path, body)
+
+        return answer
+
+    agent = host(around=needing_a_user)
+    messages = [*system, {"role": "assistant", "content": "How can I help?"}, HI]
+    before = agent.chat(*messages)
+    for _ in range(3):
+        messages += [before.message, MORE]
+        done = agent.chat(*messages)
+        assert list(done.record.prompt_token_ids) == tokens(before) + NEXT_TURN
+        before = done
+
+
 def test_without_supply_the_same_chat_drifts(host):
     one, two = two_turns(host(supply=False))
     assert two.record.supply is None
