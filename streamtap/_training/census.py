@@ -137,8 +137,8 @@ class Census:
     def _add_branch(self, branch: Branch) -> None:
         counts = self._counts
         counts[_TOTAL, "samples"] += 1
-        if branch.sample.model is not None:
-            counts["trained_models", branch.sample.model] += 1
+        # A token-in endpoint may give no name. Beside a named judge, that is a second model.
+        counts["trained_models", branch.sample.model or ""] += 1
         counts["warnings", "media_in_prompt"] += bool(branch.media)
         counts["warnings", "routed_experts_missing"] += routed_experts(branch)[1] > 0
         counts["warnings", "sampling_mask_missing"] += sampling_masks(branch)[1] > 0

@@ -130,7 +130,8 @@ def rows(
             found.append(to_row(last, temperature))
         else:
             found.append(idle_trl_row(rollout))
-    if models is None and len(names := sorted(filter(None, trained_models))) > 1:
+    if models is None and len(trained_models) > 1:
+        names = sorted(name or "one with no name" for name in trained_models)
         warnings.warn(f"{WARNINGS['several_models']} They are {', '.join(names)}.", stacklevel=2)
     return found
 

@@ -25,6 +25,13 @@ def test_models_are_counted_and_can_be_chosen(path, capsys):
     assert "the ledger has policy, judge" in main(capsys, "export", path, "--model", "polcy").err
 
 
+def test_a_judge_beside_a_policy_with_no_name_is_warned_of(tmp_path):
+    write(tmp_path, [call([1], [2], model=None), call([4], [5], model="judge")])
+    assert streamtap.audit(tmp_path).warnings == {"several_models": 2}
+    with pytest.warns(UserWarning, match="judge, one with no name"):
+        streamtap.rows(streamtap.rollouts(tmp_path))
+
+
 def test_a_judge_that_is_set_aside_causes_no_warning(tmp_path):
     with streamtap.aside():
         judge = call([4], [5], model="judge", request={"temperature": 0.2, "top_p": 0.5})
