@@ -7,8 +7,9 @@ archives    HAR files and VCR cassettes, as whole `exchanges`.
 reader      Any other log, line by line, through the next three:
   forms       Takes off what `curl`, a logger or `print` put around each line.
   events      Lines as events. `items` adds the cues that their dialects give.
-  records     What JSON records hold. `pieces` makes lines of it, which are read in turn.
-router      Decides which response each event belongs to, with `lookahead` and `order`.
+  records     What JSON records hold, and `authors` who wrote it. `pieces` makes lines of it.
+router      Decides which response each event belongs to, with `lookahead`.
+order       Notices a log that is newest first, and `repeats` one that has each event twice.
 calls       Decides which whole exchanges are calls to a model.
 sorter      Feeds each `response` to a Capture, and yields the records in order.
 """

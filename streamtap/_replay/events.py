@@ -24,7 +24,11 @@ _ARRAY_START = re.compile(rb"\[\s*(?=\{|$)")
 _GAP = re.compile(rb"(?:[\s,]|%b)*+" % BOM_UTF8)
 # Files are joined with `cat`, and one that was cut has no line end.
 _GLUED = re.compile(rb'data: ?\{\s*"\w|event: ?[\w.-]+\s*$|HTTP/[123](?:\.\d)? \d{3}[\w ]*$')
-_BROKEN = "an event that is broken over lines, as a terminal wraps them; save it with `>` or `-o`"
+_BROKEN = (
+    "an event that is broken over lines, by a terminal that wraps them or by other output in its "
+    "middle; save the stream alone, with `>` or `-o`"
+)
+_WRITTEN_LINE_END = re.compile(rb"\\[nr]|#01[25]")  # syslog writes the second kind
 
 
 def _parsed(data: bytes) -> Any:
@@ -134,6 +138,9 @@ class EventReader:
         if line.startswith(b"data:", at):
             items += self._abandon_array()
             return self._read_data(line, at + 5 + line.startswith(b" ", at + 5), items)
+        if line.startswith(b"{'", at) and b"'data:" in line:  # its text is escaped once more
+            items.append(text_item(line[at:], self._line))
+            return None
         if line.startswith(b"{", at):
             return self._open_value(line, at, items, bare=True)
         if line.startswith(b"[DONE]", at):
@@ -188,16 +195,20 @@ class EventReader:
         elif status := STATUS_LINE.match(text):
             yield from self._abandon_array()
             yield Item("status", self._line, http_status=int(status[1]))
-        elif _is_part_of_json(text, whole_line=whole_line):
+        elif _is_part_of_json(text, whole_line=whole_line) or self._ends_broken_text(text):
             yield damaged_item(self._event(text, bare=False), self._line, self._array)
             if self._broken_at == self._line - 1:
                 yield skipped_item(text, self._line, _BROKEN)
-            elif text.startswith((b"\\n", b"\\r")):
-                yield skipped_item(text, self._line, "events whose line ends are written as `\\n`")
+            elif end := _WRITTEN_LINE_END.match(text):
+                what = f"events whose line ends are written as `{end[0].decode()}`"
+                yield skipped_item(text, self._line, what)
         elif text and not text.startswith((b"id:", b"retry:")):
             self._broken_at += self._broken_at == self._line - 1
             item = text_item(text, self._line)
             yield from [item] if whole_line or item.kind == "skipped" else []
+
+    def _ends_broken_text(self, text: bytes) -> bool:
+        return self._broken_at == self._line - 1 and b'"}' in text and text.endswith(b"}")
 
     def _open_value(self, line: bytes, at: int, items: list[Item], *, bare: bool) -> int | None:
         # Nearly every value fills its line. Trying that for each of many on one line is quadratic.

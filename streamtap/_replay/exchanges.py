@@ -105,6 +105,14 @@ def _body(message: dict[str, Any], free: int = _FREE_RESPONSE_BYTES) -> bytes:
     return data
 
 
+def unpacked(base64: bytes) -> bytes:
+    """What a field in base64 holds, decompressed if it needs to be and is not too large."""
+    try:
+        return _body({"body": {"base64_string": base64}})
+    except ValueError:
+        return b""
+
+
 def _as_bytes(value: Any) -> bytes:
     if isinstance(value, str):
         return value.encode("utf-8", "surrogatepass")

@@ -51,6 +51,8 @@ class Item(Struct, frozen=True, gc=False):
     glued: bool = False
     """It is damaged because another event begins inside it."""
     asked: Asked | None = None
+    process: str = ""
+    """The container, process or request that logged it, if the log says."""
     http_status: int | None = None
     exchange: Exchange | None = None
     reason: str = ""
@@ -59,6 +61,12 @@ class Item(Struct, frozen=True, gc=False):
     @property
     def size(self) -> int:
         return len(self.exchange.body if self.exchange else self.event.data)
+
+    def written_by(self, process: str) -> "Item":
+        """Its ids become that process's own, as a gateway and its server may both log a stream."""
+        id, parts = self.cues.id, tuple(process + part for part in self.cues.parts)
+        cues = replace(self.cues, id=id and process + id, parts=parts)
+        return replace(self, cues=cues, process=process + self.process)
 
 
 class PayloadItems:

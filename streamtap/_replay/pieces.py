@@ -17,12 +17,18 @@ _SHORT_LINES = (b"data: [DONE]", b"event: ")
 # The quotes are not escaped, so this cannot be text inside a string of the piece before.
 _NEW_EVENT = re.compile(rb'data: ?\{"\w+":|^\{"(?:id|model|type)":.*\}$')
 _LABEL = re.compile(rb'(?!data:|event:)[^\n{}"]{3,200}?(?=data: |event: |\{")')
+_STAMPED = re.compile(rb"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d\S* ")
+_LONGEST_MESSAGE = 4096
 _ANY_DIGIT = bytes.maketrans(b"123456789", b"0" * 9)
 _PRINTED = re.compile(rb"""[^{'"]*+(?<=\bb)(['"]).*\1""")
 
 
 class Pieces:
-    def __init__(self) -> None:
+    """`among_messages`: the program's other messages come this way too."""
+
+    def __init__(self, *, among_messages: bool = False) -> None:
+        self._among_messages = among_messages
+        self._last = b""
         self.are_chunks = False
         self._held = bytearray()
         self._limit = SizeLimit(MAX_EVENT_BYTES)
@@ -38,6 +44,7 @@ class Pieces:
     def add(self, piece: bytes) -> list[bytes]:
         self.are_chunks = self.are_chunks or b"\n" in piece
         lines = self.flush() if self._held and self._begins_a_line(piece) else []
+        self._last = piece
         if not self._held:
             if label := _LABEL.match(piece):
                 self._label = label[0].translate(_ANY_DIGIT)
@@ -66,11 +73,28 @@ class Pieces:
         # To join this would put the label into the reply, if the cut fell inside its text.
         if self._label and piece[: len(self._label)].translate(_ANY_DIGIT) == self._label:
             return True
+        if self._among_messages and self._may_be_a_message(piece):
+            return True
         if self.are_chunks:
             return False
+        if _STAMPED.match(piece):
+            return True
         if self._braces is None:
             return not any(line.startswith(self._held) for line in _SHORT_LINES)
         return not piece or piece.startswith(_FIELDS) or bool(_NEW_EVENT.search(piece))
+
+    def _may_be_a_message(self, piece: bytes) -> bool:
+        """Whether a piece would vanish into a text, as `health ok` would after `"content": "te`.
+
+        The middle of a long text looks the same. It is believed only if it is as long as the piece
+        before, as when lines are split at a fixed size, or too long for a message.
+        """
+        if not (piece and self._braces and self._braces.in_string):
+            return False
+        if b'"' in piece.replace(b'\\"', b"") or len(piece) > _LONGEST_MESSAGE:
+            return False
+        letters = (len(text.decode(errors="replace")) for text in (piece, self._last))
+        return len(piece) != len(self._last) and len(set(letters)) > 1
 
     def _closes_json(self, piece: bytes) -> bool:
         at: int | None = 0

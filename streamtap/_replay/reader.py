@@ -1,6 +1,5 @@
 """Reads a log's lines as items: through the forms, then as events, and again inside records."""
 
-import re
 from collections import deque
 from collections.abc import Iterator
 from itertools import count
@@ -22,11 +21,8 @@ from .records import Held, RecordReader
 _MAX_DEPTH = 4  # records within records: a shipper's, Docker's, the program's
 _TOO_DEEP = "a record that is nested too deep"
 _MAX_FIELDS = 1024
-# Keys that say who wrote a record. The halves of a line are joined only if these agree.
-_WRITER = re.compile(
-    r"stream|source|logger|_?pid|(?:req|request|trace|container|conn|connection|call|stream)[_-]?id",
-    re.IGNORECASE,
-)
+# Fields in which a program writes all its messages, and not only the chunks of a stream.
+_MESSAGE_KEYS = frozenset({"msg", "message", "MESSAGE", "log", "event", "text", "textPayload"})
 
 
 class LogReader:
@@ -148,19 +144,20 @@ class _LineReader:
             return [skipped_item(b"", number, _TOO_DEEP)]
 
     def _read_held(self, held: Held, record: dict[str, Any], number: int) -> list[Item]:
-        path, value, asked, _ = held
+        path, value, asked, _, author = held
         if isinstance(value, Exchange):
             return [Item("exchange", number, exchange=value)]
         if isinstance(value, dict):
             event = event_of(value, "error" if record.get("event") == "error" else JSON_EVENT)
-            return _of_call([self._payloads.of(value, event, number, 0, bare=True)], asked)
+            item = self._payloads.of(value, event, number, 0, bare=True)
+            return _of_call([item], asked, author.process)
         if self._depth == _MAX_DEPTH:
             return [skipped_item(value, number, _TOO_DEEP)]
-        key = path, *(str(who) for name, who in record.items() if _WRITER.fullmatch(name))
+        key = path, author
         field = self._fields.pop(key, None)
         items = field.close() if field and field.asked != asked else []
         if field is None or field.asked != asked:
-            field = _Field(_LineReader(self._payloads, self._arrays, self._depth + 1), asked)
+            field = _Field(_LineReader(self._payloads, self._arrays, self._depth + 1), held)
         self._fields[key] = field
         if len(self._fields) > _MAX_FIELDS:
             items += self._fields.pop(next(iter(self._fields))).close()  # the longest unused
@@ -170,22 +167,24 @@ class _LineReader:
 class _Field:
     """The text that one field holds, record after record."""
 
-    def __init__(self, reader: _LineReader, asked: Asked | None) -> None:
-        self._reader, self.asked = reader, asked
-        self._pieces = Pieces()
+    def __init__(self, reader: _LineReader, first: Held) -> None:
+        self._reader, self.asked, self._process = reader, first.asked, first.author.process
+        self._pieces = Pieces(among_messages=first.path[-1] in _MESSAGE_KEYS)
         self._number = 0
 
     def read(self, number: int, text: bytes) -> list[Item]:
         self._number = number
-        return _of_call(self._items(self._pieces.add(text)), self.asked)
+        return _of_call(self._items(self._pieces.add(text)), self.asked, self._process)
 
     def close(self) -> list[Item]:
         items = self._items(self._pieces.flush()) + self._reader.close(self._number)
-        return _of_call(items, self.asked)
+        return _of_call(items, self.asked, self._process)
 
     def _items(self, lines: list[bytes]) -> list[Item]:
         return [item for line in lines for item in self._reader.read(self._number, line)]
 
 
-def _of_call(items: list[Item], asked: Asked | None) -> list[Item]:
+def _of_call(items: list[Item], asked: Asked | None, process: str) -> list[Item]:
+    if process:
+        items = [item.written_by(process) for item in items]
     return items if asked is None else [replace(item, asked=asked) for item in items]

@@ -12,7 +12,6 @@ a prompt can quote a stream.
 """
 
 import re
-from base64 import b64decode
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,7 +20,8 @@ from .._wire.dialects import REQUEST_FIELDS, recognise
 from .._wire.dialects.cues import fields
 from .._wire.dialects.errors import error_in
 from .._wire.other_apis import api_of, may_hold_a_reply
-from .exchanges import Exchange, SavedRequest, exchange_of, request_in, status_in
+from .authors import Author, author_of
+from .exchanges import Exchange, SavedRequest, exchange_of, request_in, status_in, unpacked
 from .items import Asked, event_of
 
 Path = tuple[str, ...]
@@ -37,10 +37,12 @@ _RESPONSE_KEYS = ("response", "response_body", "responseBody", "res", "modelOutp
 _PROMPT_KEYS = frozenset({*REQUEST_FIELDS.conversation, *REQUEST_FIELDS.prompt})
 _GEMINI_ROW = frozenset({"key", "request", "response", "error", "status", "metadata"})
 _OPENING = re.compile(rb"data: ?(?:[{\[]|$)|\bevent: ?[\w.-]*+\r?$|^(?:< )?HTTP/[\d.]+ \d{3}", re.M)
-# Base64 of text that begins with `data:`, `event:`, `: `, `{"` or `[{`.
+# Base64 of text that begins with `data:`, `event:`, `: `, `{"` or `[{`, or of gzip.
 _BASE64 = re.compile(
-    rb"(?=ZGF0YTo|ZXZlbnQ6|Oi|eyJ|W3)(?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)?"
+    rb"(?=ZGF0YTo|ZXZlbnQ6|Oi|eyJ|W3|H4sI)"
+    rb"(?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)?"
 )
+_TIME = re.compile(r"\d{10,19}(?:\.\d+)?|\d{4}-\d\d-\d\d[T ][\d:.,Z+-]+")
 
 
 class Held(NamedTuple):
@@ -50,6 +52,7 @@ class Held(NamedTuple):
     asked: Asked | None = None
     is_plain: bool = True
     """It shows by itself what it is, and is not only in a field that is known."""
+    author: Author = Author()
 
 
 class RecordReader:
@@ -93,20 +96,33 @@ class RecordReader:
             elif path in self._known:
                 yield Held(path, value, is_plain=False)
         elif isinstance(value, list) and value:
-            if type(value[0]) not in (int, float):
-                for item in value:
-                    yield from self._in(item, (*path, ""), quoted=quoted)
-            elif path[-1] == "MESSAGE" and all(_is_byte(byte) for byte in value):
-                yield Held(path, bytes(value))  # journald, if the line has a control character
+            yield from self._in_list(value, path, quoted=quoted)
+
+    def _in_list(self, items: list[Any], path: Path, *, quoted: bool) -> Iterator[Held]:
+        if type(items[0]) in (int, float) and type(items[-1]) in (int, float):
+            # Bytes, from Node's Buffer, or from journald if the line has a control character.
+            if path[-1] in ("MESSAGE", *_WRAPPING_KEYS) and all(map(_is_byte, items)):
+                text = bytes(items)
+                if path[-1] == "MESSAGE" or path in self._known or _looks_like_log(text):
+                    yield self._learnt(path, text)
+            return
+        # In `[time, line]` each place is a field of its own. The time is no part of the text.
+        is_tuple = len(items) <= 3 and bool(_TIME.fullmatch(str(items[0])[:40]))
+        for at, item in enumerate(items):
+            yield from self._in(item, (*path, str(at) if is_tuple else ""), quoted=quoted)
 
     def _in_text(self, value: str, path: Path) -> Iterator[Held]:
         text = _encoded(value)
-        if _BASE64.fullmatch(text) and _looks_like_log(decoded := b64decode(text)):
+        if _BASE64.fullmatch(text) and self._is_of_a_log(decoded := unpacked(text)):
             yield self._learnt(path, decoded)
-        elif _looks_like_log(text):
+        elif self._is_of_a_log(text):
             yield self._learnt(path, text)
         elif path in self._known or path[-1] in _OUTPUT_KEYS:
             yield Held(path, text, is_plain=False)
+
+    def _is_of_a_log(self, text: bytes) -> bool:
+        """Some payloads, such as Ollama's, have no key that gives them away until parsed."""
+        return _looks_like_log(text) or self._is_payload(fields(_json_in(text)))
 
     def _in_object(self, record: dict[str, Any], path: Path, *, quoted: bool) -> Iterator[Held]:
         if (exchange := _http_exchange(record)) is not None and exchange.body:
@@ -119,6 +135,8 @@ class RecordReader:
             if key != request_key
             for held in self._in(value, (*path, key), quoted=quoted or _quotes(record, key))
         ]
+        if found and any(author := author_of(record)):
+            found = [held._replace(author=author.then(held.author)) for held in found]
         is_row = not path and _is_row(record)
         if request is None and not is_row:
             yield from found
@@ -163,7 +181,7 @@ def _looks_like_log(text: bytes) -> bool:
 def _quotes(record: dict[str, Any], key: str) -> bool:
     """Whether the text in this field is something that a person or a model said."""
     if key in ("content", "parts", "arguments"):
-        return "role" in record or "name" in record
+        return "role" in record or ("name" in record and "level" not in record)
     return key in ("prompt", "system", "instructions", "tool_calls")
 
 
@@ -224,14 +242,30 @@ def _once_each(found: list[Held]) -> list[Held]:
     """Log shippers keep a line beside its parsed form, and its tokens must not count twice."""
     if len({held.path for held in found}) < 2:
         return found
+    gists = [_gists(held) for held in found]
     paths: dict[bytes, Path] = {}
-    return [held for held in found if paths.setdefault(_gist(held), held.path) == held.path]
+    for at in sorted(range(len(found)), key=lambda at: -len(gists[at])):  # a whole body first
+        for gist in gists[at]:
+            paths.setdefault(gist, found[at].path)
+    return [
+        held
+        for held, own in zip(found, gists, strict=True)
+        if any(paths[gist] == held.path for gist in own)
+    ]
 
 
-def _gist(held: Held) -> bytes:
+def _gists(held: Held) -> list[bytes]:
+    """What it says, event by event, whatever the spacing and the prefix."""
     if not isinstance(text := held.value, bytes):
-        return repr(held.value).encode()
+        return [repr(held.value).encode()]
+    if (whole := _json_in(text)) is not None:
+        return [repr(whole).encode()]
+    parsed = filter(None, map(_json_in, text.splitlines()))
+    return [repr(payload).encode() for payload in parsed] or [text.strip()]
+
+
+def _json_in(text: bytes) -> Any:
     try:
-        return repr(loads(text[text.find(b"{") : text.rfind(b"}") + 1])).encode()
+        return loads(text[text.find(b"{") : text.rfind(b"}") + 1]) if b"{" in text else None
     except Unreadable:
-        return text.strip()
+        return None

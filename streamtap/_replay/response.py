@@ -5,6 +5,7 @@ from .._core.findings import LOG_AMBIGUOUS
 from .._core.record import Record
 from ..stages._capture import Capture
 from .items import Item
+from .repeats import Repeats
 
 
 class LoggedResponse:
@@ -16,7 +17,10 @@ class LoggedResponse:
         self.first = self.last = first
         self.began = self.heard = began
         """How far into the log its first and its latest event were."""
-        self.events = 0
+        self.rival_began = 0
+        """How far into the log the latest response from the same process began."""
+        self.events = self.damaged = 0
+        self.repeats = Repeats()
         self.dialect: str | None = None
         self.trait: str | int | None = None
         self.ids: set[str] = set()
@@ -65,6 +69,7 @@ class LoggedResponse:
                 self.finished.difference_update(cues.choices)
             self.finished.update(cues.finished)
         self.position = self.position if cues.position is None else cues.position
+        self.damaged += item.kind == "damaged"
         self.failed |= item.kind == "error"
         if cues.id is not None:
             self._times_named += 1
@@ -79,11 +84,14 @@ class LoggedResponse:
         return same_dialect and same_trait and self.lies_beside(item)
 
     def lies_beside(self, item: Item) -> bool:
-        """Whether the item is in the same JSON array, and was logged with the same request."""
-        if item.array != self.first.array:
+        """Whether the item is in the same JSON array, from the same process and request."""
+        if item.array != self.first.array or not self.shares_process(item):
             return False
         # Some programs log the request with the first chunk only.
         return item.asked is None or item.asked is self.first.asked or self._was_asked(item)
+
+    def shares_process(self, item: Item) -> bool:
+        return not (item.process and self.first.process) or item.process == self.first.process
 
     def _was_asked(self, item: Item) -> bool:
         asked = self.first.asked

@@ -21,7 +21,6 @@ class Router:
         self._ahead = ahead
         self._open: dict[LoggedResponse, None] = {}
         self._by_id: dict[str, LoggedResponse] = {}
-        self._newest: LoggedResponse | None = None
         self._torn: set[str] = set()
         """The ids of responses that were written in pieces, among those of others."""
         self._left_hanging: set[str | None] = set()
@@ -74,8 +73,10 @@ class Router:
             self._torn.update(filter(None, [first.cues.id]))
         if len(self._open) > _CROWD:  # the log has no terminal events, or is very concurrent
             self._close_silent(other for other in self._open if other.settled)
+        for other in self._open:
+            if other.shares_process(first):
+                other.rival_began = response.began
         self._open[response] = None
-        self._newest = response
 
     def note(self, response: LoggedResponse, item: Item) -> None:
         for id in (item.cues.id, *item.cues.parts):
@@ -136,7 +137,7 @@ class Router:
 
     def _is_overtaken(self, response: LoggedResponse) -> bool:
         """Whether another has begun since this one was last heard, as happens after a cut."""
-        return self._newest is not None and response.heard < self._newest.began
+        return response.heard < response.rival_began
 
     def _is_alive(self, response: LoggedResponse) -> bool:
         return not self._is_overtaken(response) or self._speaks_again(response)
@@ -147,7 +148,8 @@ class Router:
         That is one with nothing more to come; of several, the latest that has finished. A response
         that was cut and overtaken gets none: the next one's `[DONE]` would make it look complete.
         """
-        beside = (r for r in self._open if item.asked is None or r.lies_beside(item))
+        own = (r for r in self._open if r.shares_process(item))
+        beside = (r for r in own if item.asked is None or r.lies_beside(item))
         latest_first = sorted(beside, key=lambda response: -response.heard)
         if len(latest_first) > 1:
             latest_first = [r for r in latest_first if not self._speaks_again(r)]
@@ -261,7 +263,9 @@ def _overlap(newest: LoggedResponse, items: Iterable[Item]) -> bool:
     running, position, alone = 1, newest.position, True
     for item in items:
         cues = item.cues
-        if item.kind != "done" and item.dialect != newest.dialect:
+        if (item.kind != "done" and item.dialect != newest.dialect) or not newest.shares_process(
+            item
+        ):
             continue
         if cues.opens and not any(cues.choices):
             if not running:

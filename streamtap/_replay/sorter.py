@@ -8,6 +8,7 @@ from .._core.deltas import JSON_EVENT
 from .._core.findings import DIALECT_UNKNOWN, EVENT_UNREADABLE
 from .._core.json import Unreadable, loads
 from .._core.record import Record
+from .._wire.dialects.cues import Cues
 from .calls import SavedCall, SavedCalls, has_reply
 from .items import Item
 from .lookahead import Lookahead
@@ -22,6 +23,7 @@ from .router import Router
 _MAX_SILENCE_BYTES = 32 << 20
 _MAX_WAITING = 4096
 _BACKWARDS = "the events are in reverse order, newest first"
+_TWICE = "every event of a response was logged twice; keep the lines of one handler or field"
 _NOT_UNDERSTOOD = (DIALECT_UNKNOWN.code, EVENT_UNREADABLE.code)
 
 
@@ -40,6 +42,8 @@ class Sorter:
         """A status line whose body has not begun."""
         self._ended: LoggedResponse | None = None
         self._just_ended = self._backwards = False
+        self._copy: Cues | None = None
+        """Of an ending that is about to come a second time."""
         self._in_other_api = False
         """A stream of an API that no dialect reads has begun, and was counted."""
         self.noise: Item | None = None
@@ -101,7 +105,18 @@ class Sorter:
                 self._backwards = True
             if self._backwards and response.first.cues.opens != "surely":
                 response.doubt(item.line, _BACKWARDS)
+            if item.kind == "payload":
+                self._check_repeats(response, item)
             self._give(response, item)
+
+    def _check_repeats(self, response: LoggedResponse, item: Item) -> None:
+        if self._copy is not None and item.cues == self._copy:
+            self._copy = None  # it may begin a short response, which would look sound
+            response.doubt(item.line, _TWICE)
+        elif response.repeats.possible and response.repeats.shown_by(item, self._items):
+            self._notes.add(response.line, _TWICE)
+            response.doubt(item.line, _TWICE)
+            self._copy = item.cues
 
     def _give(self, response: LoggedResponse, item: Item) -> None:
         response.take(item, self._read)
@@ -121,7 +136,9 @@ class Sorter:
         reader = self._reader
         if reader is None or not self._items.is_empty or item.asked or item.array:
             return
-        if item.cues.id is None and not self._router.is_alone(response):
+        if response.repeats.possible or (
+            item.cues.id is None and not self._router.is_alone(response)
+        ):
             return
         events, start = reader.plain_events()
         if start < len(events) and (stop := response.take_run(events, start)) > start:
@@ -186,18 +203,24 @@ class Sorter:
                 self._notes.add(response.line, what, detail=next(causes, ""))
             if record.status == "complete":
                 return
+        elif isinstance(response, LoggedResponse) and response.damaged > max(
+            response.events / 2, 2
+        ):
+            what = f"most events of this response are damaged, or in an unknown form ({READABLE})"
+            self._notes.add(response.line, what)
         self.found = True
         yield response.line, record
 
 
 def _is_understood(response: LoggedResponse | SavedCall, record: Record) -> bool:
-    if has_reply(record) or record.usage or record.error:
+    unread = any(finding.code in _NOT_UNDERSTOOD for finding in record.findings)
+    if has_reply(record) or record.error or (record.usage and not unread):
         return True
     if isinstance(response, SavedCall) and not response.exchange.body.strip():
         return True  # the tool did not save it, which the record says
     if record.dialect is None and record.status == "complete" and not record.choices:
         return False
-    if any(finding.code in _NOT_UNDERSTOOD for finding in record.findings):
+    if unread:
         return record.dialect is not None and bool(record.choices)
     # Any JSON with a `"type": "message"` or the like would otherwise be a reply that said nothing.
     is_bare = isinstance(response, SavedCall) or response.first.event.event == JSON_EVENT

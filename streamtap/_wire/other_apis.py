@@ -5,18 +5,22 @@ from typing import Any
 
 # Keys that only a reply has, however they are quoted: as JSON, JSON inside a string, CSV, HTML or a
 # printed object. A bare word is not enough, as prose and code say `choices[0]` and `stop_reason`.
-_QUOTE = rb"""(?:\\*["']{1,2}|&quot;)"""
+_QUOTE = rb"""(?:\\*["']{1,2}|&quot;|\\x22)"""
 _TRACE = re.compile(
     rb"""data:\ ?\{ %(q)b
        | (?:choices|candidates) (?:%(q)b:\s*|=) \[\s* (?:\{|[A-Z]\w+\(|$)
        | (?:meta_info|usageMetadata) %(q)b:\s*\{
        | (?:output_ids|response_token_ids) %(q)b:\s*\[
-       | (?:finish_reason|finishReason|stop_reason|stopReason) %(q)b:\s* %(q)b
+       | (?:finish_reason|finishReason|stop_reason|stopReason|done_reason) %(q)b:\s* %(q)b
+       | created_at %(q)b:\s* %(q)b [\d:.TZ+-]{19,40} %(q)b,\s* %(q)b
+           (?:message %(q)b:\s*\{ | (?:response|done) %(q)b:)
        | (?:tokens_predicted|eval_count) (?:%(q)b:\s*|=) \d
        | (?:type|object) (?:%(q)b:\s*|=) %(q)b response[."'\\]
        | (?:[Tt]ype|[Oo]bject) %(q)b? (?::\s*|=) %(q)b?
            (?:chat\.completion|text_completion|content_block_|message_start)
        | \b(?:Message\(id=|ChatResponse\(|done=(?:True|False)\ done_reason)
+       | ZGF0YTogey | ZXZlbnQ6I | 646174613[aA]207[bB]22  # an event in base64 or hex
+       | data%%3A(?:%%20|\+)?%%7B | %%22(?:choices|candidates|stop_reason|done_reason)%%22
     """
     % {b"q": _QUOTE},
     re.VERBOSE,

@@ -8,7 +8,7 @@ from codecs import BOM_UTF8
 
 from .base import Form, Unread, Unwrapped
 from .curl import CurlAsides, Headers
-from .loggers import Kubernetes, LinePrefix, Logfmt
+from .loggers import ContainerName, Kubernetes, LinePrefix, Logfmt
 from .pasted import Quote, Terminal
 from .printed import Printed
 from .refused import Misleading
@@ -21,6 +21,7 @@ FORMS: tuple[type[Form], ...] = (
     Kubernetes,
     CurlAsides,
     Terminal,
+    ContainerName,
     Headers,
     Misleading,
     Logfmt,

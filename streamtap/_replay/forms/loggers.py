@@ -11,6 +11,9 @@ from .printed import LITERAL, value_of
 
 _CRI = re.compile(rb"\d{4}-\d\d-\d\dT\S+ (stdout|stderr) ([PF])(?::\S*)?(?: |$)")
 
+_CONTAINER = re.compile(rb"\[(pod/[^\s\]]+)\](?: |$)|([a-z][\w.-]*)(?:(?<=\d) | {2,})\|(?: |$)")
+_LEVELS = (b"trace", b"debug", b"info", b"warn", b"warning", b"error")
+
 _PAIR = rb'([\w.@-]++)=("(?:[^"\\]++|\\.)*+"|(?![{\[])[^\s"]*+)'
 _PAIRS = re.compile(rb"(?:%b(?:\s++|$)){2,}+" % _PAIR)
 
@@ -19,7 +22,7 @@ _FIELDS = (b"data:", b"event:", b"id:", b"retry:", b"error:")
 _CONTENT = re.compile(
     rb"""(?:data:\ ?)? (?: (?:\[\s*)? \{\s*(?:"|$) | \[\s*$ | \[DONE\] )
        | \bevent:\ ?[\w.-]+\s*$
-       | (?P<printed> \bb['"] | ['"](?=data:|event:|\{\\?") )""",
+       | (?P<printed> \bb['"] | ['"](?=data:|event:|\{\\?"|\{\\x22) )""",
     re.VERBOSE,
 )
 _OF_JSON_OR_PRINTED = (b'"', b"'", b"{", b"}", b"]", b",", b":")
@@ -46,6 +49,23 @@ class Kubernetes(Form):
         return [bytes(self._parts.pop(stream)[0]) for stream in list(self._parts)]
 
 
+class ContainerName(Form):
+    """`web-1  | text` from Compose, or `[pod/web/app] text` from `kubectl logs --prefix`.
+
+    The line becomes a record with that name, which keeps the responses of containers apart.
+    """
+
+    def unwrap(self, line: bytes) -> Unwrapped:
+        if (heading := _CONTAINER.match(line)) is None or heading[2] in _LEVELS:
+            return [line]
+        text = line[heading.end() :].decode(errors="surrogateescape")
+        return [
+            _as_line(
+                {"container": (heading[1] or heading[2]).decode("latin-1"), "log": text + "\n"}
+            )
+        ]
+
+
 class Logfmt(Form):
     """`level=info body="..."`, which becomes the JSON record with the same fields."""
 
@@ -57,7 +77,7 @@ class Logfmt(Form):
             if (value := value_of(text) if text.startswith(b'"') else text) is None:
                 return [line]
             record[key.decode()] = value.decode(errors="surrogateescape")
-        return [json.dumps(record, ensure_ascii=False).encode(errors="surrogateescape")]
+        return [_as_line(record)]
 
 
 class LinePrefix(Form):
@@ -89,6 +109,10 @@ class LinePrefix(Form):
         runs = re.findall(rb"\d+|[A-Z]{4,}|\s+|.", prefix.rstrip(), re.DOTALL)
         shape = b"".join(map(_shape_of_run, runs))
         self._shape = re.compile(shape + (rb"(?:\s|$)" if prefix[-1:].isspace() else b""))
+
+
+def _as_line(record: dict[str, str]) -> bytes:
+    return json.dumps(record, ensure_ascii=False).encode(errors="surrogateescape")
 
 
 def _can_be_prefix(text: bytes) -> bool:

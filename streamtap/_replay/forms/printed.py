@@ -9,8 +9,10 @@ from .base import Form, Unread, Unwrapped
 
 LITERAL = re.compile(rb"""b?(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")""")
 _GAP = re.compile(rb"[\s,\[\]()]*+")
-_OPENS_A_STREAM = re.compile(rb"""b['"]|'(?:data:|event:|\{")|"(?:data: |event: |\{\\")""")
+_OPENS_A_STREAM = re.compile(rb"""b['"]|'(?:data:|event:|\{")|"(?:data: |event: |\{\\"|\{\\x22)""")
 _OF_A_STREAM = re.compile(rb'data:|event:|":|\\n')
+_DOUBLE_QUOTE = re.compile(rb'"|\\x22')
+_HIGH_BYTE = re.compile(rb"\\x([89a-fA-F][0-9a-fA-F])|\\.", re.DOTALL)
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 
 
@@ -100,10 +102,15 @@ def value_of(literal: bytes) -> bytes | None:
     known = b"\\'\"abfnrtvx0123" + (b"" if is_bytes else b"uU")
     body = literal[1 + is_bytes : -1]
     body = _ESCAPE.sub(lambda found: (b"" if found[0][1] in known else b"\\") + found[0], body)
+    # nginx and Go write a byte as `\xC3`, where Python means a letter. Python uses double quotes
+    # only for text that has a single quote in it and no double one.
+    pythons = not literal.startswith(b'"') or (b"'" in body and not _DOUBLE_QUOTE.search(body))
+    if not (is_bytes or pythons):
+        body = _HIGH_BYTE.sub(lambda found: b"\\udc" + found[1] if found[1] else found[0], body)
     try:
         if is_bytes:
             return body.decode("unicode_escape").encode("latin-1")
         text = body.decode().encode("latin-1", "backslashreplace").decode("unicode_escape")
+        return text.encode("utf-8", "surrogatepass" if pythons else "surrogateescape")
     except UnicodeError:
         return None
-    return text.encode("utf-8", "surrogatepass")
