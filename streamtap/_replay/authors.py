@@ -15,9 +15,12 @@ _STATEMENT = re.compile(
 )
 _GROUPS = frozenset({"kubernetes", "docker", "attrs", "resource", "labels", "stream", "container"})
 
+Process = tuple[tuple[str, str], ...]
+"""Keys and their values."""
+
 
 class Author(NamedTuple):
-    process: str = ""
+    process: Process = ()
     """The container, process or request. No response has events from two."""
     statement: str = ""
     """The logger, level and so on. A response may come from several, but one event does not."""
@@ -33,9 +36,17 @@ def author_of(record: dict[str, Any], depth: int = 2) -> Author:
             if depth and key in _GROUPS:
                 author = author.then(author_of(value, depth - 1))
         elif (kind := _kind_of(key)) and isinstance(value, str | int):
-            said = f"{value} "
-            author = author.then(Author(said) if kind == "process" else Author("", said))
+            named = ((key, str(value)),)
+            author = author.then(Author(named) if kind == "process" else Author((), f"{value} "))
     return author
+
+
+def may_be_the_same(one: Process, other: Process) -> bool:
+    """A program may put its request's id on some lines only, so a missing key shows nothing."""
+    if one == other:
+        return True
+    shared = dict(one).keys() & dict(other).keys()
+    return [p for p in one if p[0] in shared] == [p for p in other if p[0] in shared]
 
 
 @lru_cache(maxsize=1024)

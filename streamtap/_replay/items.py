@@ -14,6 +14,7 @@ from .._wire.dialects.choices.cues import choices_cues
 from .._wire.dialects.cues import Cues, name, number
 from .._wire.dialects.errors import error_in
 from .._wire.other_apis import api_of, may_hold_a_reply
+from .authors import Process
 from .exchanges import Exchange, SavedRequest
 from .notices import READABLE
 
@@ -51,7 +52,7 @@ class Item(Struct, frozen=True, gc=False):
     glued: bool = False
     """It is damaged because another event begins inside it."""
     asked: Asked | None = None
-    process: str = ""
+    process: Process = ()
     """The container, process or request that logged it, if the log says."""
     http_status: int | None = None
     exchange: Exchange | None = None
@@ -62,10 +63,16 @@ class Item(Struct, frozen=True, gc=False):
     def size(self) -> int:
         return len(self.exchange.body if self.exchange else self.event.data)
 
-    def written_by(self, process: str) -> "Item":
+    @property
+    def servers_id(self) -> str:
+        """The response's id without what `written_by` adds."""
+        return (self.cues.id or "").rpartition("\0")[2]
+
+    def written_by(self, process: Process) -> "Item":
         """Its ids become that process's own, as a gateway and its server may both log a stream."""
-        id, parts = self.cues.id, tuple(process + part for part in self.cues.parts)
-        cues = replace(self.cues, id=id and process + id, parts=parts)
+        prefix = "".join(value + "\0" for _, value in process)
+        id, parts = self.cues.id, tuple(prefix + part for part in self.cues.parts)
+        cues = replace(self.cues, id=id and prefix + id, parts=parts)
         return replace(self, cues=cues, process=process + self.process)
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from .._core.deltas import JSON_EVENT, Event
 from .._core.limits import MAX_EVENT_BYTES
 from .._wire.dialects.base import Dialect
+from .authors import Process
 from .decoding import line_batches
 from .events import EventReader
 from .exchanges import Exchange
@@ -184,7 +185,7 @@ class _Field:
         return [item for line in lines for item in self._reader.read(self._number, line)]
 
 
-def _of_call(items: list[Item], asked: Asked | None, process: str) -> list[Item]:
+def _of_call(items: list[Item], asked: Asked | None, process: Process) -> list[Item]:
     if process:
         items = [item.written_by(process) for item in items]
     return items if asked is None else [replace(item, asked=asked) for item in items]

@@ -137,14 +137,17 @@ class RecordReader:
         ]
         if found and any(author := author_of(record)):
             found = [held._replace(author=author.then(held.author)) for held in found]
-        is_row = not path and _is_row(record)
+        is_row = _is_row(record) if not path else path[-1] == "" and "custom_id" in record
         if request is None and not is_row:
             yield from found
             return
         response = next((record[key] for key in _RESPONSE_KEYS if key in record), None)
         status = status_in(fields(response)) or status_in(record)
         replies = [held.value for held in found if held.is_plain]
-        if not replies and (body := _failure(record, response, status)) is not None:
+        body = None if replies else _failure(record, response, status)
+        if body is None and not found:
+            body = _unknown_reply(record, request)
+        if body is not None:
             yield Held(path, Exchange(request, status, body))
         elif is_row and len(replies) == 1 and recognise(reply := fields(replies[0])):
             yield Held(path, Exchange(request, status, event_of(reply).data))
@@ -231,6 +234,15 @@ def _failure(record: dict[str, Any], response: Any, status: int | None) -> bytes
     if (status or 0) < 400 and not (is_reply and body and not _samples_nothing(body)):
         return None
     return body.encode(errors="replace") if isinstance(body, str) else event_of(body).data
+
+
+def _unknown_reply(record: dict[str, Any], request: SavedRequest) -> bytes | None:
+    """The body for a call whose reply is missing or is only text. Dropping it would hide a call."""
+    response = record.get("response")
+    if request is not None and isinstance(response, str) and response:
+        return _encoded(response)
+    is_empty = "response" in record and not fields(response).get("body", response)
+    return b"" if "custom_id" in record and is_empty else None
 
 
 def _samples_nothing(body: Any) -> bool:

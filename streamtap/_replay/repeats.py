@@ -7,6 +7,7 @@ not dropped, as a model may well say "ha" twice. But no server also ends twice i
 from itertools import islice
 
 from .._core.json import Unreadable, loads
+from .._wire.dialects.sglang_generate import SGLangGenerate
 from .items import Item
 from .lookahead import Lookahead
 
@@ -25,6 +26,10 @@ class Repeats:
 
     def shown_by(self, item: Item, ahead: Lookahead) -> bool:
         """Whether this payload is an ending that comes twice, as all before it did."""
+        is_numbered = item.cues.numbered and item.cues.position is not None
+        if is_numbered or item.dialect == SGLangGenerate.name:
+            self.possible = False  # these count their events, so their readers know a copy
+            return False
         single, self._single = self._single, None
         if single is not None:
             self.possible = _are_alike(single, item)

@@ -4,6 +4,7 @@ from .._core.deltas import JSON_EVENT, Event
 from .._core.findings import LOG_AMBIGUOUS
 from .._core.record import Record
 from ..stages._capture import Capture
+from .authors import may_be_the_same
 from .items import Item
 from .repeats import Repeats
 
@@ -91,7 +92,7 @@ class LoggedResponse:
         return item.asked is None or item.asked is self.first.asked or self._was_asked(item)
 
     def shares_process(self, item: Item) -> bool:
-        return not (item.process and self.first.process) or item.process == self.first.process
+        return may_be_the_same(item.process, self.first.process)
 
     def _was_asked(self, item: Item) -> bool:
         asked = self.first.asked

@@ -31,7 +31,7 @@ class Router:
         cues = item.cues
         if item.glued:
             self._note_tear(item)
-        known = self._by_id.get(cues.id) if cues.id else self._named(cues.parts)
+        known = self._with_the_id_of(item) if cues.id else self._named(cues.parts)
         if known is not None:
             if not known.begins_again(item):
                 return [known]
@@ -122,6 +122,14 @@ class Router:
     def _close_silent(self, responses: Iterable[LoggedResponse]) -> None:
         for response in [r for r in responses if not self._speaks_again(r)]:
             self.close(response)
+
+    def _with_the_id_of(self, item: Item) -> LoggedResponse | None:
+        if (known := self._by_id.get(item.cues.id or "")) is not None:
+            return known
+        # Its line may say more, or less, of who wrote it than the response's first line did.
+        others = (r for r in self._open if r.first.process != item.process)
+        alike = [r for r in others if r.first.servers_id == item.servers_id]
+        return next((r for r in alike if r.shares_process(item)), None)
 
     def _named(self, ids: Iterable[str | None]) -> LoggedResponse | None:
         return next((self._by_id[id] for id in ids if id in self._by_id), None)

@@ -61,8 +61,15 @@ def api_at(url: str) -> str | None:
 
 def api_of(payload: dict[str, Any]) -> str | None:
     """The name of the API of which this is a whole reply or the first event."""
-    if "stopReason" in payload and "output" in payload:
+    if ("stopReason" in payload and "output" in payload) or "messageStart" in payload:
         return "Bedrock Converse"
+    if payload.keys() >= {"inputTextTokenCount", "results"} or payload.keys() >= {
+        "generation",
+        "stop_reason",
+    }:
+        return "Bedrock InvokeModel"
+    if isinstance(payload.get("generated_text"), str):
+        return "Hugging Face TGI"
     if payload.get("type") == "message-start" or payload.get("event_type") == "stream-start":
         return "Cohere"
     if "finish_reason" in payload and payload.keys() & {"generation_id", "message"}:

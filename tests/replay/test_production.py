@@ -95,6 +95,13 @@ def test_containers_are_kept_apart_with_no_id_or_the_same_one(form, dialect):
     assert replayed("\n".join(log).encode()) == live(*bodies)
 
 
+@pytest.mark.parametrize("body", [BODY, *OTHERS], ids=range(5))
+def test_a_request_id_on_some_lines_only_splits_nothing(body):
+    records = [{"pid": 1, "data": data} for data in payloads(body) + ["[DONE]"] * (DONE in body)]
+    records[0]["request_id"] = "a"
+    assert replayed(jsonl(*records)) == live(body)
+
+
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_events_that_were_logged_twice_are_refused(dialect):
     body = dialect(*"abc")
@@ -146,3 +153,29 @@ def test_a_form_that_is_not_read_is_named_beside_one_that_is(log, found):
     (sound, *rest), said = outcome(BODY + log)
     assert found in said and not sound.findings
     assert all(record.findings for record in rest)
+
+
+ROW = {"custom_id": "a", "response": {"status_code": 200, "body": WHOLE}}
+TITAN = {"inputTextTokenCount": 1, "results": [{"outputText": "a"}]}
+
+
+@pytest.mark.parametrize(
+    ("row", "found"),
+    [
+        ({"recordId": "b", "modelOutput": TITAN}, "1 call to Bedrock InvokeModel"),
+        ({"messageStart": {"role": "assistant"}}, "1 call to Bedrock Converse"),
+        ({"response": [{"generated_text": "a"}]}, "1 call to Hugging Face TGI"),
+        ({"request": {"prompt": "a"}, "response": "Hello"}, "nothing in it was understood"),
+    ],
+)
+def test_a_call_that_is_not_read_is_named_among_rows_that_are(row, found):
+    (sound, *_), said = outcome(jsonl(ROW, row))
+    assert found in said and not sound.findings
+
+
+@pytest.mark.parametrize("rest", [{"error": "late"}, {"response": {"body": None}}])
+def test_a_row_with_no_reply_is_a_record_in_a_list_too(rest):
+    rows = [ROW, {"custom_id": "b", **rest}]
+    for log in (jsonl(*rows), jsonl({"results": rows})):
+        (sound, other), _ = outcome(log)
+        assert other.findings and not sound.findings
