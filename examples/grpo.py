@@ -4,7 +4,7 @@
         --dtype float32 --logprobs-mode processed_logprobs
     python examples/grpo.py http://127.0.0.1:8000 run/
 
-It needs torch, transformers, openai and streamtap's `numpy` extra, and a disk that vLLM can read.
+It needs torch, transformers, openai, `streamtap[httpx,numpy]`, and a folder that vLLM can read.
 """
 
 import argparse
@@ -108,14 +108,15 @@ def train(url, folder, model, steps):
             play(ledger, client, served, name, GROUP_SIZE - len(ended))
 
             group = next(groups)
-            gap = learn(policy, optimiser, group.rollouts)
-            assert gap < 1e-3, f"the engine and the trainer differ by {gap}"
+            if group.rollouts:  # it has none if they all failed, as when the engine went down
+                gap = learn(policy, optimiser, group.rollouts)
+                assert gap < 1e-3, f"the engine and the trainer differ by {gap}"
+                reward = statistics.mean(rollout.reward for rollout in group.rollouts)
+                print(f"{group.id}: reward {reward:.2f}, gap {gap:.0e}")
             # One file holds the cursor and the weights, so a kill leaves both old or both new.
             state = step + 1, group.cursor, weights, optimiser.state_dict()
             torch.save(state, checkpoint.with_suffix(".new"))
             checkpoint.with_suffix(".new").replace(checkpoint)
-            reward = statistics.mean(rollout.reward for rollout in group.rollouts)
-            print(f"{group.id}: {len(group.rollouts)} episodes, reward {reward:.2f}, gap {gap:.0e}")
             streamtap.prune(runs, before=group.cursor)
 
 

@@ -50,7 +50,7 @@ def test_a_forward_pass_reproduces_every_exported_logprob(tmp_path):
     output = subprocess.check_output([PYTHON, script, MODEL, tmp_path / "samples.jsonl"])
     errors = [abs(error) for error in json.loads(output.splitlines()[-1])]
     print(f"{len(errors)} of {sampled} tokens, {summary.links}: {max(errors):.2g}")
-    if card.owned_by == "llamacpp":  # it drops some ids, and keeps its cache in half precision
+    if card.owned_by == "llamacpp":  # it can drop ids, and its arithmetic is not torch's
         assert max(errors) < 0.05
         return
     assert len(errors) == sampled and max(errors) < 1e-3
