@@ -97,6 +97,9 @@ class Gateway:
         elif path == "/metrics" and scope["method"] == "GET":
             await answer(send, 200, self._metrics().encode(), _PROMETHEUS)
         elif control := _CONTROL_ROUTE.fullmatch(path):
+            # Added to the agent's base URL, it would end an episode "7/v1", and leave "7" open.
+            if (meant := control[1].removesuffix("/v1")) != control[1]:
+                raise Refusal(404, f"Leave out /v1: the route is /rollouts/{meant}/{control[2]}")
             await self._control.serve(control[2], control[1], scope, receive, send)
         else:
             route = _AGENTS_ROUTE.fullmatch(path)

@@ -208,6 +208,7 @@ async def test_an_episode(http, store):
     assert await control("a/finish", rewrad=1) == await control("c/finish", reward="1") == 400
     assert await control("a/finish", reward=0.5) == await control("a/finish", reward=0.5) == 200
     assert await control("a/finish", reward=1) == 409
+    assert await control("b/v1/finish") == 404
     assert await control("b/finish", failed=True) == 200
     found = {r.id: (r.status, r.group, r.reward) for r in streamtap.rollouts(store.path)}
     assert found == {"a": ("finished", "g", 0.5), "b": ("failed", None, None), "c": (None,) * 3}
