@@ -1,7 +1,8 @@
 """The codes of a `Summary` in words, for the command line and the report."""
 
 WARNINGS = {
-    "several_models": "The samples train more than one model. Name the policy with --model, or "
+    "several_models": "The samples train more than one model. Name the policy with --model or "
+    "`models=`, or "
     "make a judge's or a guard's calls inside `streamtap.aside()`.",
     "unlabelled_calls": "These calls have no `rollout` label while others do, so they may be "
     "missing from an episode. Carry labels into thread and process pools with `streamtap.bind`.",
