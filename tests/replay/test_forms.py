@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import random
 
 import pytest
@@ -15,6 +16,7 @@ from tests.wire import DONE, chat, sse
 from .forms import FORMS
 
 BODY = sse(*chat(1, 2)) + DONE
+DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
 
 
 def replayed(log):
@@ -27,8 +29,10 @@ def live(*bodies):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_recorded_stream_in_every_form(form):
-    for name, case in CASES.items():
+def test_recorded_streams_in_every_form(form):
+    """The forms take turns at the streams, unless the run is deep."""
+    step = 1 if DEEP else 4
+    for name, case in list(CASES.items())[list(FORMS).index(form) % step :: step]:
         assert replayed(FORMS[form](case.body)) == live(case.body), name
 
 

@@ -11,7 +11,7 @@ from tests.corpus import CASES, codes
 from tests.wire import DONE, chat, chunk, sse, usage
 
 from .forms import bare_payloads
-from .test_forms import live, replayed
+from .test_forms import DEEP, live, replayed
 
 
 def bodies(*names):
@@ -129,7 +129,7 @@ def test_records_do_not_pile_up_behind_a_response_that_never_ends(monkeypatch):
 @pytest.mark.parametrize("size", [61, 300, 1024])
 def test_streams_written_in_blocks_side_by_side_are_never_falsely_exact(size):
     truth = {name: list(range(start, start + 30)) for name, start in (("a", 800), ("b", 8000))}
-    for seed in range(100):
+    for seed in range(100 if DEEP else 25):
         draw = random.Random(seed)
         streams = [sse(*chat(*ids, id=name)) + DONE for name, ids in truth.items()]
         blocks = [[body[at : at + size] for at in range(0, len(body), size)] for body in streams]
