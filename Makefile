@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS ?= -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test lint docs bench fuzz atheris mutation
 
@@ -7,7 +8,7 @@ demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q $(WORKERS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -22,7 +23,7 @@ bench: .venv/.dev .venv/.peers .venv/.gateways
 	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks
 
 fuzz: .venv/.dev
-	HYPOTHESIS_PROFILE=deep $(BIN)/pytest -q fuzz
+	HYPOTHESIS_PROFILE=deep $(BIN)/pytest -q $(WORKERS) fuzz
 
 atheris: .venv/.dev
 	$(BIN)/pip install -q atheris

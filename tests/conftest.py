@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# Many tests start a process. With this set, each would compile the whole package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(params=["asyncio", "trio"])
