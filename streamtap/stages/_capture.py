@@ -16,6 +16,7 @@ from .._wire.dialects import DialectOption, dialect_named
 from .._wire.dialects.base import Dialect
 from .._wire.request import Request
 from ._body import BodyParser
+from ._checks import check_output
 from ._detector import DialectDetector
 from ._driver import Driver, Stage, Work, failed_with
 from ._merger import DeltaMerger
@@ -113,22 +114,31 @@ class Capture:
         # A stage after the reconciler may be there to redact, so nothing may get past it unseen.
         judged_at = self._driver.place_of(TokenReconciler) or 0
         withheld = self._hook_fault or any(failure.stage >= judged_at for failure in failures)
-        if not withheld and _is_one_record(output):
+        refusal = None if withheld else self._refusal(output)
+        if not withheld and refusal is None:
             record: Record = output[0]
             late = tuple(failure.fault.finding for failure in failures if not failure.in_record)
             if late or record.id != self._begin_mark.id:
                 # Under another id, it would leave its begin mark behind as a lost call.
                 record = replace(record, id=self._begin_mark.id, findings=record.findings + late)
             return record
-        if not faults:
-            given = ", ".join(type(item).__name__ for item in output[:3]) or "nothing"
-            error = UsageError(f"they must give one Record with strings for labels, not {given}")
-            self._hook_fault = STAGE_FAILED.fault(f"The stages {failed_with(error)}")
+        if refusal is not None and not faults:
+            self._hook_fault = STAGE_FAILED.fault(f"The stages {failed_with(refusal)}")
             self._record = self._outcome()
-            self._report(self._hook_fault, error)
+            self._report(self._hook_fault, refusal)
             return self._record
         findings = tuple(fault.finding for fault in faults)
         return replace(self._begin_mark, findings=findings, ended_at=time.time())
+
+    def _refusal(self, output: list[Any]) -> UsageError | None:
+        """Why what the stages gave cannot be stored. A record from ours alone always can."""
+        if len(output) == 1 and self._plain and len(self._driver.stages) == len(self._default):
+            return None
+        try:
+            check_output(output)
+        except UsageError as error:
+            return error
+        return None
 
     def _report_failures(self) -> None:
         fresh, self._reported = self._driver.failures[self._reported :], len(self._driver.failures)
@@ -243,14 +253,6 @@ def checked_stages(line: object) -> list[Stage]:
 
 def _same(stage: Stage, default: Stage) -> bool:
     return stage is default
-
-
-def _is_one_record(output: list[Any]) -> bool:
-    if len(output) != 1 or not isinstance(record := output[0], Record):
-        return False
-    return isinstance(record.labels, dict) and all(
-        isinstance(text, str) for pair in record.labels.items() for text in pair
-    )
 
 
 def _framed(event: Event) -> bytes:

@@ -1,6 +1,7 @@
 """`stages=`, a user's dialect, and what a failure of either does, in `Capture` and in `pipe`."""
 
 import asyncio
+import re
 
 import pytest
 from msgspec.structs import replace
@@ -41,6 +42,10 @@ def fail_at_token_3(item):
 
 def at(place, *own):
     return lambda default: [*default[:place], *own, *default[place:]]
+
+
+def with_choice(**fields):
+    return lambda record: [replace(record, choices=(replace(record.choices[0], **fields),))]
 
 
 def said(record):
@@ -135,9 +140,13 @@ def test_a_stage_that_fails_to_close_after_the_end_only_adds_a_finding():
         (at(3, Probe(fail)), "The stage Probe failed with KeyError"),
         (at(4, Probe(lambda record: record)), "must return a list of items, not Record"),
         (at(4, Probe(lambda record: asyncio.sleep(0))), "it is async, which only `pipe` allows"),
-        (at(4, Probe(lambda record: [])), "must give one Record with strings for labels, not no"),
+        (at(4, Probe(lambda record: [])), "must give one Record, not nothing"),
         (at(4, Probe(lambda record: [record] * 2)), "not Record, Record"),
-        (at(4, Probe(lambda record: [replace(record, labels={"n": 1})])), "not Record"),
+        (at(4, Probe(lambda record: [replace(record, labels={"n": 1})])), "`$.labels["),
+        (at(4, Probe(lambda record: [replace(record, model=3)])), "`$.model`"),
+        (at(4, Probe(lambda record: [replace(record, sampling=None)])), "`$.sampling`"),
+        (at(4, Probe(with_choice(text=None))), "`$.choices[0].text`"),
+        (at(4, Probe(with_choice(token_ids=range(4)))), "is malformed"),
         (lambda line: line[:3], "not Reply"),
         (fail, "The `stages` function failed with KeyError"),
     ],
@@ -151,7 +160,7 @@ def test_no_record_gets_past_a_last_stage_that_fails(hook, message, caplog):
     )
     assert message in record.findings[0].message and "secret" not in record.to_json()
     assert record.ended_at >= record.started_at and len(caplog.records) == 1
-    with pytest.raises(streamtap.Error, match=message) as raised:
+    with pytest.raises(streamtap.Error, match=re.escape(message)) as raised:
         captured(BODY, stages=hook)
     assert raised.value.__cause__ is not None
 
