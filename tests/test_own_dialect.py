@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 import streamtap
+from streamtap.stages import Count, Snapshot, Step, TokenLogprob
 from tests.corpus import codes
 from tests.wire import DONE, captured, chat, sse
 
@@ -124,3 +125,48 @@ def test_it_gets_the_checks_that_every_dialect_gets():
         ["event_unreadable"],
         ["responses_mixed"],
     ]
+
+
+def saying(*deltas):
+    class Says(streamtap.stages.Dialect):
+        name = "says"
+
+        def read(self, event):
+            yield from deltas
+
+    return captured(b"data: {}\n\n", dialect=Says, strict=False)
+
+
+TOKEN, ENDING = Step(0, token_ids=[1]), (Snapshot("finish_reason", "stop", 0), Count(0, 1))
+
+
+def test_a_snapshot_of_none_says_nothing():
+    blank = Snapshot("finish_reason", None, 0), Snapshot("error", None)
+    assert saying(*blank, TOKEN, *ENDING).choices[0].verdict == "exact"
+    assert saying(*blank, TOKEN, Snapshot("error", streamtap.ServerError("No"))).status == "error"
+
+
+def test_an_error_in_a_choice_is_the_calls():
+    record = saying(TOKEN, Snapshot("error", streamtap.ServerError("No"), 0), *ENDING)
+    assert (record.status, record.choices[0].verdict) == ("error", "partial")
+
+
+@pytest.mark.parametrize(
+    ("delta", "message"),
+    [
+        (Step(0, token_ids=[-1]), "cannot be negative"),
+        (Step(0, logprobs=[-0.5]), "`$.logprobs[0]`"),
+        (Step(0, logprobs=[TokenLogprob(7, -0.5)]), "`$.logprobs[0].token`"),
+        (Step(None, "x"), "`$.choice`"),
+        (Step(-1, "x"), "an integer from 0"),
+        (Count(0, "1"), "`$.completion_tokens`"),
+        (Snapshot("response_id", 3), "the Snapshot of response_id is malformed"),
+        (Snapshot("prompt_token_ids", [-4]), "the Snapshot of prompt_token_ids is malformed"),
+        (Snapshot("token_ids", [1]), "a Snapshot with no choice sets"),
+        ("text", "must return deltas, not str"),
+    ],
+)
+def test_a_malformed_delta_is_named_and_the_record_can_still_be_stored(delta, message):
+    record = saying(delta, TOKEN, *ENDING)
+    assert any(message in f.message for f in record.findings if f.code == "stage_failed")
+    assert not record.choices and streamtap.Record.from_json(record.to_json()) == record

@@ -5,7 +5,7 @@ depend on the opening event. What all dialects share is handled here: `[DONE]`, 
 `error`, keep-alives, and events that cannot be read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from .._core.deltas import (
@@ -25,8 +25,10 @@ from .._core.limits import MAX_EVENT_BYTES, MAX_HELD_EVENTS
 from .._wire.dialects import DialectOption, dialect_named, recognise
 from .._wire.dialects.base import BuiltinDialect, Dialect
 from .._wire.dialects.errors import error_in, server_error
+from ._checks import checked_deltas
 
 _LONGEST_RUN = 128  # events; a longer one is no quicker, and holds more memory
+_NAMES = ("response_id", "model", "engine")
 
 
 class DialectDetector:
@@ -90,13 +92,15 @@ class DialectDetector:
                 self._dialect.read(event)  # an error takes up a sequence number too
             return _read_without_dialect(event)
         try:
-            return self._dialect.read(event)
+            deltas = self._dialect.read(event)
+            deltas = deltas if self._is_ours else _drawn(deltas)
         except Exception as reason:
             # A user's dialect need not expect `[DONE]` or a keep-alive, so it may fail in any way.
             if not isinstance(reason, self._refusals) and (self._is_ours or _is_payload(event)):
                 raise
             held = self._still_held(self._dialect) if _is_done(event) else []
             return held + _read_unparsed(event, reason)
+        return _with_stray_error(deltas, event) if self._is_ours else checked_deltas(deltas)
 
     @property
     def _ends_with_done(self) -> bool:
@@ -131,9 +135,30 @@ class DialectDetector:
 
     def _still_held(self, dialect: Dialect) -> list[Delta]:
         try:
-            return list(dialect.close())
+            deltas = _drawn(dialect.close())
         except self._refusals as reason:
             return [EVENT_UNREADABLE.fault(f"An unfinished part is unreadable, because {reason}")]
+        return deltas if self._is_ours else checked_deltas(deltas)
+
+
+def _drawn(deltas: list[Delta]) -> list[Delta]:
+    """A user's method may be a generator, whose exceptions come only as it is read."""
+    return list(deltas) if isinstance(deltas, Iterable) else deltas
+
+
+def _with_stray_error(deltas: list[Delta], event: Event) -> list[Delta]:
+    """An event that says nothing in its dialect may be an error in another's shape.
+
+    A proxy reports a failure in its own words, such as `{"detail": "Upstream timed out"}` in the
+    middle of a Chat stream.
+    """
+    for delta in deltas:
+        if type(delta) is not Snapshot or delta.field not in _NAMES:
+            return deltas
+    with suppress(Unreadable):
+        if (error := error_in(loads(event.data))) is not None:
+            return [*deltas, Snapshot("error", error)]
+    return deltas
 
 
 def _dialect_of(event: Event) -> type[Dialect] | None:

@@ -213,6 +213,58 @@ def test_an_opening_that_is_only_repeated_is_no_second_message(payloads):
     assert "responses_mixed" not in codes(record(*payloads))
 
 
+def test_a_second_message_under_the_same_id_counts_against_ids():
+    message = [chunk(text="x", id="a"), chunk(finish="stop", id="a")]
+    closing = {"id": "a", "choices": [], "sglext": {"output_ids": [[7]]}}, usage(1, id="a")
+    assert codes(record(*message, *message, *closing)) == ["responses_mixed"]
+    for late in message:  # a parser's last text, or the finish again
+        assert record(*message, late, *closing).choices[0].verdict == "exact"
+
+
+def scored_responses(id, label="token_id:{}"):
+    def delta(n):
+        scores = [{"token": label.format(n), "logprob": -1}]
+        place = {"item_id": f"msg_{id}", "output_index": 0}
+        return {"type": "response.output_text.delta", "delta": "x", "logprobs": scores, **place}
+
+    final = {"id": id, "status": "completed", "usage": {"output_tokens": 6}}
+    opening = {"type": "response.created", "response": {"id": id}}
+    return [opening, *map(delta, range(6)), {"type": "response.completed", "response": final}]
+
+
+def test_responses_are_told_apart_by_their_items_and_their_last_event():
+    one, other = scored_responses("a"), scored_responses("b")
+    assert verdicts(*one) == {"exact"}
+    assert "exact" not in verdicts(*one[:4], *other[4:])
+    assert "exact" not in verdicts(*one[:4], other[4], *one[5:])
+    next_item = [event | {"output_index": 1} for event in other[4:]]
+    assert codes(record(*one[:4], *next_item)) == ["responses_mixed"]
+    hosted = [scored_responses(str(at), label="x")[at] for at in range(8)]  # as Copilot's
+    assert not record(*hosted).findings
+
+
+LATE = [
+    *STREAMS,
+    lambda id, _: scored_responses(id),
+    lambda id, _: messages(id) + messages(id)[1:] * 5,
+]
+
+
+@pytest.mark.parametrize("stream", LATE)
+def test_a_late_error_counts_in_any_shape(stream):
+    events = stream("a", 1)
+    beside = events[4] | {"error": {"message": "No"}}
+    assert record(*events[:4], beside, *events[5:]).error.message == "No"
+    for error in {"detail": "No"}, *({key: "error", "message": "No"} for key in ("type", "object")):
+        assert record(*events[:4], error, *events[4:]).error.message == "No"
+    assert record(*events[:4], {"type": "ping", "error": None}, *events[4:]).error is None
+
+
+def test_an_error_is_not_dropped_as_a_repeated_event():
+    error = {"type": "error", "message": "No", "sequence_number": 0}
+    assert record(*responses("a"), error).error.message == "No"
+
+
 def test_two_whole_replies_in_one_body():
     def reply(id):
         choice = {"index": 0, "message": {"content": id}, "finish_reason": "stop"}

@@ -134,9 +134,10 @@ class AnthropicMessages(BuiltinDialect):
 
     def read(self, event: Event) -> list[Delta]:
         wire = decode(_EVENT, event.data)
+        deltas: list[Delta] = [Snapshot("error", server_error(wire.error))] if wire.error else []
         if wire.type == "content_block_delta" and wire.delta is not None:
-            return self._read_change(wire.index, wire.delta, event)
-        return list(self._read_structure(wire, event))
+            return deltas + self._read_change(wire.index, wire.delta, event)
+        return [*deltas, *self._read_structure(wire, event)]
 
     def take_run(self, events: Sequence[Event]) -> int:
         decode, taken = _ORDINARY.decode, 0
@@ -194,8 +195,8 @@ class AnthropicMessages(BuiltinDialect):
             yield from (*self.close(), End())
         elif wire.type == "message":
             yield from (*self._read_message(decode(_MESSAGE, event.data)), End())
-        elif wire.error or wire.type.endswith("error"):
-            yield Snapshot("error", server_error(wire.error or loads(event.data)))
+        elif wire.type.endswith("error") and not wire.error:
+            yield Snapshot("error", server_error(loads(event.data)))
 
     def _read_message(self, message: _Message) -> Iterator[Delta]:
         # Some gateways send the opening event twice, which is harmless before any content.

@@ -50,6 +50,8 @@ SNAPSHOT_RULES: Final[dict[str, Rule]] = {
     # Two hints on how to read the logprobs, which are not fields of the record:
     "may_echo_prompt": keep_first,
     "zero_means_unknown": keep_first,
+    # For a format whose token events have no response id: a sign that two responses are mixed.
+    "change_of_id": keep_first,
 }
 
 

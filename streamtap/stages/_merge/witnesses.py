@@ -30,7 +30,11 @@ class _Seen(Struct):
     count: int = 0
     fall: str | None = None
     ids_after_finish: bool = False
+    spoke_after_finish: bool = False
     spoke_again: bool = False
+    """After the finish, and under another response id."""
+    mixture: str | None = None
+    """Any other sign of a second response."""
 
 
 class Witnesses:
@@ -45,8 +49,9 @@ class Witnesses:
         if seen.finished:
             # Logprobs alone may follow the finish: SGLang's parsers flush them last.
             seen.ids_after_finish |= _names_ids(step)
-            is_another = seen.finished_under not in (None, self._response_id)
-            seen.spoke_again |= is_another and bool(step.text or step.reasoning)
+            if step.text or step.reasoning:
+                seen.spoke_after_finish = True
+                seen.spoke_again |= seen.finished_under not in (None, self._response_id)
 
     def note_count(self, count: Count) -> None:
         if count.completion_tokens is not None:
@@ -62,8 +67,14 @@ class Witnesses:
             self._seen[snapshot.choice].prompt_under = self._response_id
         elif snapshot.field == "token_ids":
             self._note_id(self._seen[snapshot.choice].lists_under)
+        elif snapshot.field == "change_of_id":
+            self._seen[snapshot.choice].mixture = snapshot.value
         elif snapshot.field == "finish_reason":
             seen = self._seen[snapshot.choice]
+            # A parser may flush its last text late, and a gateway may repeat the finish. Both
+            # together are a second message, even under the same id.
+            if seen.spoke_after_finish:
+                seen.mixture = "The reply finishes, says more, and finishes again"
             seen.finished, seen.finished_under = True, self._response_id
 
     def _note_id(self, ids: list[str]) -> None:
@@ -84,6 +95,8 @@ class Witnesses:
             if len(ids := seen.steps_under + strangers) > 1:
                 what = f"The tokens came under the ids {ids[0]!r:.80} and {ids[1]!r:.80}"
                 yield RESPONSES_MIXED.fault(what, index)
+            elif seen.mixture and not (seen.spoke_again or seen.ids_after_finish):
+                yield RESPONSES_MIXED.fault(seen.mixture, index)
             if seen.ids_after_finish:
                 yield EVENTS_REORDERED.fault("Token ids came after the finish", index)
             if fall := seen.fall or total_fall:

@@ -95,11 +95,14 @@ class OpenAIResponses(BuiltinDialect):
     def read(self, event: Event) -> list[Delta]:
         wire = decode(_EVENT, event.data)
         self._lead = None
-        mixed = self._check_creation(wire) if wire.type == "response.created" else []
+        trouble = self._check_creation(wire) if wire.type == "response.created" else []
+        # An error counts beside a token too, and whatever its number: a proxy's own may have 0.
+        if wire.error or wire.type in ("error", "response.error"):
+            trouble.append(Snapshot("error", server_error(wire.error or wire.as_error())))
         if (number := wire.sequence_number) is None or self._sequence.advance(number):
-            return mixed + self._read(wire, event)
+            return trouble + self._read(wire, event)
         repeated, faults = self._sequence.explain(number)
-        return [*mixed, *faults, *(() if repeated else self._read(wire, event))]
+        return [*trouble, *faults, *(() if repeated else self._read(wire, event))]
 
     def take_run(self, events: Sequence[Event]) -> int:
         if (lead := self._lead) is None:
@@ -169,9 +172,7 @@ class OpenAIResponses(BuiltinDialect):
             yield from self._read_response(wire.response, _TERMINAL.get(wire.type))
         elif wire.type in _TERMINAL:
             raise Unreadable("it ends the response but does not hold it")
-        elif wire.type == "error" or wire.error:
-            yield Snapshot("error", server_error(wire.error or wire.as_error()))
-        elif not wire.type:
+        elif not wire.type and not wire.error:
             whole = decode(_RESPONSE, event.data)
             status = whole.status or ("completed" if whole.output else None)
             yield from self._read_response(whole, status if status in _FINAL_STATUSES else None)
@@ -180,6 +181,11 @@ class OpenAIResponses(BuiltinDialect):
         yield from identity(response_id=response.id, model=response.model)
         if final_status is None:
             return
+        # Deltas name no response, so the events around them have to say whose tokens they hold.
+        first, last = self._created[0] if self._created else None, response.id
+        if self._output.scored and first and last and first != last:
+            what = f"The tokens came between the ids {first!r:.80} and {last!r:.80}"
+            yield Snapshot("change_of_id", what, 0)
         yield from self._output.finish(response.output or [])
         status = response.status if response.status in _FINAL_STATUSES else final_status
         yield Snapshot("finish_reason", status, 0)

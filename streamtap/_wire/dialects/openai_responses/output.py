@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from ...._core.deltas import Delta, ExtraStep, Step, TokenLogprob, ToolCallStep
+from ...._core.deltas import Delta, ExtraStep, Snapshot, Step, TokenLogprob, ToolCallStep
 from ...._core.findings import CONTENT_DISAGREES
 from ...._core.json import as_text, convert, shallow
 from ...._core.record import Extra
@@ -36,6 +36,7 @@ class _Tracked:
         self.slot = slot
         self.said: defaultdict[Channel, TextBuffer] = defaultdict(TextBuffer)
         self.voice: Channel | None = None
+        self.has_id = False
         self.named = False
         self.scored = False
         self.finished = False
@@ -52,7 +53,19 @@ class Output:
         item, kind = self._by_id.get(wire.item_id), _KIND_OF_CHANNEL[channel]
         if item is None or item.kind != kind:
             item = self._find(kind, wire.item_id, wire.output_index)
+            # The item is known by another id, so this event may be from another response.
+            if wire.logprobs and wire.item_id and item.has_id and wire.item_id not in self._by_id:
+                what = f"Tokens came under the id {wire.item_id!r:.80}, which is not their item's"
+                return [
+                    Snapshot("change_of_id", what, 0),
+                    *_say(item, channel, text, wire.logprobs),
+                ]
         return _say(item, channel, text, wire.logprobs)
+
+    @property
+    def scored(self) -> bool:
+        """Whether any logprobs have come."""
+        return any(item.scored for item in self._items)
 
     def finish_part(self, wire: WireEvent, channel: Channel) -> list[Delta]:
         item = self._find(_KIND_OF_CHANNEL[channel], wire.item_id, wire.output_index)
@@ -112,6 +125,7 @@ class Output:
 
     def _track(self, kind: str, index: int | None, *ids: object) -> _Tracked:
         item = _Tracked(kind, len(self._items))
+        item.has_id = any(ids)
         self._items.append(item)
         self._by_id.update((id, item) for id in ids if id and isinstance(id, str))
         if index is not None:
