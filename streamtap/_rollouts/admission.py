@@ -8,7 +8,7 @@ from .._core.labels import is_aside
 from .._core.numbers import exceeds
 from .._core.record import Choice
 from .._wire.sampling import not_sampled
-from ..stages._reconcile.alignment import _HIGHEST
+from ..stages._reconcile.alignment import HIGHEST_LOGPROB
 from .calls import Call, Draw
 
 NOT_THE_POLICYS = frozenset({"aside", "other_model", "after_end", "not_served"})
@@ -74,4 +74,4 @@ def admission_of(
 
 def has_logprobs(choice: Choice) -> bool:
     """The first release called raw logits aligned, so the values are looked at again."""
-    return choice.aligned and not exceeds(choice.logprobs or (), _HIGHEST)
+    return choice.aligned and not exceeds(choice.logprobs or (), HIGHEST_LOGPROB)

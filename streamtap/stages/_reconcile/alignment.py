@@ -13,7 +13,7 @@ from .sources import Scores
 # For "no value", vLLM and TensorRT-LLM write -9999 and llama.cpp the lowest float32.
 _SENTINEL = -9999.0
 # Rounding can put a certain token's logprob a little above 0. More than this is a logit.
-_HIGHEST = 1e-3
+HIGHEST_LOGPROB = 1e-3
 
 
 def check_logprobs(
@@ -30,7 +30,9 @@ def check_logprobs(
     if unreal := _unreal(scores, zero_means_unknown=zero_means_unknown):
         first = unreal[0]
         kind = (
-            "above 0, as logits are" if _HIGHEST < scores.logprobs[first] < inf else "placeholders"
+            "above 0, as logits are"
+            if HIGHEST_LOGPROB < scores.logprobs[first] < inf
+            else "placeholders"
         )
         what = (
             f"{len(unreal)} of {len(scores.logprobs)} logprobs are {kind}, "
@@ -46,20 +48,20 @@ def _has_logits_among_alternatives(scores: Scores) -> bool:
     """A sampled token's logit can be negative. The best comes first, or after the sampled one."""
     for top in filter(None, scores.top):
         for other in top[:2]:
-            if _HIGHEST < (other.logprob or 0) < inf:
+            if HIGHEST_LOGPROB < (other.logprob or 0) < inf:
                 return True
     return False
 
 
 def is_real(logprob: float) -> bool:
     """False for NaN, an infinity, a sentinel or a logit."""
-    return _SENTINEL < logprob <= _HIGHEST
+    return _SENTINEL < logprob <= HIGHEST_LOGPROB
 
 
 def _unreal(scores: Scores, *, zero_means_unknown: bool) -> list[int]:
     values = scores.logprobs.tolist()
     # No item is further from 0 than their norm, which spares a good list the slower loop.
-    in_range = hypot(*values) < -_SENTINEL and max(values, default=0) <= _HIGHEST
+    in_range = hypot(*values) < -_SENTINEL and max(values, default=0) <= HIGHEST_LOGPROB
     if in_range and not zero_means_unknown:
         return []
     return [
