@@ -5,6 +5,7 @@ Only the records that offer one of the request's keys are read. What decides amo
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import islice
 
 from .._core.record import Record
@@ -24,16 +25,24 @@ def find_parent(
         if len(labels) > 1:
             return Match(Prefix(reason="parent_ambiguous"))
         rollout = next(iter(labels), None)
-    waiting = [(r, offered_keys(r)) for r in queued if r.labels.get("rollout") == rollout]
 
-    def offering(key: str) -> Iterator[Record]:
-        yield from (record for record, keys in waiting if key in keys)
-        yield from reader.offering(rollout, key)
+    @cache
+    def waiting(label: str | None) -> list[tuple[Record, tuple[str, ...]]]:
+        return [(r, offered_keys(r)) for r in queued if r.labels.get("rollout") == label]
 
-    match = search.match(_with_needed((r for k in search.keys for r in offering(k)), offering))
+    def offering(key: str, label: str | None = rollout) -> Iterator[Record]:
+        yield from (record for record, keys in waiting(label) if key in keys)
+        yield from reader.offering(label, key)
+
+    def other_sides(key: str) -> Iterator[Record]:
+        """A proxy in another process may have recorded the same call, with no label."""
+        for label in dict.fromkeys([rollout, None]):
+            yield from offering(key, label)
+
+    match = search.match(_with_needed((r for k in search.keys for r in offering(k)), other_sides))
     if match.prefix.reason == "parent_not_found" and search.hint is not None:
         whole = (record for record in offering(search.hint) if record.status == "complete")
-        hinted = search.match(_with_needed(islice(whole, 1), offering))
+        hinted = search.match(_with_needed(islice(whole, 1), other_sides))
         # One record can make the reason more precise. It can never show that it has no rival.
         return match if hinted.prefix else hinted
     return match

@@ -251,3 +251,14 @@ def test_a_call_that_changes_its_rollout_leaves_no_hole_in_the_first(path):
         ledger.write(call)
     assert list(streamtap.read(path, "old")) == []
     assert list(streamtap.read(path)) == [call] and streamtap.audit(path).calls == 1
+
+
+def test_a_labelled_calls_ids_may_be_in_a_proxys_record_with_no_label(path):
+    (inner,) = conversation(1, 1)
+    (choice,) = inner.choices
+    bare = replace(choice, token_ids=None, prompt_token_ids=None, logprobs=None, verdict="absent")
+    outer = replace(inner, id="0", labels={"rollout": "7"}, prompt_token_ids=None, choices=(bare,))
+    with opened(path) as ledger:
+        write_to(ledger, [inner, outer])
+        assert list(ledger.prefix(messages(1, 1), rollout="7").token_ids) == [1] * 100 + [0, 2]
+        assert not ledger.prefix(messages(1, 1), rollout="8")
