@@ -27,6 +27,7 @@ from .oracle import assert_claims_are_true, is_lossless, truth_of
 
 DEEP = settings().max_examples > 100
 FEW = settings().max_examples // 5
+SOME = settings().max_examples if DEEP else 8  # for each of some twenty wire formats
 _RUNNING = ("sglang-generate", "llamacpp-native")  # these always have running counts
 
 
@@ -36,6 +37,7 @@ def _damages(*, lossless):
 
 
 @each_wire(lambda wire: wire.ids)
+@settings(max_examples=SOME)
 @given(data=st.data(), first=st.integers(0, 99), offset=st.integers(0, 999))
 def test_no_damage_to_an_event_makes_a_false_claim(wire, data, first, offset):
     call = data.draw(calls(wire))
@@ -46,7 +48,7 @@ def test_no_damage_to_an_event_makes_a_false_claim(wire, data, first, offset):
 
 
 @each_wire(lambda wire: wire.ids)
-@settings(max_examples=settings().max_examples // 3)
+@settings(max_examples=settings().max_examples // 3 if DEEP else FEW)
 @given(data=st.data(), at=st.integers(0, 99))
 def test_no_missing_field_makes_a_false_claim(wire, data, at):
     call = data.draw(calls(wire))
@@ -57,6 +59,7 @@ def test_no_missing_field_makes_a_false_claim(wire, data, at):
 
 
 @each_wire(lambda wire: wire.ids)
+@settings(max_examples=SOME)
 @given(data=st.data())
 def test_no_set_of_lost_events_makes_a_false_claim(wire, data):
     call = data.draw(calls(wire))
@@ -131,6 +134,8 @@ def test_no_damage_to_any_event_of_a_recorded_stream_makes_a_false_claim(name):
     truth = {c.index: (list(c.token_ids), list(c.logprobs or ())) for c in choices}
     lossless = all(c.verdict == "exact" and (c.aligned or not c.logprobs) for c in choices)
     for at, frame in enumerate(frames):
+        if not DEEP and 4 < at < len(frames) - 5 and at % 8:
+            continue  # the events in the middle are much alike
         trials = [(d, random.randrange(len(frame))) for d in _damages(lossless=lossless)]
         trials += [(garble, offset) for offset in key_offsets(frame) if DEEP]
         for damage, offset in trials:

@@ -21,6 +21,8 @@ from .encoders.sglang import CUMULATIVE, INCREMENTAL
 from .framing import cut, read_sizes
 from .oracle import assert_claims_are_true, is_lossless, truth_of
 
+SOME = settings().max_examples if settings().max_examples > 100 else 8  # for each wire format
+
 
 @st.composite
 def bodies(draw):
@@ -69,6 +71,7 @@ def test_any_cutting_of_a_recorded_stream_gives_the_same_record(name):
 
 
 @each_wire(lambda wire: wire.whole)
+@settings(max_examples=SOME)
 @given(data=st.data())
 def test_streamed_equals_unstreamed(wire, data):
     call = data.draw(calls(wire))
