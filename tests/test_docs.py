@@ -66,9 +66,10 @@ def test_its_links_lead_somewhere(page):
     for target, _, anchor in (
         x.partition("#") for x in re.findall(r"\]\((.+?)\)", page.read_text())
     ):
-        assert (page.parent / target).exists()
+        file = page.parent / target if target else page
+        assert file.exists()
         if anchor:
-            headings = re.findall(r"(?m)^#+ (.+)", (page.parent / target).read_text())
+            headings = re.findall(r"(?m)^#+ (.+)", file.read_text())
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 

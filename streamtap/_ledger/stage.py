@@ -19,6 +19,7 @@ class LedgerSink(StoringStage):
         self._awaited: set[str] = set()  # ids of the calls that have only a mark so far
 
     def feed(self, record: Record) -> list[Record]:
+        """Queue a record for the ledger, and pass it on."""
         check_record(record)
         self._awaited.discard(record.id)
         self._ledger._commit(record)

@@ -23,6 +23,7 @@ class BodyParser:
         self._quiet = True  # no event so far
 
     def feed(self, chunk: bytes) -> list[Event]:
+        """Take bytes, cut anywhere, and return the events that they complete."""
         events: list[Event] = []
         self._feed_all((chunk,), events)
         return events
@@ -35,6 +36,7 @@ class BodyParser:
                 events += self._parser.feed(chunk)
 
     def close(self) -> list[Event]:
+        """The body has ended: return the events that were still held."""
         events = self._parser.close() if self._parser else []
         if self._quiet and not events and self._start:
             events = [Event(self._start, NOISE_EVENT)]

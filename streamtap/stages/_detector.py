@@ -50,6 +50,7 @@ class DialectDetector:
         self._in_run = 0  # how many events it is holding
 
     def feed(self, event: Event) -> list[Delta]:
+        """Return an event's deltas. Events are held until one of them shows the dialect."""
         deltas: list[Delta] = []
         self._feed_all((event,), deltas)
         return deltas + self._end_run()
@@ -107,6 +108,7 @@ class DialectDetector:
         return self._builtin is not None and self._builtin.ends_with_done
 
     def close(self) -> list[Delta]:
+        """Return the last deltas, or a fault if no dialect has shown."""
         if self._dialect is not None:
             return self._end_run() + self._still_held(self._dialect)
         if not self._empty:

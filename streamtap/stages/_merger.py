@@ -39,6 +39,7 @@ class DeltaMerger:
         self._done = False
 
     def feed(self, delta: Delta) -> list[Reply]:
+        """Add a delta. The `Reply` is returned once the terminal event has come."""
         if self._flowing and type(delta) is Step:
             self._add_step(delta)
             return []
@@ -74,6 +75,7 @@ class DeltaMerger:
                 replies += self.feed(delta)
 
     def close(self) -> list[Reply]:
+        """Return the `Reply` so far, if no terminal event came."""
         return [] if self._done else [self._reply(ended=False)]
 
     def _note_output(self) -> None:

@@ -40,6 +40,7 @@ class TokenReconciler:
         self._amend: Callable[[Record], Record] | None = None  # for the taps to add to a record
 
     def feed(self, reply: Reply) -> list[Record]:
+        """Check a reply, and return its one record."""
         if not isinstance(reply, Reply):
             raise UsageError(f"TokenReconciler takes a Reply, not {type(reply).__name__}")
         error = self._error(reply)
@@ -66,6 +67,7 @@ class TokenReconciler:
         return [record if self._amend is None else self._amend(record)]
 
     def close(self) -> list[Record]:
+        """Nothing is ever held back."""
         return []
 
     def _error(self, reply: Reply) -> ServerError | None:

@@ -36,6 +36,7 @@ class SSEParser:
         self._heading = b""  # the one last seen
 
     def feed(self, chunk: bytes) -> list[Event]:
+        """Take bytes, cut anywhere, and return the events that they complete."""
         # A live read is nearly always one whole event with one line of data.
         if self._idle and CR not in chunk and len(chunk) <= MAX_EVENT_BYTES:
             heading, _, rest = chunk.partition(b"data: ")
