@@ -70,6 +70,9 @@ only_mutate = {files}
 do_not_mutate = {left_out}
 pytest_add_cli_args_test_selection = {tests}
 pytest_add_cli_args = ["-p", "anyio", "-p", "no:cacheprovider", "--assert=plain", "--tb=no"]
+# An endless loop is waited on for this many times the sum of the constant and its tests' seconds.
+timeout_multiplier = 4.0
+timeout_constant = 5.0
 """
 # mutmut keeps the exit code of each mutant's test run. Any other code counts as a survivor.
 _OUTCOMES = {1: "killed", -24: "timed out", 36: "timed out"}
