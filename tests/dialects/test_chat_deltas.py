@@ -4,7 +4,6 @@ These look at the deltas. In a record of one choice, a value given to the wrong 
 """
 
 import base64
-import json
 import struct
 
 import pytest
@@ -33,21 +32,12 @@ from streamtap._core.record import (
 )
 from streamtap._wire.dialects.choices.runs import RunTypes
 from streamtap._wire.dialects.openai_chat import _ORDINARY_CHOICE, OpenAIChat, _CommonChoice
+from streamtap._wire.dialects.openai_completions import OpenAICompletions
+from tests.dialects.deltas import encoded, last_deltas
 
 EXPERTS, EXPERTS_READ = "AQAAAA==", RoutedExperts(b"\1\0\0\0", "int32", None, None)
 SPANS, SPANS_READ = [{"version": 3, "start": 0, "end": 1}], (WeightSpan("3", 0, 1),)
 CANDIDATES = [{"9": {"logprob": -9}, "5": {"logprob": -0.5}}]
-
-
-def encoded(payload):
-    return json.dumps(payload).encode()
-
-
-def last_deltas(*payloads):
-    """Those of the last payload, less steps that add nothing."""
-    dialect = OpenAIChat()
-    *_, deltas = (dialect.read(Event(encoded(payload))) for payload in payloads)
-    return [d for d in deltas if not (isinstance(d, Step) and d == Step(d.choice))]
 
 
 def second(**fields):
@@ -150,6 +140,7 @@ def test_a_field_of_a_choice(fields, expected):
         ),
         ({"reasoning_details": [{"text": "a"}, {"summary": "b"}]}, [Step(1, None, "ab")]),
         ({"reasoning": "r", "reasoning_details": [{"text": "a"}]}, [Step(1, None, "r")]),
+        ({"content": [{"type": "thinking", "text": "a"}], "reasoning": "r"}, [Step(1, "", "r")]),
         ({"refusal": "No"}, [extra("refusal", "No")]),
         (
             {"thinking_blocks": [{"signature": "s"}, {"data": "d"}, {"data": 7}]},
@@ -321,6 +312,20 @@ def test_a_body_of_one_payload_ends_the_call_only_if_it_is_a_whole_reply(choice,
         for name in names:
             dialect.read(Event(encoded({"choices": [choice]}), name))
         assert dialect.close() == ([End()] if is_whole and names == [JSON_EVENT] else [])
+
+
+@pytest.mark.parametrize(("usage", "expected"), [({}, [End()]), (None, [])])
+def test_a_completions_body_is_whole_only_with_its_usage(usage, expected):
+    dialect = OpenAICompletions()
+    dialect.read(Event(encoded({"choices": [{"text": "a"}], "usage": usage}), JSON_EVENT))
+    assert dialect.close() == expected
+
+
+def test_an_event_with_no_index_is_a_fault_only_if_it_has_tokens():
+    first, bare = ({"choices": [{"index": index, "delta": {}}]} for index in (0, None))
+    assert last_deltas(first, bare) == []
+    fault, step = last_deltas(first, {"choices": [{"delta": {}, "token_ids": [5]}]})
+    assert (fault.finding.code, step) == ("event_unreadable", Step(0, token_ids=[5]))
 
 
 @pytest.mark.parametrize(
