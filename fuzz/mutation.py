@@ -41,7 +41,7 @@ _DRIVER_TESTS = [
     *(f"tests/stages/test_{name}.py" for name in ("driver", "detector", "runs")),
     *(f"tests/test_{name}.py" for name in ("capture", "pipe", "bad_input")),
 ]
-_SAMPLE_TESTS = ("sources", "recordings", "parents", "admission", "samples", "links")
+_SAMPLE_TESTS = ("sources", "recordings", "parents", "admission", "samples", "links", "unreceived")
 _PREFIX = [f"streamtap/_rollouts/{name}.py" for name in ("prefix", "changes", "keys")]
 _CHAT_TESTS = [
     "tests/dialects",
@@ -49,7 +49,7 @@ _CHAT_TESTS = [
     "tests/test_capture.py",
 ]
 SUBJECTS = {
-    "stages": Subject(["streamtap/stages/*"], ["tests/stages"], _DRIVER),
+    "stages": Subject(["streamtap/stages/*"], ["tests/stages", "tests/dialects"], _DRIVER),
     "driver": Subject(_DRIVER, _DRIVER_TESTS),
     "chat": Subject(
         [f"streamtap/_wire/dialects/{name}" for name in ("openai_chat.py", "choices/*")],
