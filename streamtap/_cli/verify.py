@@ -24,6 +24,7 @@ from ._progress import Progress
 
 _LARGEST_REPLY = 2**30
 _WORST_PRINTED = 5
+_WHY = REASONS | SKIPS | {"not_recorded": "the server counted them, and never sent their ids"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,7 +99,8 @@ def run(args: argparse.Namespace) -> int:
     if found.refusal:
         complain(f"the server would not score a sample: {found.refusal}")
     if not found.tokens:
-        complain("no token could be compared")
+        hint = ". Name the engine itself, and not a gateway" if found.refusal else ""
+        complain(f"no token could be compared{hint}")
     elif not found.passed:
         complain(f"the largest gap is past the tolerance of {args.tolerance:g}")
     return 0 if found.passed else 1
@@ -128,9 +130,10 @@ def _lines(found: Verification) -> Iterator[str]:
     yield f"Compared {count(found.tokens, 'token')}{weights}."
     if found.tokens:
         yield f"Largest gap {found.largest_gap:.2g}, mean gap {found.mean_gap:.2g}."
+    if worst := [it for it in found.worst[:_WORST_PRINTED] if it.gap]:
         yield ""
         yield f"{'gap':>9} {'recorded':>10} {'scored':>10} {'id':>7}  where"
-    for it in found.worst[:_WORST_PRINTED]:
+    for it in worst:
         where = f"call {it.call}, choice {it.choice}, token {it.position}"
         yield f"{it.gap:>9.2g} {it.recorded:>10.4f} {it.scored:>10.4f} {it.id:>7}  {where}"
     if found.unversioned_tokens or +found.skipped:
@@ -139,7 +142,7 @@ def _lines(found: Verification) -> Iterator[str]:
         tokens = count(found.unversioned_tokens, "token")
         yield f"For {tokens}, nothing shows that the weights are still the same."
     for reason, tokens_skipped in (+found.skipped).most_common():
-        why = SKIPS.get(reason) or REASONS.get(reason, "they are not trained on")
+        why = _WHY.get(reason, "they are not trained on")
         yield f"Skipped {count(tokens_skipped, 'token')} as {reason}: {why}."
 
 

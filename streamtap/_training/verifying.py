@@ -9,15 +9,16 @@ from collections.abc import Collection, Iterator
 from heapq import nlargest
 from typing import NamedTuple
 
-from .._probe.scoring import Refused, Scorer, EngineScores
+from .._probe.scoring import EngineScores, Refused, Scorer
 from .._rollouts import Segment
 from .._wire.sampling import filters
 from .selection import Branch, Turn
 
 SKIPS = {
     "not_chosen": "they are outside the random share",
-    "other_model": "the server does not list their model; --model says that it is the same",
-    "other_weights": "they were sampled with other weights than the server has now",
+    "other_model": "their model is not known to be the server's; if it is, name it with --model",
+    "other_weights": "they were sampled with other weights than the server has now; if it was "
+    "started from a checkpoint, name that with --weight-version",
     "weights_unknown": "the ledger has several weight versions, and the server names none; "
     "say which it has with --weight-version",
     "stale_cache": "they follow a change of weights in mid-reply, and differ, as they would if "
@@ -32,6 +33,8 @@ SKIPS = {
 }
 """Why trainable tokens are not compared."""
 _WORST = 10
+_UNNAMED = (None, "default")
+"""Both engines call their weights "default" until told a name, whichever checkpoint they loaded."""
 
 
 class Gap(NamedTuple):
@@ -58,7 +61,7 @@ class Assumptions(NamedTuple):
 
 
 class Verification:
-    """EngineScores one sample after another, and keeps the figures."""
+    """Scores one sample after another, and keeps the figures."""
 
     def __init__(self, scorer: Scorer, assumed: Assumptions) -> None:
         self._scorer = scorer
@@ -99,7 +102,9 @@ class Verification:
             self.skipped["refused"] += sum(part.end - part.start for part in segments)
             return
         # Weights can change between two requests, so each reply says which ones scored it.
-        self.weight_version = scores.weight_version or self._assumed.weight_version
+        self.weight_version = scores.weight_version
+        if self.weight_version in _UNNAMED and self._assumed.weight_version:
+            self.weight_version = self._assumed.weight_version
         for segment in segments:
             self._compare(branch, segment, scores, start)
 

@@ -151,6 +151,15 @@ def test_a_server_that_names_no_version_is_not_matched_with_one_of_several(verif
     assert verify([], "--weight-version", "v2")[0] == 0
 
 
+def test_the_user_names_the_weights_of_a_server_that_was_started_from_a_checkpoint(verify, engine):
+    engine.version = "default"
+    calls = [sampled([1], [5], version="default", off_by=3), sampled([2], [5, 6], version="v7")]
+    status, found = verify(calls, "--weight-version", "v7")
+    assert (status, found["tokens"], found["skipped"]) == (0, 2, {"other_weights": 1})
+    engine.version = "v8"  # a name of its own is better evidence than the flag
+    assert verify([], "--weight-version", "v7")[1]["skipped"] == {"other_weights": 3}
+
+
 def test_an_id_that_the_model_lacks_is_skipped_and_never_reaches_sglang(verify, engine):
     status, found = verify([sampled([1], [VOCABULARY]), sampled([2], [5])])
     assert (status, found["tokens"], found["skipped"]) == (0, 1, {"refused": 1})
