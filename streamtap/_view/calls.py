@@ -44,6 +44,8 @@ class ShownCall(NamedTuple):
     place: Place
     left_out: dict[int, str]
     """Why a choice is not trained on, by its index."""
+    labels: dict[str, str]
+    """The record's, and its episode's group, which a call through the gateway does not carry."""
 
     @property
     def reasons(self) -> list[str]:
@@ -74,9 +76,11 @@ def calls_of(rollout: Rollout) -> Iterator[ShownCall]:
     links = {link.call: link for link in rollout.links}
     parents = {link.call: link.parent for link in rollout.links}
     left_out = _left_out(rollout)
+    group = {} if rollout.group is None else {"group": rollout.group}
     for row, (id, place) in enumerate(lay_out(parents)):
-        parent = records.get(parents[id] or "")
-        yield ShownCall(records[id], links[id], parent, row, place, left_out[id])
+        record, parent = records[id], records.get(parents[id] or "")
+        labels = {**group, **record.labels}
+        yield ShownCall(record, links[id], parent, row, place, left_out[id], labels)
 
 
 def _left_out(rollout: Rollout) -> defaultdict[str, dict[int, str]]:

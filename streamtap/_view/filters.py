@@ -70,7 +70,7 @@ class Filters(NamedTuple):
         ):
             if wanted and set(wanted).isdisjoint(found):
                 return False
-        return all(record.labels.get(name) == value for name, value in self.labels)
+        return all(call.labels.get(name) == value for name, value in self.labels)
 
 
 def _names(given: str | None, id: str) -> bool:

@@ -44,7 +44,7 @@ def row_data(call: ShownCall) -> Json:
     tones = {tone(call.link.kind), *(it for _, it in verdicts), *map(reason_tone, call.reasons)}
     versions = {span.version for c in record.choices for span in c.weight_versions or ()}
     names = [record.response_id, record.model, record.supply, *sorted(versions)]
-    labels = " ".join(f"{name}={value}" for name, value in record.labels.items())
+    labels = " ".join(f"{name}={value}" for name, value in call.labels.items())
     return {
         "id": record.id,
         "short": short_id(record.id),
