@@ -5,9 +5,10 @@
 With a folder, the ledger is kept there for `streamtap audit` and `streamtap show`.
 """
 
+import argparse
 import asyncio
-import sys
 import tempfile
+from pathlib import Path
 
 import httpx
 
@@ -56,5 +57,10 @@ async def main(folder):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", nargs="?", type=Path, help="a new folder, to keep the ledger in")
+    folder = parser.parse_args().folder
+    if folder and any(folder.glob("*")):
+        parser.error(f"{folder} is not empty: name a new folder")
     with tempfile.TemporaryDirectory() as scratch:
-        asyncio.run(main(sys.argv[1] if sys.argv[1:] else scratch))
+        asyncio.run(main(folder or scratch))

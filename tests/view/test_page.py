@@ -24,17 +24,22 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed"
 
 
 @pytest.fixture(scope="module")
-def browser(ledger):  # the ledger first, as making it needs an event loop of its own
+def tab(ledger):  # the ledger first, as making it needs an event loop of its own
+    """One for all tests, as each new one starts a process. It comes with all that it has seen."""
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
+        page, seen = playwright.chromium.launch(executable_path=CHROMIUM).new_page(offline=True), []
+        for event in ("pageerror", "console", "request"):
+            page.on(event, lambda what: seen.append(getattr(what, "url", what)))
+        yield page, seen
 
 
 @pytest.fixture
-def show(browser, tmp_path):
+def show(tab, tmp_path):
     """Opens a ledger's page, and afterwards checks that it loaded nothing and logged nothing."""
-    page, seen = browser.new_page(offline=True), []
-    for event in ("pageerror", "console", "request"):
-        page.on(event, lambda what: seen.append(getattr(what, "url", what)))
+    page, seen = tab
+    page.set_viewport_size({"width": 1280, "height": 720})
+    page.mouse.move(0, 0)
+    seen.clear()
 
     def open_page(ledger, *flags):
         assert main(["show", str(ledger), *flags, "--html", str(tmp_path / "page.html")]) == 0
@@ -43,7 +48,6 @@ def show(browser, tmp_path):
 
     yield open_page
     assert set(seen) == {(tmp_path / "page.html").as_uri()}
-    page.close()
 
 
 def test_the_summary_has_its_four_charts(show, ledger):
@@ -163,7 +167,7 @@ def test_an_exact_call_that_is_not_trained_on_says_why_and_is_troubled(show_reco
 
 def test_every_long_partial_call_has_its_finding_and_its_last_tokens(show_records):
     short = record([1], range(2000))
-    top = (tuple(streamtap.Alternative(str(n), -1.0) for n in range(5)),) * 2000
+    top = (tuple(streamtap.Alternative(str(n), -1.0) for n in range(2)),) * 2000
     finding = streamtap.Finding("tokens_missing", "One never came.", 0)
     short = replace(
         short,
@@ -233,6 +237,19 @@ def test_search_finds_response_ids_models_and_versions(show_records):
     for word in ("v77", "judge", "resp-9"):
         page.fill("#search", word)
         assert page.locator("summary code").all_inner_texts() == [named.id[-8:]]
+
+
+def test_a_group_is_found_although_its_calls_name_only_their_rollout(show, tmp_path):
+    with streamtap.Ledger(tmp_path / "runs") as ledger:
+        for id, group in enumerate(["step1/sums", "step1/maps"]):
+            episode = ledger.episode(rollout=str(id), group=group)
+            ledger.write(replace(record([1], [id], rollout=str(id)), response_id=str(id)))
+            episode.finish()
+    page = show(tmp_path / "runs")
+    page.fill("#search", "step1/maps")
+    assert page.locator(".rollout h3").all_inner_texts() == ["rollout 1"]
+    page = show(tmp_path / "runs", "--label", "group=step1/sums")
+    assert page.locator(".rollout h3").all_inner_texts() == ["rollout 0"]
 
 
 def test_rewards_groups_warnings_and_supply_are_drawn(show, tmp_path):
