@@ -7,6 +7,7 @@ import threading
 import time
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -170,21 +171,27 @@ def test_a_burst_far_beyond_the_queues_bound_is_kept_on_a_healthy_disk(path, mon
     assert list(streamtap.read(path)) == records
 
 
+def skip_an_hour(monkeypatch):
+    """Only the writer's clock jumps: an event loop in another thread would sleep for that hour."""
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600)
+    monkeypatch.setattr("streamtap._ledger.writer.time", clock)
+
+
 def test_a_quiet_spell_is_no_stall(monkeypatch):
     monkeypatch.setattr("streamtap._ledger.writer.QUEUE_BYTES", 1)
-    records, now = list(chain(3)), time.monotonic
+    records = list(chain(3))
     with streamtap.Ledger(sink := StalledSink(), commit_timeout=0) as ledger:
-        monkeypatch.setattr("time.monotonic", lambda: now() + 3600)
+        skip_an_hour(monkeypatch)
         write_to(ledger, records)
         sink.gate.set()
     assert sink.stored == {call.id: call for call in records}
 
 
 def test_a_process_that_was_suspended_has_not_stalled(monkeypatch):
-    call, now = record([1], [2]), time.monotonic
+    call = record([1], [2])
     with streamtap.Ledger(sink := StalledSink(), commit_timeout=0) as ledger:
         ledger.write(call)
-        monkeypatch.setattr("time.monotonic", lambda: now() + 3600)
+        skip_an_hour(monkeypatch)
         threading.Timer(0.3, sink.gate.set).start()
         ledger._flush().wait_stored()
     assert sink.read() == [call]
