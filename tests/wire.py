@@ -1,4 +1,4 @@
-"""Small response bodies, written by hand."""
+"""Small made-up response bodies."""
 
 import json
 

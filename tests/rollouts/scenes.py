@@ -1,4 +1,4 @@
-"""Records made by hand, in the stub engine's tokens, and short ways to say what comes of them."""
+"""Made-up records, in the stub engine's tokens, and short ways to say what comes of them."""
 
 import json
 import uuid
