@@ -171,18 +171,23 @@ def test_a_burst_far_beyond_the_queues_bound_is_kept_on_a_healthy_disk(path, mon
     assert list(streamtap.read(path)) == records
 
 
-def skip_an_hour(monkeypatch):
-    """Only the writer's clock jumps: an event loop in another thread would sleep for that hour."""
-    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600)
+def set_clock_ahead(monkeypatch, seconds):
+    """Only the writer's clock jumps: an event loop in another thread would sleep for that long."""
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + seconds)
     monkeypatch.setattr("streamtap._ledger.writer.time", clock)
 
 
 def test_a_quiet_spell_is_no_stall(monkeypatch):
     monkeypatch.setattr("streamtap._ledger.writer.QUEUE_BYTES", 1)
-    records = list(chain(3))
+    records = list(chain(4))
     with streamtap.Ledger(sink := StalledSink(), commit_timeout=0) as ledger:
-        skip_an_hour(monkeypatch)
-        write_to(ledger, records)
+        sink.gate.set()
+        ledger.write(records[0])  # the writer starts with its first record
+        ledger._flush().wait_stored()
+        sink.gate.clear()
+        for seconds, call in zip((3600, 3602, 3604), records[1:], strict=True):
+            set_clock_ahead(monkeypatch, seconds)
+            ledger.write(call)
         sink.gate.set()
     assert sink.stored == {call.id: call for call in records}
 
@@ -191,7 +196,7 @@ def test_a_process_that_was_suspended_has_not_stalled(monkeypatch):
     call = record([1], [2])
     with streamtap.Ledger(sink := StalledSink(), commit_timeout=0) as ledger:
         ledger.write(call)
-        skip_an_hour(monkeypatch)
+        set_clock_ahead(monkeypatch, 3600)
         threading.Timer(0.3, sink.gate.set).start()
         ledger._flush().wait_stored()
     assert sink.read() == [call]
