@@ -2,8 +2,10 @@
 
 import argparse
 import os
+from typing import Any
 
 from .._core.errors import UsageError
+from .._core.json import Unreadable, loads
 from .._gateway.app import MAX_BODY_BYTES
 from ._common import say
 
@@ -28,6 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="whether to send the ids of the call that a request continues (default: on)",
     )
     parser.add_argument(
+        "--sampling",
+        type=_json_object,
+        metavar="JSON",
+        help="""settings that override the agent's, such as '{"temperature": 1.0}'""",
+    )
+    parser.add_argument(
         "--max-body-bytes",
         type=int,
         default=MAX_BODY_BYTES,
@@ -50,11 +58,22 @@ def run(args: argparse.Namespace) -> int:
     if supply and not ask:
         raise UsageError("--supply needs the token flags, so it cannot go with --ask off")
     options = {"ask": ask, "supply": supply, "max_body_bytes": args.max_body_bytes}
+    options["sampling"] = args.sampling
     address = (args.host, args.port)
     serve(
         args.url, args.ledger, options, address=address, workers=args.workers, on_listening=_greet
     )
     return 0
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = loads(text)
+    except Unreadable as reason:
+        raise argparse.ArgumentTypeError(str(reason)) from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError('it must be a JSON object, such as {"temperature": 1.0}')
+    return value
 
 
 def _greet(url: str) -> None:

@@ -15,7 +15,7 @@ through_chat  Messages and Responses, generated through Chat
 """
 
 from .flags import with_token_flags
-from .needs import Fetch, FindPrefix, SideReply, SideRequest
+from .needs import CallFailed, Fetch, FindEpisode, FindPrefix, SideReply, SideRequest
 from .plan import Plan
 from .prompt_ids import prompt_ids_field
 from .relay import ReplyFilter
@@ -23,7 +23,9 @@ from .steering import Steering
 from .through_chat import error_body
 
 __all__ = [
+    "CallFailed",
     "Fetch",
+    "FindEpisode",
     "FindPrefix",
     "Plan",
     "ReplyFilter",

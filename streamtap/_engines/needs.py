@@ -4,10 +4,13 @@ So one implementation serves sync and async clients, the middleware and the gate
 """
 
 from collections.abc import Generator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from .._core.episodes import EpisodeState
 from .._core.json import Unreadable, loads
 from .._ledger import Ledger
+from .._ledger.episode_state import episode_from
 from .._rollouts.prefix import Match, PrefixSearch
 
 T = TypeVar("T")
@@ -50,7 +53,27 @@ class FindPrefix(NamedTuple):
         return ledger._match(search, rollout)
 
 
-Steps = Generator[Fetch | FindPrefix, Any, T]
+@dataclass(frozen=True)
+class FindEpisode:
+    """Answer with the state of the call's episode, or `None` if it belongs to none."""
+
+    def look_up(self, ledger: Ledger, rollout: str | None) -> EpisodeState | None:
+        """It reads the ledger, so on an event loop run it in a thread."""
+        if rollout is None:
+            return None
+        with ledger._reader() as reader:
+            return episode_from(reader.notes(rollout), ())
+
+
+class CallFailed(Exception):
+    """Raised by a plan to fail its call. The caller gets this status, in its own API's form."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+Steps = Generator[Fetch | FindPrefix | FindEpisode, Any, T]
 
 
 def fields_of(reply: SideReply | None) -> Json:

@@ -5,7 +5,7 @@ what the engine may refuse has a fallback, down to the request as it was.
 """
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -20,7 +20,7 @@ from .findings import ENGINE_UNKNOWN, FLAGS_REFUSED, RENDER_UNAVAILABLE, STEERIN
 from .flags import ENGINES, impose_flags
 from .hiding import Hider
 from .items import is_text_only
-from .needs import Json, Steps
+from .needs import CallFailed, Json, Steps
 from .plan import Plan
 from .prompt_ids import with_prompt_ids
 from .server import Knowledge, Renderer, llamacpp_prompt
@@ -36,7 +36,12 @@ class Steering:
     """The options of one client or app, and what it has learnt of each server. Thread-safe."""
 
     def __init__(
-        self, ask: str | None = None, supply: bool | str = False, strict: bool = False
+        self,
+        ask: str | None = None,
+        supply: bool | str = False,
+        strict: bool = False,
+        *,
+        sampling: Json | None = None,
     ) -> None:
         if ask not in (None, "auto", *ENGINES):
             raise UsageError(f"ask must be auto or one of {', '.join(ENGINES)}, not {ask!r}")
@@ -45,19 +50,24 @@ class Steering:
         self._ask = ask or ("auto" if supply else None)  # there are no ids to supply unasked
         self._supply = supply
         self._strict = strict
+        self._sampling = sampling
         self._servers: dict[tuple[str, str], Knowledge] = {}
         self._logged: set[str] = set()
 
     def __bool__(self) -> bool:
-        return self._ask is not None
+        return self._ask is not None or bool(self._sampling)
 
-    def plan(self, server: str, path: str, body: bytes) -> Steps[Plan]:
+    def plan(
+        self, server: str, path: str, body: bytes, *, labels: Mapping[str, str] | None = None
+    ) -> Steps[Plan]:
         """Yields what it needs from its host (see `needs`), and returns what to send."""
         untouched = Plan(path=path, original=body, request=body, strict=self._strict)
-        if not self:
+        if self._ask is None:
             return untouched
         try:
             plan = yield from self._plan(server, untouched)
+        except CallFailed:
+            raise
         except Exception as error:
             fault = STEERING_FAILED.fault(f"Steering failed with {type(error).__name__}")
             if self._strict:

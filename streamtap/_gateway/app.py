@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Literal
+from typing import Any, Literal
 
 from .._core.errors import UsageError
 from .._ledger import Ledger
@@ -35,6 +35,8 @@ class Gateway:
     Args:
         upstream: The engine's URL, such as `http://127.0.0.1:8000`.
         ledger: Where to store the records.
+        sampling: Settings that override the agent's, on every API. It also takes `model`, and
+            `max_tokens` as a cap. An episode's own win over these.
         control_key: What `start` and `finish` need as `Authorization: Bearer`. The default is
             `$STREAMTAP_CONTROL_KEY`. With neither, they are refused.
         max_body_bytes: A larger request is refused, with status 413.
@@ -49,6 +51,7 @@ class Gateway:
         *,
         ask: str | None = "auto",
         supply: bool | Literal["same_text"] = True,
+        sampling: dict[str, Any] | None = None,
         control_key: str | None = None,
         max_body_bytes: int = MAX_BODY_BYTES,
         stages: StagesHook | None = None,
@@ -73,6 +76,7 @@ class Gateway:
             labels=lambda scope: {"rollout": scope[_ROLLOUT]},
             ask=ask,
             supply=supply,
+            sampling=sampling,
             stages=stages,
             strict=strict,
         )

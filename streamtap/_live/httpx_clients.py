@@ -70,6 +70,8 @@ class _SyncSender(_Sender):
 
     def _send(self, request: Any, pending: PendingCall, args: Any, kwargs: Any) -> Any:
         """The response, or `None` if another plan is to be tried."""
+        if pending.failure:
+            return _own_response(request, *pending.failure)
         try:
             response = self.untapped(_as_planned(request, pending), *args, **kwargs)
         except Exception as error:
@@ -121,6 +123,8 @@ class _AsyncSender(_Sender):
         return response
 
     async def _send(self, request: Any, pending: PendingCall, args: Any, kwargs: Any) -> Any:
+        if pending.failure:
+            return _own_response(request, *pending.failure)
         try:
             response = await self.untapped(_as_planned(request, pending), *args, **kwargs)
         except Exception as error:
@@ -142,6 +146,12 @@ class _AsyncSender(_Sender):
             return SideReply(response.status_code, await response.aread())
         finally:
             await response.aclose()
+
+
+def _own_response(request: Any, status: int, body: bytes) -> Any:
+    library: Any = library_of(request, "Request")
+    headers = {"content-type": "application/json"}
+    return library.Response(status, content=body, headers=headers, request=request)
 
 
 def _origin(request: Any) -> str:

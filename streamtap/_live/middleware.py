@@ -48,6 +48,7 @@ class TapMiddleware:
         labels: Callable[[Scope], Mapping[str, str | None] | None] | None = None,
         ask: str | None = None,
         supply: bool | Literal["same_text"] | None = None,
+        sampling: dict[str, Any] | None = None,
         dialect: DialectOption = None,
         stages: StagesHook | None = None,
         strict: bool = False,
@@ -59,7 +60,9 @@ class TapMiddleware:
             ask = ask or os.environ.get("STREAMTAP_ASK") or None
             supply = _supply_of_environment() if supply is None else supply
         self.app = app
-        self._settings = settings_for(ledger, ask, supply or False, dialect, stages, strict)
+        self._settings = settings_for(
+            ledger, ask, supply or False, dialect, stages, strict, sampling
+        )
         self._labels = labels
         self._calls: WeakValueDictionary[str, LiveCall] = WeakValueDictionary()
         self._logged = False

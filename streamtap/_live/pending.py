@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from .._core.findings import REQUEST_UNREADABLE
-from .._engines import FindPrefix, Plan, Steering
+from .._engines import CallFailed, FindEpisode, FindPrefix, Plan, Steering, error_body
 from .._ledger import Ledger
 from .._wire.codings import TooLarge, Undecodable, decoder_for
 from .._wire.dialects import DialectOption
@@ -37,13 +37,15 @@ def settings_for(
     dialect: DialectOption,
     stages: StagesHook | None,
     strict: bool,
+    sampling: dict[str, Any] | None = None,
 ) -> Settings:
     """Check the options now, so that no call fails for them later."""
     check_ledger(ledger)
     check_options(dialect=dialect, stages=stages)
     stages = stages and partial(_run_checked, stages)
     strict = strict or ledger._strict
-    return Settings(ledger, strict, dialect, stages, Steering(ask, supply, strict=strict))
+    steering = Steering(ask, supply, strict=strict, sampling=sampling)
+    return Settings(ledger, strict, dialect, stages, steering)
 
 
 def _run_checked(hook: StagesHook, default: list[Any]) -> list[Any]:
@@ -59,6 +61,8 @@ class PendingCall:
         self, settings: Settings, path: str, labels: Mapping[str, str], content_encoding: str
     ) -> None:
         self.plan: Plan | None = None
+        self.failure: tuple[int, bytes] | None = None
+        """The status and body to answer with, if the plan failed the call."""
         self._settings = settings
         self._path = path
         self._labels = labels
@@ -86,13 +90,22 @@ class PendingCall:
     def steer_sync(self, server: str, send: SendSync) -> None:
         """Make the plan. The whole body has been added."""
         if body := self._body_to_steer():
-            steps = self._settings.steering.plan(server, self._path, body)
-            self.plan = run_sync(steps, self._look_up, send)
+            steps = self._settings.steering.plan(server, self._path, body, labels=self._labels)
+            try:
+                self.plan = run_sync(steps, self._look_up, send)
+            except CallFailed as failure:
+                self._fail(failure)
 
     async def steer_async(self, server: str, send: SendAsync) -> None:
         if body := self._body_to_steer():
-            steps = self._settings.steering.plan(server, self._path, body)
-            self.plan = await run_async(steps, self._look_up, send)
+            steps = self._settings.steering.plan(server, self._path, body, labels=self._labels)
+            try:
+                self.plan = await run_async(steps, self._look_up, send)
+            except CallFailed as failure:
+                self._fail(failure)
+
+    def _fail(self, failure: CallFailed) -> None:
+        self.failure = failure.status, error_body(self._path, failure.status, str(failure))
 
     def fall_back(self, status: int) -> bool:
         """Whether the engine refused what steering added, and a plainer plan has taken its place.
@@ -135,7 +148,7 @@ class PendingCall:
             stages=settings.stages,
         )
 
-    def _look_up(self, need: FindPrefix) -> object:
+    def _look_up(self, need: FindPrefix | FindEpisode) -> object:
         try:
             return need.look_up(self._settings.ledger, self._labels.get("rollout"))
         except Exception as error:

@@ -56,6 +56,12 @@ class ServedCall:
             await pending.steer_async("", lambda side: _send_aside(app, scope, side))
         self._steering = False
         self._begin()
+        if pending.failure:
+            status, body = pending.failure
+            headers = [(b"content-type", b"application/json")]
+            await self.send({"type": "http.response.start", "status": status, "headers": headers})
+            await self.send({"type": "http.response.body", "body": body})
+            return
         while True:
             if (plan := pending.changed) is None:
                 self._unread = deque(own)

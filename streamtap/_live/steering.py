@@ -15,11 +15,11 @@ from contextvars import copy_context
 import anyio
 import anyio.to_thread
 
-from .._engines import Fetch, FindPrefix, Plan, ReplyFilter, SideReply, SideRequest
+from .._engines import Fetch, FindEpisode, FindPrefix, Plan, ReplyFilter, SideReply, SideRequest
 from .._engines.needs import Steps
 from .._wire.codings import Decode, decoder_for
 
-LookUp = Callable[[FindPrefix], object]
+LookUp = Callable[[FindPrefix | FindEpisode], object]
 SendSync = Callable[[SideRequest, float], SideReply]
 """It is also given the seconds after which nobody waits for its answer."""
 SendAsync = Callable[[SideRequest], Awaitable[SideReply]]
@@ -43,7 +43,7 @@ def run_sync(steps: Steps[Plan], look_up: LookUp, send: SendSync) -> Plan:
         except StopIteration as end:
             plan: Plan = end.value
             return plan
-        answer = look_up(need) if isinstance(need, FindPrefix) else _fetch_sync(need, send)
+        answer = _fetch_sync(need, send) if isinstance(need, Fetch) else look_up(need)
 
 
 async def run_async(steps: Steps[Plan], look_up: LookUp, send: SendAsync) -> Plan:
@@ -54,7 +54,7 @@ async def run_async(steps: Steps[Plan], look_up: LookUp, send: SendAsync) -> Pla
         except StopIteration as end:
             plan: Plan = end.value
             return plan
-        if isinstance(need, FindPrefix):
+        if not isinstance(need, Fetch):
             answer = None
             with anyio.move_on_after(_LOOK_UP_SECONDS):
                 answer = await anyio.to_thread.run_sync(look_up, need, abandon_on_cancel=True)

@@ -7,7 +7,7 @@ import anyio
 import httpx2
 
 import streamtap
-from streamtap._engines import FindPrefix, SideReply, Steering
+from streamtap._engines import Fetch, SideReply, Steering
 from streamtap.testing import StubEngine, StubReply
 
 from .calls import CHAT, Exchange
@@ -102,13 +102,14 @@ class Host:
         return self.server(path, body)
 
     def _plan(self, path, body):
-        steps, answer = self.steering.plan("server", path, body), None
+        labels = {"rollout": self.rollout}
+        steps, answer = self.steering.plan("server", path, body, labels=labels), None
         while True:
             try:
                 need = steps.send(answer)
             except StopIteration as stop:
                 return stop.value
-            if isinstance(need, FindPrefix):
+            if not isinstance(need, Fetch):
                 answer = need.look_up(self.ledger, self.rollout)
             else:
                 replies = [self._send(side.path, side.body) for side in need.requests]
