@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 import streamtap
-from streamtap._ledger.marks import mark_for
+from streamtap._ledger.format.marks import mark_for
 from tests.episodes.playing import trained
 from tests.records import record
 

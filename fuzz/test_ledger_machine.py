@@ -41,10 +41,10 @@ class LedgerMachine(RuleBasedStateMachine):
         self.ledger = None
         self.patch = pytest.MonkeyPatch()
         # So that these few records make an index, and would overflow the queue.
-        self.patch.setattr("streamtap._ledger.jsonl_output._WORTH_AN_INDEX", 0)
-        self.patch.setattr("streamtap._ledger.jsonl_output._UNINDEXED_ENTRIES", 4)
-        self.patch.setattr("streamtap._ledger.jsonl_catalog._UNSAVED_ENTRIES", 6)
-        self.patch.setattr("streamtap._ledger.writer.QUEUE_BYTES", 1)
+        self.patch.setattr("streamtap._ledger.folder.output._WORTH_AN_INDEX", 0)
+        self.patch.setattr("streamtap._ledger.folder.output._UNINDEXED_ENTRIES", 4)
+        self.patch.setattr("streamtap._ledger.folder.catalog._UNSAVED_ENTRIES", 6)
+        self.patch.setattr("streamtap._ledger.writer.thread.QUEUE_BYTES", 1)
 
     @property
     def path(self):
@@ -171,7 +171,7 @@ class SqliteMachine(LedgerMachine):
     @initialize()
     def start(self):
         # A checkpoint during a copy would make it no copy of any one moment.
-        self.patch.setattr("streamtap._ledger.writer._REST_SECONDS", 600)
+        self.patch.setattr("streamtap._ledger.writer.thread._REST_SECONDS", 600)
         self.rotated = []
         self.open()
 

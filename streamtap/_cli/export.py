@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from .._core.errors import UsageError
+from .._feed import follow
 from .._rollouts import Rollout
 from .._training.exporting import export, export_groups
-from .._training.feed import follow
 from .._training.formats import FORMATS
 from .._training.selection import policy_of
 from .._training.shapes import SHAPES

@@ -2,7 +2,7 @@
 
 import argparse
 
-from .._training.feed.pruning import prune_and_measure
+from .._feed.pruning import prune_and_measure
 from .._view.text import count
 
 

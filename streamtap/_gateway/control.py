@@ -8,7 +8,7 @@ import orjson
 
 from .._core.errors import Error, UsageError
 from .._ledger import Ledger
-from .._ledger.episode import EpisodeConflict, check_reward
+from .._ledger.episodes.episode import EpisodeConflict, check_reward
 from .._live.served import Receive, Scope, Send, header
 from .admission import checked_rollout, parse_object, read_body
 from .answers import Refusal, answer

@@ -20,7 +20,7 @@ import uvicorn
 
 from .._ledger import Ledger
 from .._ledger.prometheus import as_text
-from .._ledger.stats import Stats
+from .._ledger.writer.stats import Stats
 from .._live.served import Receive, Scope, Send
 from .app import Gateway
 

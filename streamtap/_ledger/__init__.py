@@ -16,16 +16,16 @@ The format
     bases, prompts                  Prompts as deltas: the writer's side and the reader's.
 """
 
-from .codec import RawCall
-from .commit import Commit
-from .episode import Episode
+from .by_rollout import Shelf, index, read_shelves
+from .episodes.episode import Episode
 from .errors import LedgerWarning
+from .format.codec import RawCall
 from .ledger import Ledger
 from .prometheus import LedgerCollector
 from .reading import is_ledger, open_reader, read, read_raw
-from .shelves import Shelf, index, read_shelves
 from .sink import Sink
-from .stats import Stats
+from .writer.commit import Commit
+from .writer.stats import Stats
 
 __all__ = [
     "Commit",

@@ -9,21 +9,21 @@ from .._core.errors import Error, UsageError
 from .._core.labels import current_labels
 from .._core.record import Record
 from .._rollouts.prefix import Match, Prefix, PrefixSearch
-from . import lifetime
-from .codec import RawCall
-from .commit import Commit
-from .episode import Episode
+from .episodes.episode import Episode
 from .errors import log
-from .jsonl_store import MAX_FILE_BYTES, JsonlStore
-from .notes import draft_note
+from .folder.store import MAX_FILE_BYTES, JsonlStore
+from .format.codec import RawCall
+from .format.episode_entries import draft_note
 from .parents import find_parent
 from .reader import Reader
 from .reading import StrPath, as_path, check_label, open_reader
 from .sink import EpisodeSink, Sink
-from .sqlite_store import SqliteStore
-from .stats import Stats
+from .sqlite.store import SqliteStore
 from .store import Store
-from .writer import Writer
+from .writer import lifetime
+from .writer.commit import Commit
+from .writer.stats import Stats
+from .writer.thread import Writer
 
 
 class Sealable(Protocol):

@@ -10,7 +10,7 @@ from itertools import islice
 
 from .._core.record import Record
 from .._rollouts.prefix import Match, Prefix, PrefixSearch, needed_keys, offered_keys
-from .marks import is_mark
+from .format.marks import is_mark
 from .reader import Reader
 
 

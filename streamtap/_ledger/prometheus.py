@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .._core.errors import UsageError
 from .ledger import Ledger
-from .stats import Stats
+from .writer.stats import Stats
 
 
 class _Metric(NamedTuple):

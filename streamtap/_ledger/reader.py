@@ -9,11 +9,11 @@ from typing import NamedTuple, Self
 
 from .._core.record import Record
 from .._rollouts.prefix import offered_keys
-from .entries import parse_entry
 from .errors import Damaged, storage_errors, warn
-from .marks import WITHDRAWN, is_mark
-from .notes import Note, notes_in
-from .prompts import Piece, PromptReader
+from .format.entries import parse_entry
+from .format.episode_entries import Note, notes_in
+from .format.marks import WITHDRAWN, is_mark
+from .format.prompts import Piece, PromptReader
 from .sink import EpisodeSink, Sink
 from .source import Source
 

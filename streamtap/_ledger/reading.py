@@ -10,15 +10,15 @@ from pathlib import Path
 from .._core.episodes import EpisodeState, with_episode
 from .._core.errors import UsageError
 from .._core.record import Record
-from .episode_state import episode_from
+from .episodes.state import episode_from
 from .errors import StorageError, noting_damage, storage_errors
-from .jsonl_files import ledger_files
-from .jsonl_source import JsonlSource
+from .folder.files import ledger_files
+from .folder.reader import JsonlSource
 from .reader import Reader, SinkReader, SourceReader
 from .sink import Sink
 from .source import Source
-from .sqlite_link import APPLICATION_ID, application_of
-from .sqlite_source import SqliteSource
+from .sqlite.connection import APPLICATION_ID, application_of
+from .sqlite.reader import SqliteSource
 from .store import Store
 
 StrPath = str | os.PathLike[str]

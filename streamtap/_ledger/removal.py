@@ -15,13 +15,10 @@ from functools import partial
 from pathlib import Path
 
 from .._core.errors import UsageError
-from . import sqlite_schema as schema
-from .bases import Bases
-from .entries import Entry, Head, salvage
 from .errors import noting_damage, storage_errors
 from .file_lock import FileLock
-from .jsonl_catalog import catalog_of
-from .jsonl_files import (
+from .folder.catalog import catalog_of
+from .folder.files import (
     ANY_HEADER,
     HEADER,
     INDEX_FOLDER,
@@ -32,14 +29,17 @@ from .jsonl_files import (
     ledger_files,
     list_folder,
 )
-from .jsonl_output import sync_folder
-from .jsonl_source import JsonlSource
-from .notes import NOTE
-from .prompts import PromptReader
+from .folder.output import sync_folder
+from .folder.reader import JsonlSource
+from .format.bases import Bases
+from .format.entries import Entry, Head, salvage
+from .format.episode_entries import NOTE
+from .format.prompts import PromptReader
 from .reading import StrPath, open_source
 from .sink import Sink
-from .sqlite_source import SqliteSource
-from .sqlite_store import SqliteStore
+from .sqlite import schema
+from .sqlite.reader import SqliteSource
+from .sqlite.store import SqliteStore
 from .store import afresh
 
 Doomed = Callable[[Head], bool]

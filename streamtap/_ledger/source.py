@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from .._core.record import Record
 from .._core.values import text_to_bytes
-from .codec import RawCall, decode_mark, decode_pieces, decode_raw, decode_record
-from .entries import Entry
 from .errors import Damaged, warn
-from .marks import WITHDRAWN
-from .prompts import Piece, PromptReader
+from .format.codec import RawCall, decode_mark, decode_pieces, decode_raw, decode_record
+from .format.entries import Entry
+from .format.marks import WITHDRAWN
+from .format.prompts import Piece, PromptReader
 
 T = TypeVar("T")
 

@@ -7,15 +7,15 @@ from functools import partial
 from pathlib import Path
 
 from .._core.record import Record
-from .bases import Bases
-from .codec import RawCall, decode_record, encode_mark, encode_raw, encode_record
-from .entries import Entry, Head, make_entry
 from .errors import Damaged, StorageError, storage_errors
-from .marks import WITHDRAWN
-from .prompts import PromptReader
+from .format.bases import Bases
+from .format.codec import RawCall, decode_record, encode_mark, encode_raw, encode_record
+from .format.entries import Entry, Head, make_entry
+from .format.lookup_keys import clues_for
+from .format.marks import WITHDRAWN
+from .format.prompts import PromptReader
 from .reader import Reader, SourceReader
 from .source import Source
-from .tags import clues_for
 
 Encode = Callable[[Bases], list[Entry]]
 """Gives entries that belong together. A store calls it once it knows which file they go to, as a

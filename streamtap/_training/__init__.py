@@ -1,9 +1,9 @@
 """Work on a whole ledger, a few rollouts at a time, in one process or many."""
 
+from .._feed import Group, follow, prune
 from .auditing import audit
 from .collating import collate
 from .exporting import export, rows
-from .feed import Group, follow, prune
 from .loading import rollouts
 from .summary import Summary
 

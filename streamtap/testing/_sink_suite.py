@@ -11,7 +11,7 @@ from .._core.errors import UsageError
 from .._core.packed import Logprobs, TokenIds
 from .._core.record import Alternative, Choice, Extra, Finding, Record, RoutedExperts, WeightSpan
 from .._ledger import Ledger, Sink
-from .._ledger.marks import mark_for
+from .._ledger.format.marks import mark_for
 from .._ledger.sink import EpisodeSink
 from .._training import follow
 

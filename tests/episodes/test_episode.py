@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 import streamtap
-from streamtap._ledger import episode as episode_module
+from streamtap._ledger.episodes import episode as episode_module
 
 from .playing import call, only, play, reasons, running_call, trained
 

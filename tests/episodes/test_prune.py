@@ -4,7 +4,7 @@ import pytest
 
 import streamtap
 from streamtap._cli import main
-from streamtap._training.feed import follower, pruning, tombstones
+from streamtap._feed import follower, pruning, tombstones
 from tests.records import chain
 
 from .playing import call, groups, members, only, play, reasons, trained

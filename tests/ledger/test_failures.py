@@ -126,8 +126,8 @@ class StalledSink:
 
 
 def test_the_queue_before_a_stalled_disk_is_bounded_and_what_it_drops_shows(monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.writer.QUEUE_BYTES", 5000)
-    monkeypatch.setattr("streamtap._ledger.writer.STALL_SECONDS", 0)
+    monkeypatch.setattr("streamtap._ledger.writer.thread.QUEUE_BYTES", 5000)
+    monkeypatch.setattr("streamtap._ledger.writer.thread.STALL_SECONDS", 0)
     ledger = streamtap.Ledger(sink := StalledSink(), commit_timeout=0)
     write_to(ledger, chain(20))
     monkeypatch.undo()
@@ -139,7 +139,7 @@ def test_the_queue_before_a_stalled_disk_is_bounded_and_what_it_drops_shows(monk
 
 
 def test_close_gives_up_on_a_disk_that_never_answers(monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.writer.STALL_SECONDS", 0.05)
+    monkeypatch.setattr("streamtap._ledger.writer.thread.STALL_SECONDS", 0.05)
     ledger = streamtap.Ledger(sink := StalledSink(), commit_timeout=0)
     ledger.write(*chain(1))
     with pytest.raises(streamtap.Error, match=r"1 record was lost.*did not answer"):
@@ -156,8 +156,8 @@ class SlowSink(StalledSink):
 
 
 def test_a_slow_sink_loses_nothing_however_long_the_queue_and_the_close(monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.writer.QUEUE_BYTES", 5000)
-    monkeypatch.setattr("streamtap._ledger.writer.STALL_SECONDS", 1.0)
+    monkeypatch.setattr("streamtap._ledger.writer.thread.QUEUE_BYTES", 5000)
+    monkeypatch.setattr("streamtap._ledger.writer.thread.STALL_SECONDS", 1.0)
     records = [record([1], [2]) for _ in range(90)]
     with streamtap.Ledger(sink := SlowSink(), commit_timeout=0) as ledger:
         write_to(ledger, records)
@@ -166,7 +166,7 @@ def test_a_slow_sink_loses_nothing_however_long_the_queue_and_the_close(monkeypa
 
 
 def test_a_burst_far_beyond_the_queues_bound_is_kept_on_a_healthy_disk(path, monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.writer.QUEUE_BYTES", 1)
+    monkeypatch.setattr("streamtap._ledger.writer.thread.QUEUE_BYTES", 1)
     write(path, records := list(chain(50)), commit_timeout=0)
     assert list(streamtap.read(path)) == records
 
@@ -174,11 +174,11 @@ def test_a_burst_far_beyond_the_queues_bound_is_kept_on_a_healthy_disk(path, mon
 def set_clock_ahead(monkeypatch, seconds):
     """Only the writer's clock jumps: an event loop in another thread would sleep for that long."""
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + seconds)
-    monkeypatch.setattr("streamtap._ledger.writer.time", clock)
+    monkeypatch.setattr("streamtap._ledger.writer.thread.time", clock)
 
 
 def test_a_quiet_spell_is_no_stall(monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.writer.QUEUE_BYTES", 1)
+    monkeypatch.setattr("streamtap._ledger.writer.thread.QUEUE_BYTES", 1)
     records = list(chain(4))
     with streamtap.Ledger(sink := StalledSink(), commit_timeout=0) as ledger:
         sink.gate.set()

@@ -98,7 +98,7 @@ def test_a_file_that_is_indexed_but_forbidden_is_reported(folder, monkeypatch):
     (forbidden,) = folder.iterdir()
     write(folder, later := [record([1], [2], rollout="7")])
     assert read(folder, "7") == (CALLS + later, "")
-    monkeypatch.setattr("streamtap._ledger.jsonl_files.FileIO", refuse)
+    monkeypatch.setattr("streamtap._ledger.folder.files.FileIO", refuse)
     for records, said in (read(folder), read(folder, "7")):
         assert records == later and said.count("Permission denied") == 1
 

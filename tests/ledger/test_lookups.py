@@ -13,8 +13,10 @@ import pytest
 from msgspec.structs import replace
 
 import streamtap
-from streamtap._ledger import entries, jsonl_catalog, reader
-from streamtap._ledger.sqlite_schema import CLUES
+from streamtap._ledger import reader
+from streamtap._ledger.folder import catalog as jsonl_catalog
+from streamtap._ledger.format import entries
+from streamtap._ledger.sqlite.schema import CLUES
 from tests.records import record
 
 from .stores import compress, opened, write, write_to
@@ -51,10 +53,10 @@ def forget():
 
 @pytest.fixture(autouse=True)
 def small_index(monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.jsonl_output._WORTH_AN_INDEX", 0)
-    monkeypatch.setattr("streamtap._ledger.jsonl_output._UNINDEXED_ENTRIES", 16)
-    monkeypatch.setattr("streamtap._ledger.jsonl_catalog._UNSAVED_ENTRIES", 20)
-    monkeypatch.setattr("streamtap._ledger.jsonl_catalog._ENTRIES_IN_MEMORY", 150)
+    monkeypatch.setattr("streamtap._ledger.folder.output._WORTH_AN_INDEX", 0)
+    monkeypatch.setattr("streamtap._ledger.folder.output._UNINDEXED_ENTRIES", 16)
+    monkeypatch.setattr("streamtap._ledger.folder.catalog._UNSAVED_ENTRIES", 20)
+    monkeypatch.setattr("streamtap._ledger.folder.catalog._ENTRIES_IN_MEMORY", 150)
 
 
 @pytest.fixture
@@ -131,7 +133,7 @@ def test_a_look_up_sees_what_another_writer_has_just_stored(path):
 
 
 def test_a_copy_beside_the_file_being_written_does_not_slow_look_ups(tmp_path, parsed, monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.jsonl_output._UNINDEXED_ENTRIES", 1000)
+    monkeypatch.setattr("streamtap._ledger.folder.output._UNINDEXED_ENTRIES", 1000)
     with opened(tmp_path) as ledger:
         write_to(ledger, CALLS[:60])
         shutil.copy(*tmp_path.glob("*.jsonl"), tmp_path / "backup")

@@ -89,7 +89,7 @@ def test_a_write_that_lands_just_after_a_truncation_keeps_its_prompt(tmp_path, m
 
 
 def test_what_a_truncation_destroys_for_good_is_counted_as_lost(tmp_path, monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.jsonl_output._RECENT_BYTES", 0)
+    monkeypatch.setattr("streamtap._ledger.folder.output._RECENT_BYTES", 0)
     write_to(ledger := opened(tmp_path), FIRST)
     (file,) = tmp_path.iterdir()
     shutil.copy(file, tmp_path / "copy")
@@ -171,8 +171,8 @@ def test_a_reader_follows_files_that_are_compressed_under_it(tmp_path, rollout):
 @pytest.fixture
 def database(tmp_path, monkeypatch):
     """Its writers never rest, so the last commits are always in the log alone."""
-    monkeypatch.setattr("streamtap._ledger.writer._REST_SECONDS", 600)
-    monkeypatch.setattr("streamtap._ledger.sqlite_store._CHECKPOINT_SECONDS", 600)
+    monkeypatch.setattr("streamtap._ledger.writer.thread._REST_SECONDS", 600)
+    monkeypatch.setattr("streamtap._ledger.sqlite.store._CHECKPOINT_SECONDS", 600)
     return tmp_path / "runs.db"
 
 
@@ -214,7 +214,7 @@ def test_a_database_is_renamed_just_as_its_writer_connects(database, monkeypatch
 
     write(database, FIRST)
     old = database.with_name("step1.db")
-    monkeypatch.setattr("streamtap._ledger.sqlite_schema.set_up", rename)
+    monkeypatch.setattr("streamtap._ledger.sqlite.schema.set_up", rename)
     write(database, SECOND)
     assert (read(old), read(database)) == (FIRST, SECOND)
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from streamtap._ledger.jsonl_store import JsonlStore
-from streamtap._ledger.sqlite_store import SqliteStore
+from streamtap._ledger.folder.store import JsonlStore
+from streamtap._ledger.sqlite.store import SqliteStore
 from streamtap.testing import SinkSuite
 
 

@@ -1,0 +1,178 @@
+"""One step of a follower: from where it stands to the next group, without waiting.
+
+A step works on a copy of the cursor, and keeps it only if all went well. So after an error, or a
+prune that came in between, the next step starts from the same place, and nothing is skipped.
+"""
+
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from .._core.episodes import EpisodeState
+from .._core.errors import UsageError
+from .._ledger import Sink, open_reader
+from .._ledger.episodes.state import EndNote, Tombstone, is_a
+from .._ledger.format.episode_entries import Note
+from .._ledger.reader import Reader
+from .._rollouts import Rollout
+from .cursor import Cursor
+from .members import load_members, state_of
+from .merging import Merge
+from .prune_mark import floor_of, resume
+from .silence import silent_seconds
+
+_ARRIVAL_SECONDS = 300.0
+"""How long to wait for the file with an ended episode's calls, unless `abandon_after` says."""
+
+
+class Delivery(NamedTuple):
+    group: str
+    members: list[Rollout]
+    cursor: str
+
+
+class _Look(NamedTuple):
+    """One episode in the ledger."""
+
+    state: EpisodeState
+    entries: int
+    """It changes with each sign of life."""
+    awaits_files: bool
+
+
+class Follower:
+    def __init__(
+        self,
+        ledger: Path | Sink,
+        *,
+        after: str | None,
+        group_size: int | None,
+        abandon_after: float | None,
+    ) -> None:
+        self._ledger = ledger
+        self._group_size = group_size
+        self._abandon_after = abandon_after
+        with open_reader(ledger) as reader:
+            self._floor = floor_of(reader)
+            self._cursor = resume(after, reader, self._floor)
+            reader.report_skipped()
+        self._forget()
+
+    def cursor(self) -> str:
+        """It stands after the last step that was taken."""
+        return self._floor.shortest(self._cursor)
+
+    def step(self) -> Delivery | None:
+        """The next group that is in the ledger now."""
+        try:
+            while True:
+                cursor = self._cursor.copy()
+                with open_reader(self._ledger) as reader:
+                    self._floor = floor_of(reader)
+                    self._floor.admit(cursor, reader)
+                    found = self._advance(reader, cursor)
+                if (found is None and cursor == self._cursor) or not self._was_pruned_meanwhile():
+                    break
+                self._forget()
+            step = found and Delivery(*found, self._floor.shortest(cursor))
+        except BaseException:
+            self._forget()
+            raise
+        self._cursor = cursor
+        return step
+
+    def _forget(self) -> None:
+        """Drop all that the cursor does not hold."""
+        self._merge = Merge()
+        self._next_looks = dict.fromkeys(self._cursor.waiting, 0.0)
+        """When to look at a waiting episode again, though no note says to."""
+
+    def _was_pruned_meanwhile(self) -> bool:
+        with open_reader(self._ledger) as reader:
+            return floor_of(reader).prunes != self._floor.prunes
+
+    def _advance(self, reader: Reader, cursor: Cursor) -> tuple[str, list[Rollout]] | None:
+        self._merge.look_again(reader, cursor)
+        now = time.monotonic()
+        for episode in [episode for episode, due in self._next_looks.items() if due <= now]:
+            self._settle(reader, cursor, episode)
+        while (full := self._take_full_group(cursor)) is None:
+            if (note := self._merge.next_note()) is None:
+                return None
+            self._meet(reader, cursor, note)
+            self._merge.pass_note(reader, cursor)
+        group, members = full
+        return group, load_members(reader, cursor, members)
+
+    def _meet(self, reader: Reader, cursor: Cursor, note: Note) -> None:
+        if note.ledger not in cursor.ledgers:
+            cursor.belong_to([note.ledger])
+        if (episode := note.rollout) is None:
+            return
+        if episode not in cursor.waiting:
+            if any(is_a(Tombstone, n) or cursor.has_passed(n) for n in reader.notes(episode)):
+                return  # it is over: in a group that is filling, or in one that was handed out
+            cursor.waiting[episode] = None
+        if is_a(EndNote, note) or self._abandon_after is not None:
+            self._settle(reader, cursor, episode, at_its_end=is_a(EndNote, note))
+
+    def _settle(
+        self, reader: Reader, cursor: Cursor, episode: str, *, at_its_end: bool = False
+    ) -> None:
+        """Move a waiting episode to its group if it is over, or else say when to look again."""
+        self._next_looks.pop(episode, None)
+        look = _look_at(reader, episode)
+        has_ended = look.state.status != "open"
+        if has_ended and not at_its_end and not _has_passed_an_end(reader, cursor, episode):
+            return  # its end is ahead, and keeps its place in the order
+        if not has_ended or look.awaits_files:
+            patience = self._abandon_after
+            if patience is None and not has_ended:
+                return
+            patience = _ARRIVAL_SECONDS if patience is None else patience
+            path = self._ledger if isinstance(self._ledger, Path) else None
+            left = patience - silent_seconds(cursor, episode, look.entries, path)
+            if left > 0:
+                pause = 0.0 if has_ended else min(left, patience / 8)
+                self._next_looks[episode] = time.monotonic() + pause
+                return
+        del cursor.waiting[episode]
+        if look.state.group is None:
+            cursor.alone.append(episode)
+        else:
+            cursor.filling.setdefault(look.state.group, []).append(episode)
+
+    def _take_full_group(self, cursor: Cursor) -> tuple[str, list[str]] | None:
+        if cursor.alone:
+            episode = cursor.alone.pop(0)
+            return episode, [episode]
+        for group, members in cursor.filling.items():
+            if (size := self._group_size) is None:
+                raise UsageError(
+                    f"episode {members[0]!r} is in the group {group!r}: pass group_size= "
+                    "(--group-size) to say how many episodes fill a group"
+                )
+            if len(members) >= size:
+                cursor.filling[group] = members[size:]
+                if len(members) == size:
+                    del cursor.filling[group]
+                return group, members[:size]
+        return None
+
+
+def _has_passed_an_end(reader: Reader, cursor: Cursor, episode: str) -> bool:
+    return any(is_a(EndNote, note) and cursor.has_passed(note) for note in reader.notes(episode))
+
+
+def _look_at(reader: Reader, episode: str) -> _Look:
+    notes, calls = reader.notes(episode), reader.calls(episode)
+    finished = {call for call in calls if calls[call].finished}
+    state = state_of(episode, notes, finished)
+    # The end saw these stored. One that began in the end's own file was written before the end
+    # there, so it is damaged. Any other may be in a file that another host has yet to deliver.
+    ends_files = {note.file for note in notes if is_a(EndNote, note)}
+    awaits_files = (state.status == "finished" and not reader.in_order) and any(
+        call not in calls or calls[call].file not in ends_files
+        for call in state.missing & state.calls
+    )
+    return _Look(state, len(notes) + len(calls) + len(finished), awaits_files)

@@ -1,0 +1,1 @@
+"""Episodes, and the state that their entries add up to."""

@@ -1,0 +1,145 @@
+"""The notes that an episode leaves in a ledger, and the state that they add up to.
+
+Several processes may write notes for one episode, and a reader may meet them in any order. So the
+state depends on which notes there are, and never on their order. Clocks only break ties that no
+writer could have seen.
+"""
+
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from ..._core.episodes import EpisodeState
+from ..._core.values import MALFORMED, from_json
+from ..errors import warn
+
+T = TypeVar("T", bound=Struct)
+
+
+class StartNote(Struct, frozen=True, kw_only=True, tag="start"):
+    """The episode is open. Each process that opens it may write one."""
+
+    group: str | None = None
+    labels: dict[str, str] = {}
+    at: float
+
+
+class RewardNote(Struct, frozen=True, kw_only=True, tag="reward"):
+    key: str
+    value: float
+    version: int
+    """Higher than that of each reward with this key that its writer saw. The highest counts."""
+    at: float
+
+
+class ClosingNote(Struct, frozen=True, kw_only=True, tag="closing"):
+    """Someone is about to end the episode, and may not see what is written from here on."""
+
+
+class EndNote(Struct, frozen=True, kw_only=True, tag="end"):
+    """All that the episode consists of. It repeats the start, whose file may arrive later."""
+
+    failed: bool
+    start: StartNote
+    calls: tuple[str, ...] = ()
+    running: tuple[str, ...] = ()
+    rewards: tuple[RewardNote, ...] = ()
+    at: float
+
+
+class Tombstone(Struct, frozen=True, kw_only=True, tag="pruned"):
+    """What `prune` leaves. Without it, a repeated end or a late call would start a new episode."""
+
+    failed: bool
+
+
+class _Stored(Protocol):
+    @property
+    def rollout(self) -> str | None: ...
+
+    @property
+    def body(self) -> Any: ...
+
+
+def tagged(note: Struct) -> dict[str, Any]:
+    """What to store for a note: its fields, after the tag that names its shape."""
+    fields = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(note).items()}
+    return {"type": note.__struct_config__.tag, **fields}
+
+
+def is_a(shape: type[Struct], note: _Stored) -> bool:
+    return isinstance(note.body, dict) and note.body.get("type") == shape.__struct_config__.tag
+
+
+def bodies(shape: type[T], notes: Iterable[_Stored]) -> list[T]:
+    """The notes of one shape. Those of shapes that a later release adds are passed over."""
+    found = []
+    for note in notes:
+        if is_a(shape, note):
+            try:
+                found.append(from_json(note.body, shape))
+            except MALFORMED as error:
+                warn(f"skipped a damaged entry of episode {note.rollout!r}: {error!s:.200}")
+    return found
+
+
+def episode_from(notes: Sequence[_Stored], finished: Container[str]) -> EpisodeState | None:
+    """The state of one rollout, given its notes and the ids of its stored records."""
+    if not notes or (rollout := notes[0].rollout) is None:
+        return None
+    ends, tombstones = bodies(EndNote, notes), bodies(Tombstone, notes)
+    if tombstones:
+        failed = any(tombstone.failed for tombstone in tombstones) or any(e.failed for e in ends)
+        return EpisodeState(id=rollout, status="failed" if failed else "finished", pruned=True)
+    start = merged_start([end.start for end in ends] + bodies(StartNote, notes))
+    calls, running, rewards, agreed = _sealed_by(ends)
+    failed = not agreed or any(end.failed for end in ends)
+    return EpisodeState(
+        id=rollout,
+        status="open" if not ends else "failed" if failed else "finished",
+        group=start.group,
+        labels={**start.labels, "rollout": rollout},
+        rewards=rewards if ends else {r.key: r.value for r in latest(bodies(RewardNote, notes))},
+        calls=calls,
+        running=running,
+        missing=frozenset(call for call in calls | running if call not in finished),
+        started_at=start.at,
+    )
+
+
+def merged_start(starts: Sequence[StartNote]) -> StartNote:
+    """The one that names the group has the last word: a process that only ends it names none."""
+    labels: dict[str, str] = {}
+    group = None
+    for start in sorted(starts, key=lambda s: (s.group is not None, -s.at, s.group or "")):
+        labels |= start.labels
+        group = start.group
+    return StartNote(
+        group=group, labels=labels, at=min((start.at for start in starts), default=0.0)
+    )
+
+
+def latest(rewards: Iterable[RewardNote]) -> tuple[RewardNote, ...]:
+    """The reward that counts for each key."""
+    ordered = sorted(rewards, key=lambda r: (r.key, r.version, r.at, r.value))
+    return tuple({reward.key: reward for reward in ordered}.values())
+
+
+def _sealed_by(
+    ends: list[EndNote],
+) -> tuple[frozenset[str], frozenset[str], dict[str, float], bool]:
+    """The calls, running calls and rewards that the ends fix, and whether they agree on them.
+
+    There are several ends only if they disagree, or if none could see the others. Calls are only
+    ever added, so the end with the fewest came first, and the others must hold all of its calls.
+    An end with none at all shows nothing: its host may not have had the files with the calls.
+    """
+    informed = [end for end in ends if end.calls or end.running]
+    first = min(informed, key=lambda e: (len(e.calls), len(e.running), e.running), default=None)
+    calls, running = (first.calls, first.running) if first else ((), ())
+    given = {(reward.key, reward.value) for end in ends for reward in end.rewards}
+    rewards = dict(sorted(given))
+    agreed = len(rewards) == len(given) and all(set(end.calls) >= set(calls) for end in informed)
+    return frozenset(calls), frozenset(running), rewards, agreed

@@ -1,0 +1,1 @@
+"""The store that is a folder of JSON Lines files."""

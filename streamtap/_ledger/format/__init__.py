@@ -1,0 +1,1 @@
+"""What is stored: entries, and records as entries. Nothing here does I/O."""

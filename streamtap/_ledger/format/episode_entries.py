@@ -1,0 +1,71 @@
+"""Notes: the entries that say what became of an episode. Here they are only kept in order.
+
+A follower must be able to say how far it has read, and a file's name or an offset will not do:
+files are renamed, compressed, joined and pruned. So each note carries its own position, a `number`
+that rises within its `stream`. In a folder each writer has a stream of its own, as writers share
+nothing. A SQLite file has one stream for all, and so has a sink.
+
+A stream's name begins with the ledger's id, which a writer takes from the streams that are there
+already. Two that begin an empty folder at once each make one up, so a ledger may have several.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ..._core.values import to_json
+from .entries import Entry, Head, make_entry
+
+NOTE = "episode"
+"""The `kind` of a note's entry."""
+
+
+class Note(NamedTuple):
+    stream: str
+    number: int
+    """From 1, with gaps where a write failed or a note was pruned. 0 if no follower needs it."""
+    rollout: str | None
+    """`None` for a note about the ledger itself."""
+    body: Any
+    """As JSON: `values.from_json` gives it back its type."""
+    id: str = ""
+    file: int = 0
+    """Equal for the entries that one reader finds in one file."""
+
+    @property
+    def ledger(self) -> str:
+        return ledger_of(self.stream)
+
+
+def ledger_of(stream: str) -> str:
+    return stream.partition(".")[0]
+
+
+def new_stream(existing: Iterable[str]) -> str:
+    ledger = min(map(ledger_of, existing), default=None) or os.urandom(6).hex()
+    return f"{ledger}.{os.urandom(6).hex()}"
+
+
+def draft_note(rollout: str | None, body: Any, *, numbered: bool) -> Entry:
+    """A note's entry, to which the store has yet to give a position."""
+    head = Head(NOTE, os.urandom(8).hex(), rollout, number=None if numbered else 0)
+    return make_entry(head, to_json(body))
+
+
+def positioned(drafts: Iterable[Entry], stream: str, last: int) -> tuple[list[Entry], int]:
+    """The drafts as the next notes of `stream`, and its last number after them."""
+    entries = []
+    for draft in drafts:
+        last += (numbered := draft.head.number is None)
+        entries.append(draft.with_head(stream=stream, number=last if numbered else 0))
+    return entries, last
+
+
+def notes_in(entries: Iterable[Entry]) -> Iterator[Note]:
+    """Each note once. A file and its copy hold the same ones."""
+    seen = set()
+    for entry in entries:
+        if (head := entry.head).kind == NOTE and head.id not in seen:
+            seen.add(head.id)
+            position = head.stream or "", head.number or 0
+            yield Note(*position, head.rollout, entry.body(), head.id, entry.file)

@@ -1,0 +1,1 @@
+"""The queue and the thread between a `Ledger` and its store."""

@@ -1,0 +1,299 @@
+"""The one thread that calls a sink, and the queue in front of it.
+
+Invariants:
+
+- `begin`, `commit` and `note` never block and never raise. The collector may call them on any
+  thread, this one included, so the one lock is re-entrant and is never held during I/O.
+- Every record ends up stored or counted as lost, exactly once.
+- A long queue is no reason to drop a record: a group of streams that end together can queue
+  hundreds of megabytes before a healthy disk. Only storage that has stopped is.
+- The begin mark of a lost record is kept and written when the sink recovers, so the hole shows.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import cast
+
+from ..._core.record import Record
+from ..errors import PartlyStored, StorageError, describe, log
+from ..format.codec import RawCall
+from ..format.entries import Entry
+from ..format.marks import is_mark, mark_for
+from ..sink import EpisodeSink, Sink
+from ..store import Store
+from .commit import Commit
+from .jobs import CallJob, Job, JobQueue, NoteJob, size_of
+from .stats import Counts, Stats
+
+STALL_SECONDS = 10.0
+"""Storage has stalled when it has had work for this long, and got nothing done."""
+QUEUE_BYTES = 128 << 20
+"""How much may wait for storage that has stalled."""
+BATCH_BYTES = 2 << 20
+_BATCH_JOBS = 256
+_REST_SECONDS, _WATCH_SECONDS = 0.1, 2.0
+_MAX_OWED_MARKS = 50_000
+
+
+class Writer:
+    def __init__(self, sink: Sink, *, commit_timeout: float, strict: bool) -> None:
+        self.sink = sink
+        self.lost = 0
+        self._commit_timeout = commit_timeout
+        self._strict = strict
+        self._queue = JobQueue()
+        self._lock = threading.RLock()
+        self._unsettled: dict[Job, None] = {}
+        self._queued_bytes = 0
+        self._counts = Counts()
+        self._begun: set[str] = set()
+        self._owed_marks: deque[Record] = deque(maxlen=_MAX_OWED_MARKS)
+        self._failure: BaseException | None = None
+        self._close_failure: BaseException | None = None
+        self._moved_at = time.monotonic()
+        self._doubted_at = 0.0
+        self._batch_jobs = 2
+        self._closed = False
+        if isinstance(sink, Store):
+            sink.on_progress, sink.on_loss = self._moved, self._count_loss
+        self._thread = threading.Thread(target=self._run, name="streamtap-ledger", daemon=True)
+        self._thread.start()
+
+    def begin(self, mark: Record) -> None:
+        self._begun.add(mark.id)
+        if self._enqueue(CallJob(mark, size_of(mark))) is not None:
+            self._owed_marks.append(mark)
+
+    def commit(self, record: Record, raw: RawCall | None = None) -> Commit:
+        commit = Commit(self._commit_timeout, self._strict, self)
+        try:
+            with self._lock:
+                self._counts.add(record)
+            refusal = self._enqueue(CallJob(record, size_of(record, raw), commit, raw))
+        except Exception as error:
+            refusal = StorageError(f"the record is malformed: {error!r:.200}")
+        if refusal is not None:
+            self._lose(record, commit, refusal)
+        return commit
+
+    def note(self, draft: Entry | None) -> Commit:
+        """Queue an entry about an episode; with `None`, only a place in the queue to wait for."""
+        commit = Commit(self._commit_timeout, self._strict, self)
+        if (refusal := self._enqueue(NoteJob(draft, commit))) is not None:
+            commit.settle(None if draft is None else refusal)
+        return commit
+
+    def queued(self) -> list[Record]:
+        """The finished records that are not stored yet."""
+        jobs = self._unsettled.copy()
+        return [job.record for job in jobs if isinstance(job, CallJob) and job.commit is not None]
+
+    def stats(self) -> Stats:
+        with self._lock:
+            return Stats(
+                calls=dict(self._counts.calls),
+                findings=dict(self._counts.findings),
+                supply=dict(self._counts.supply),
+                lost=self.lost,
+                queued=len(self.queued()),
+                queued_bytes=self._queued_bytes,
+            )
+
+    def is_current_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def stall(self) -> StorageError | None:
+        """The error to give if storage has stalled. Ask only while it has work."""
+        now, moved_at = time.monotonic(), self._moved_at
+        if now - moved_at < 0.9 * STALL_SECONDS:
+            return None
+        # The whole process may have been suspended, or one long C call may have held the GIL. So
+        # the last tenth counts from when someone first looks, which gives the writer its chance.
+        if self._doubted_at < moved_at:
+            self._doubted_at = now
+        if now - self._doubted_at < 0.1 * STALL_SECONDS:
+            return None
+        return StorageError(f"the ledger's storage did not answer for {STALL_SECONDS:g} s")
+
+    def close(self) -> None:
+        """Store what is queued, close the sink, and raise if anything was ever lost."""
+        with self._lock:
+            if not self._unsettled:
+                self._moved()
+            self._closed = True
+            self._queue.put(None)
+        while self._thread.is_alive() and not self.is_current_thread():
+            self._thread.join(STALL_SECONDS / 20)
+            if self._thread.is_alive() and (stall := self.stall()) is not None:
+                self._settle(list(self._unsettled.copy()), stall)
+                break
+        if self.lost:
+            records = "1 record was" if self.lost == 1 else f"{self.lost} records were"
+            raise StorageError(f"{records} lost: {describe(self._failure)}") from self._failure
+        if failure := self._close_failure:
+            raise StorageError(f"closing failed: {describe(failure)}") from failure
+
+    def _moved(self) -> None:
+        self._moved_at = time.monotonic()
+
+    def _enqueue(self, job: Job) -> StorageError | None:
+        """Queue `job`, or return the reason why not."""
+        with self._lock:
+            if self._closed:
+                return StorageError("the ledger was closed before the call ended")
+            if not self._unsettled:
+                self._moved()  # having had nothing to do is no stall
+            full = self._queued_bytes >= QUEUE_BYTES and isinstance(job, CallJob)
+            if full and (stall := self.stall()) is not None:
+                return StorageError(f"{stall}, and is {self._queued_bytes >> 20} MiB behind")
+            self._queued_bytes += job.size
+            self._unsettled[job] = None
+            self._queue.put(job)
+            return None
+
+    def _run(self) -> None:
+        while self._write_next_batch():
+            self._rest()
+        while self._owed_marks and self._write_calls([]):
+            pass
+        try:
+            self.sink.close()
+        except BaseException as error:
+            self._close_failure = error
+
+    def _rest(self) -> None:
+        """Until there is work, let a store tidy up, and look now and then if its file has moved."""
+        pause = _REST_SECONDS
+        while isinstance(self.sink, Store) and not self._queue.wait(pause):
+            with suppress(Exception):  # the next write meets the same fault, and reports it
+                self.sink.rest()
+            pause = _WATCH_SECONDS
+
+    def _write_next_batch(self) -> bool:
+        """Group commit: take whatever came during the last write. False at the queue's end."""
+        self._queue.wait()
+        waiting, batch, size = self._queue.jobs, [], 0
+        while (job := waiting.popleft()) is not None:
+            if job in self._unsettled:  # else `close` has given up on it
+                batch.append(job)
+                size += job.size
+            if size >= BATCH_BYTES or len(batch) >= self._batch_jobs or not waiting:
+                break
+        started = time.monotonic()
+        # In the queue's order: an episode's start goes before its calls, and its end after them.
+        for is_note, run in groupby(batch, lambda job: isinstance(job, NoteJob)):
+            if is_note:
+                self._write_notes(cast(list[NoteJob], list(run)))
+            else:
+                self._write_calls(cast(list[CallJob], list(run)))
+        self._pace(len(batch), time.monotonic() - started)
+        return job is not None
+
+    def _pace(self, jobs: int, seconds: float) -> None:
+        """Keep each batch to what the sink can store well within `STALL_SECONDS`.
+
+        A sink shows progress only by returning. One that takes a second for each record would,
+        given a hundred at once, look the same as one that hangs.
+        """
+        affordable = jobs * (STALL_SECONDS / 2) / max(seconds, 1e-6)
+        self._batch_jobs = max(1, min(round(affordable), 4 * jobs, _BATCH_JOBS))
+
+    def _write_notes(self, batch: Sequence[NoteJob]) -> None:
+        drafts = [job.draft for job in batch if job.draft is not None]
+        while self._owed_marks and self._write_calls([]):
+            pass  # or an episode could be seen to end without the hole that a lost call left
+        try:
+            if drafts and isinstance(self.sink, Store):
+                self.sink.write_notes(drafts)
+            elif drafts:
+                cast(EpisodeSink, self.sink).write_episodes([d.line.decode() for d in drafts])
+        except BaseException as error:
+            self._settle([job for job in batch if job.draft is not None], error)
+        self._settle(batch, None)
+
+    def _write_calls(self, batch: Sequence[CallJob]) -> bool:
+        count = min(len(self._owed_marks), self._batch_jobs if batch else _BATCH_JOBS)
+        owed = [self._owed_marks.popleft() for _ in range(count)]
+        try:
+            self._send(owed, batch)
+        except BaseException as error:
+            self._recover(owed, batch, error)
+            return False
+        self._settle(batch, None)
+        return True
+
+    def _send(self, owed: list[Record], batch: Sequence[CallJob]) -> None:
+        marks, records = list(owed), []
+        for job in batch:
+            if job.commit is None or is_mark(job.record):
+                marks.append(job.record)
+                continue
+            records.append(job.record)
+            if job.record.id not in self._begun:
+                marks.append(mark_for(job.record))
+        if isinstance(self.sink, Store):
+            self.sink.write(marks, records, {job.record.id: job.raw for job in batch if job.raw})
+        else:
+            self.sink.write(marks, records)
+
+    def _recover(self, owed: list[Record], batch: Sequence[CallJob], error: BaseException) -> None:
+        storage_failed = isinstance(error, OSError | StorageError)
+        if not storage_failed and len(owed) + len(batch) > 1:
+            # One odd record may be the cause, and it must not take the others with it.
+            self._write_singly(owed, batch)
+            return
+        self._owed_marks.extendleft(reversed(owed))
+        stored = error.stored if isinstance(error, PartlyStored) else frozenset()
+        self._settle([job for job in batch if job.record.id in stored], None)
+        self._settle(batch, error)
+
+    def _write_singly(self, owed: list[Record], batch: Sequence[CallJob]) -> None:
+        for job in batch:
+            try:
+                self._send([], [job])
+            except BaseException as error:
+                self._settle([job], error)
+            else:
+                self._settle([job], None)
+        try:
+            if owed:
+                self._send(owed, [])
+        except BaseException:
+            self._owed_marks.extend(owed)
+
+    def _settle(self, jobs: Sequence[Job], failure: BaseException | None) -> None:
+        self._moved()
+        for job in jobs:
+            with self._lock:
+                if self._unsettled.pop(job, False) is False:
+                    continue
+                self._queued_bytes -= job.size
+            if isinstance(job, NoteJob):
+                job.commit.settle(failure)
+            elif job.commit is None:
+                if failure is not None:
+                    self._owed_marks.append(job.record)
+            elif failure is None:
+                self._begun.discard(job.record.id)
+                job.commit.settle()
+            else:
+                self._lose(job.record, job.commit, failure)
+
+    def _lose(self, record: Record, commit: Commit, failure: BaseException) -> None:
+        if record.id not in self._begun:
+            self._owed_marks.append(mark_for(record))
+        self._begun.discard(record.id)
+        self._count_loss(1, failure)
+        commit.settle(failure)
+
+    def _count_loss(self, records: int, failure: BaseException) -> None:
+        with self._lock:
+            first = not self.lost
+            self.lost += records
+        if first:
+            self._failure = failure
+            log.error("The ledger is losing records, and streams go on: %s", describe(failure))
