@@ -6,7 +6,7 @@ merging     The starts and ends that a cursor has not passed, from all writers.
 members     Reads a group's episodes as rollouts.
 silence     How long an episode has been silent, with no clock that hosts share.
 cursor      What a follower must remember, and its form as a string.
-floor       What `prune` has taken, and so which cursors still work.
+prune_mark  What `prune` has taken, and so which cursors still work.
 pruning     `prune`.
 tombstones  Keeps what many prunes leave behind in few files.
 """

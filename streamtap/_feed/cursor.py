@@ -4,7 +4,7 @@ Each writer numbers the starts and ends that it stores, in a stream of its own. 
 numbers have been passed, and names the episodes that have been met and not yet handed out. So:
 
     An episode has been handed out if, and only if, the cursor has passed one of its numbered
-    notes and does not name it.
+    entries and does not name it.
 
 That is why a cursor needs no list of what is done, and why a repeated end hands out nothing.
 """
@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from .._core.errors import UsageError
 from .._core.values import MALFORMED, from_json, to_json
-from .._ledger.format.episode_entries import Note
+from .._ledger.format.episode_entries import EpisodeEntry
 
 _PREFIX = "stc1."
 _CHECK_DIGITS = 8
@@ -82,8 +82,8 @@ class Cursor(Struct, kw_only=True):
     clock: str | None = None
     """The host by whose clock the silences were timed."""
 
-    def has_passed(self, note: Note) -> bool:
-        return note.number > 0 and note.number in self.passed.get(note.stream, Passed())
+    def has_passed(self, entry: EpisodeEntry) -> bool:
+        return entry.number > 0 and entry.number in self.passed.get(entry.stream, Passed())
 
     def episodes(self) -> Iterator[str]:
         """Those that have been met and not handed out."""

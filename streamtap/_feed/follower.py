@@ -11,14 +11,14 @@ from typing import NamedTuple
 from .._core.episodes import EpisodeState
 from .._core.errors import UsageError
 from .._ledger import Sink, open_reader
-from .._ledger.episodes.state import EndNote, Tombstone, is_a
-from .._ledger.format.episode_entries import Note
+from .._ledger.episodes.state import EndEntry, Tombstone, is_a
+from .._ledger.format.episode_entries import EpisodeEntry
 from .._ledger.reader import Reader
 from .._rollouts import Rollout
 from .cursor import Cursor
 from .members import load_members, state_of
 from .merging import Merge
-from .prune_mark import floor_of, resume
+from .prune_mark import prune_mark_of, resume
 from .silence import silent_seconds
 
 _ARRIVAL_SECONDS = 300.0
@@ -53,14 +53,14 @@ class Follower:
         self._group_size = group_size
         self._abandon_after = abandon_after
         with open_reader(ledger) as reader:
-            self._floor = floor_of(reader)
-            self._cursor = resume(after, reader, self._floor)
+            self._prune_mark = prune_mark_of(reader)
+            self._cursor = resume(after, reader, self._prune_mark)
             reader.report_skipped()
         self._forget()
 
     def cursor(self) -> str:
         """It stands after the last step that was taken."""
-        return self._floor.shortest(self._cursor)
+        return self._prune_mark.shortest(self._cursor)
 
     def step(self) -> Delivery | None:
         """The next group that is in the ledger now."""
@@ -68,13 +68,13 @@ class Follower:
             while True:
                 cursor = self._cursor.copy()
                 with open_reader(self._ledger) as reader:
-                    self._floor = floor_of(reader)
-                    self._floor.admit(cursor, reader)
+                    self._prune_mark = prune_mark_of(reader)
+                    self._prune_mark.admit(cursor, reader)
                     found = self._advance(reader, cursor)
                 if (found is None and cursor == self._cursor) or not self._was_pruned_meanwhile():
                     break
                 self._forget()
-            step = found and Delivery(*found, self._floor.shortest(cursor))
+            step = found and Delivery(*found, self._prune_mark.shortest(cursor))
         except BaseException:
             self._forget()
             raise
@@ -85,11 +85,11 @@ class Follower:
         """Drop all that the cursor does not hold."""
         self._merge = Merge()
         self._next_looks = dict.fromkeys(self._cursor.waiting, 0.0)
-        """When to look at a waiting episode again, though no note says to."""
+        """When to look at a waiting episode again, though no entry says to."""
 
     def _was_pruned_meanwhile(self) -> bool:
         with open_reader(self._ledger) as reader:
-            return floor_of(reader).prunes != self._floor.prunes
+            return prune_mark_of(reader).prunes != self._prune_mark.prunes
 
     def _advance(self, reader: Reader, cursor: Cursor) -> tuple[str, list[Rollout]] | None:
         self._merge.look_again(reader, cursor)
@@ -97,24 +97,26 @@ class Follower:
         for episode in [episode for episode, due in self._next_looks.items() if due <= now]:
             self._settle(reader, cursor, episode)
         while (full := self._take_full_group(cursor)) is None:
-            if (note := self._merge.next_note()) is None:
+            if (entry := self._merge.next_entry()) is None:
                 return None
-            self._meet(reader, cursor, note)
-            self._merge.pass_note(reader, cursor)
+            self._meet(reader, cursor, entry)
+            self._merge.pass_entry(reader, cursor)
         group, members = full
         return group, load_members(reader, cursor, members)
 
-    def _meet(self, reader: Reader, cursor: Cursor, note: Note) -> None:
-        if note.ledger not in cursor.ledgers:
-            cursor.belong_to([note.ledger])
-        if (episode := note.rollout) is None:
+    def _meet(self, reader: Reader, cursor: Cursor, entry: EpisodeEntry) -> None:
+        if entry.ledger not in cursor.ledgers:
+            cursor.belong_to([entry.ledger])
+        if (episode := entry.rollout) is None:
             return
         if episode not in cursor.waiting:
-            if any(is_a(Tombstone, n) or cursor.has_passed(n) for n in reader.notes(episode)):
+            if any(
+                is_a(Tombstone, n) or cursor.has_passed(n) for n in reader.episode_entries(episode)
+            ):
                 return  # it is over: in a group that is filling, or in one that was handed out
             cursor.waiting[episode] = None
-        if is_a(EndNote, note) or self._abandon_after is not None:
-            self._settle(reader, cursor, episode, at_its_end=is_a(EndNote, note))
+        if is_a(EndEntry, entry) or self._abandon_after is not None:
+            self._settle(reader, cursor, episode, at_its_end=is_a(EndEntry, entry))
 
     def _settle(
         self, reader: Reader, cursor: Cursor, episode: str, *, at_its_end: bool = False
@@ -161,18 +163,21 @@ class Follower:
 
 
 def _has_passed_an_end(reader: Reader, cursor: Cursor, episode: str) -> bool:
-    return any(is_a(EndNote, note) and cursor.has_passed(note) for note in reader.notes(episode))
+    return any(
+        is_a(EndEntry, entry) and cursor.has_passed(entry)
+        for entry in reader.episode_entries(episode)
+    )
 
 
 def _look_at(reader: Reader, episode: str) -> _Look:
-    notes, calls = reader.notes(episode), reader.calls(episode)
+    entries, calls = reader.episode_entries(episode), reader.calls(episode)
     finished = {call for call in calls if calls[call].finished}
-    state = state_of(episode, notes, finished)
+    state = state_of(episode, entries, finished)
     # The end saw these stored. One that began in the end's own file was written before the end
     # there, so it is damaged. Any other may be in a file that another host has yet to deliver.
-    ends_files = {note.file for note in notes if is_a(EndNote, note)}
+    ends_files = {entry.file for entry in entries if is_a(EndEntry, entry)}
     awaits_files = (state.status == "finished" and not reader.in_order) and any(
         call not in calls or calls[call].file not in ends_files
         for call in state.missing & state.calls
     )
-    return _Look(state, len(notes) + len(calls) + len(finished), awaits_files)
+    return _Look(state, len(entries) + len(calls) + len(finished), awaits_files)

@@ -10,7 +10,7 @@ from .._core.episodes import EpisodeState
 from .._core.record import Record
 from .._ledger.episodes.state import episode_from
 from .._ledger.errors import warn
-from .._ledger.format.episode_entries import Note
+from .._ledger.format.episode_entries import EpisodeEntry
 from .._ledger.format.marks import is_mark
 from .._ledger.reader import Reader
 from .._rollouts import Rollout, is_random, mark_repeats, rollouts
@@ -24,9 +24,9 @@ _FEW_RECORDINGS = 4
 _MANY_RECORDINGS = 1024
 
 
-def state_of(episode: str, notes: Sequence[Note], finished: set[str]) -> EpisodeState:
+def state_of(episode: str, entries: Sequence[EpisodeEntry], finished: set[str]) -> EpisodeState:
     """For an episode that has not been handed out, and so cannot rightly have been pruned."""
-    state = episode_from(notes, finished)
+    state = episode_from(entries, finished)
     if state is not None and state.pruned:
         raise older_than_prune()
     return state or EpisodeState(id=episode)  # its file has been moved away
@@ -37,14 +37,16 @@ def load_members(reader: Reader, cursor: Cursor, members: Sequence[str]) -> list
     to_come = {*cursor.episodes(), *members}
 
     def was_handed_out(episode: str) -> bool:
-        return episode not in to_come and any(map(cursor.has_passed, reader.notes(episode)))
+        return episode not in to_come and any(
+            map(cursor.has_passed, reader.episode_entries(episode))
+        )
 
     loaded = []
     for episode in members:
-        if not (notes := reader.notes(episode)):
+        if not (entries := reader.episode_entries(episode)):
             warn(f"episode {episode!r} is no longer in the ledger: was one of its files removed?")
         records = list(reader.records(episode))
-        state = state_of(episode, notes, _finished(records))
+        state = state_of(episode, entries, _finished(records))
         unlabelled, elsewhere = _kin_of(reader, episode, records)
         rollout = _rollout(state, [*records, *unlabelled])
         # A cache can serve one reply to two episodes. The first to reach the trainer has it.
@@ -127,8 +129,8 @@ def _first_trained(
     reader: Reader, episodes: Iterable[str], was_handed_out: Callable[[str], bool]
 ) -> list[Rollout]:
     for episode in filter(was_handed_out, episodes):
-        notes, records = reader.notes(episode), list(reader.records(episode))
-        state = episode_from(notes, _finished(records))
+        entries, records = reader.episode_entries(episode), list(reader.records(episode))
+        state = episode_from(entries, _finished(records))
         if state and state.status == "finished" and not state.missing and not state.pruned:
             return [_rollout(state, records)]
     return []

@@ -9,18 +9,18 @@ import heapq
 from collections import deque
 from itertools import chain, islice
 
-from .._ledger.format.episode_entries import Note
+from .._ledger.format.episode_entries import EpisodeEntry
 from .._ledger.reader import Reader
 from .cursor import Cursor, Passed
 
-_NOTES_AT_ONCE = 32
+_ENTRIES_AT_ONCE = 32
 
 
 class Merge:
     """It reads a little ahead, so it must be dropped when its cursor is set back."""
 
     def __init__(self) -> None:
-        self._ahead: dict[str, deque[Note]] = {}
+        self._ahead: dict[str, deque[EpisodeEntry]] = {}
         self._turns: list[tuple[float, str]] = []
 
     def look_again(self, reader: Reader, cursor: Cursor) -> None:
@@ -30,30 +30,30 @@ class Merge:
             if stream not in self._ahead and (highest > progress.last or progress.gaps):
                 self._read_ahead(reader, stream, progress)
 
-    def next_note(self) -> Note | None:
+    def next_entry(self) -> EpisodeEntry | None:
         return self._ahead[self._turns[0][1]][0] if self._turns else None
 
-    def pass_note(self, reader: Reader, cursor: Cursor) -> None:
-        """Move `cursor` past the next note."""
+    def pass_entry(self, reader: Reader, cursor: Cursor) -> None:
+        """Move `cursor` past the next entry."""
         _, stream = heapq.heappop(self._turns)
-        notes = self._ahead[stream]
+        entries = self._ahead[stream]
         progress = cursor.passed.get(stream, Passed())
-        progress = progress.passing(notes.popleft().number, mind_gaps=not reader.in_order)
+        progress = progress.passing(entries.popleft().number, mind_gaps=not reader.in_order)
         cursor.passed[stream] = progress
-        if notes:
-            heapq.heappush(self._turns, (_time_of(notes[0]), stream))
+        if entries:
+            heapq.heappush(self._turns, (_time_of(entries[0]), stream))
         else:
             del self._ahead[stream]
             self._read_ahead(reader, stream, progress)
 
     def _read_ahead(self, reader: Reader, stream: str, progress: Passed) -> None:
         spans = [*progress.gaps, (progress.last, None)]
-        unpassed = chain.from_iterable(reader.notes_of(stream, *span) for span in spans)
-        if notes := deque(islice(unpassed, _NOTES_AT_ONCE)):
-            self._ahead[stream] = notes
-            heapq.heappush(self._turns, (_time_of(notes[0]), stream))
+        unpassed = chain.from_iterable(reader.stream_entries(stream, *span) for span in spans)
+        if entries := deque(islice(unpassed, _ENTRIES_AT_ONCE)):
+            self._ahead[stream] = entries
+            heapq.heappush(self._turns, (_time_of(entries[0]), stream))
 
 
-def _time_of(note: Note) -> float:
-    at = note.body.get("at") if isinstance(note.body, dict) else None
+def _time_of(entry: EpisodeEntry) -> float:
+    at = entry.body.get("at") if isinstance(entry.body, dict) else None
     return at if isinstance(at, float) else 0.0

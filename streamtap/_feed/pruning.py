@@ -2,7 +2,7 @@
 
 It goes in three steps, and a kill after any of them leaves a ledger that tells no lie:
 
-1. It stores the `Floor`, so that an older cursor is refused and skips nothing in silence.
+1. It stores the `PruneMark`, so that an older cursor is refused and skips nothing in silence.
 2. It stores a tombstone for each episode, so that what is left of one is never trained on.
 3. It removes their entries. A prune that is run again takes what this one has left.
 """
@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from .._core.errors import UsageError
 from .._ledger import Ledger, Sink
-from .._ledger.episodes.state import EndNote, Tombstone, bodies, episode_from, is_a, tagged
-from .._ledger.format.episode_entries import Note
+from .._ledger.episodes.state import EndEntry, Tombstone, bodies, episode_from, is_a, tagged
+from .._ledger.format.episode_entries import EpisodeEntry
 from .._ledger.reader import Reader
 from .._ledger.reading import StrPath, as_path, open_reader
 from .._ledger.removal import pruning, remove
 from .cursor import Cursor, CursorError, Passed
-from .prune_mark import Floor, Taken, floor_of, resume
+from .prune_mark import PruneMark, Taken, prune_mark_of, resume
 from .tombstones import scattered_tombstones
 
 
@@ -29,10 +29,10 @@ class Pruned(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    floor: Floor
+    prune_mark: PruneMark
     tombstones: dict[str, Tombstone]
     doomed: set[tuple[str | None, str]]
-    """The rollout and the id of each call and note to remove."""
+    """The rollout and the id of each call and entry to remove."""
 
 
 def prune(path: StrPath, *, before: str) -> int:
@@ -58,21 +58,21 @@ def prune_and_measure(path: StrPath, before: str) -> Pruned:
         raise CursorError("prune needs a cursor: pass a Group.cursor as before=")
     found = as_path(path)
     with open_reader(found) as reader:  # refuse what is no ledger, before a lock is made beside it
-        resume(before, reader, floor_of(reader))
+        resume(before, reader, prune_mark_of(reader))
     with pruning(found):
         with open_reader(found) as reader:
             plan = _plan(reader, before)
         if plan is None:
             return Pruned(0, 0)
-        moving = scattered_tombstones(found, plan.floor.prunes)
+        moving = scattered_tombstones(found, plan.prune_mark.prunes)
         _announce(found, plan, moving)
-        plan.doomed.update((note.rollout, note.id) for note in moving)
+        plan.doomed.update((entry.rollout, entry.id) for entry in moving)
         freed = remove(found, lambda head: (head.rollout, head.id) in plan.doomed)
     return Pruned(len(plan.tombstones), freed)
 
 
 def _plan(reader: Reader, before: str) -> _Plan | None:
-    old = floor_of(reader)
+    old = prune_mark_of(reader)
     cursor = resume(before, reader, old)
     taken, tombstones = dict(old.taken), {}
     doomed: set[tuple[str | None, str]] = set()
@@ -82,53 +82,57 @@ def _plan(reader: Reader, before: str) -> _Plan | None:
     late = set(old.late) - overdue
     for episode in overdue:
         doomed.update((episode, call) for call in reader.calls(episode))
-    for episode, notes in _handed_out(reader, cursor):
-        ends, calls = bodies(EndNote, notes), reader.calls(episode).keys()
+    for episode, entries in _handed_out(reader, cursor):
+        ends, calls = bodies(EndEntry, entries), reader.calls(episode).keys()
         in_time = {call for end in ends for call in (*end.calls, *end.running)}
         doomed.update((episode, call) for call in calls & in_time)
-        doomed.update((episode, note.id) for note in notes if not is_a(Tombstone, note))
+        doomed.update((episode, entry.id) for entry in entries if not is_a(Tombstone, entry))
         if calls - in_time and episode not in overdue:
             late.add(episode)
-        if (state := episode_from(notes, ())) is not None and not state.pruned:
+        if (state := episode_from(entries, ())) is not None and not state.pruned:
             tombstones[episode] = Tombstone(failed=state.status == "failed")
-        for note in notes:
-            so_far = taken[note.stream].progress if note.stream in taken else Passed()
-            if note.number and note.number not in so_far:
-                last = max(note.number, so_far.last)
-                taken[note.stream] = Taken(cursor.passed[note.stream].up_to(last), old.prunes + 1)
+        for entry in entries:
+            so_far = taken[entry.stream].progress if entry.stream in taken else Passed()
+            if entry.number and entry.number not in so_far:
+                last = max(entry.number, so_far.last)
+                taken[entry.stream] = Taken(cursor.passed[entry.stream].up_to(last), old.prunes + 1)
     if not doomed:
         return None
-    doomed.update((None, note.id) for note in reader.notes(None) if is_a(Floor, note))
-    floor = Floor(
+    doomed.update(
+        (None, entry.id) for entry in reader.episode_entries(None) if is_a(PruneMark, entry)
+    )
+    prune_mark = PruneMark(
         prunes=old.prunes + 1, before=before.strip(), taken=taken, late=tuple(sorted(late))
     )
-    return _Plan(floor, tombstones, doomed)
+    return _Plan(prune_mark, tombstones, doomed)
 
 
-def _handed_out(reader: Reader, cursor: Cursor) -> Iterator[tuple[str, list[Note]]]:
-    """The episodes that have ended, were yielded, and have no note ahead of the cursor.
+def _handed_out(reader: Reader, cursor: Cursor) -> Iterator[tuple[str, list[EpisodeEntry]]]:
+    """The episodes that have ended, were yielded, and have no entry ahead of the cursor.
 
     An abandoned one has not ended, and its writer may only be slow, so it stays.
     """
     seen = set(cursor.episodes())
     for stream, progress in cursor.passed.items():
-        for note in reader.notes_of(stream, 0, progress.last + 1):
-            if note.rollout is not None and note.rollout not in seen:
-                seen.add(note.rollout)
-                notes = reader.notes(note.rollout)
-                has_ended = any(is_a(EndNote, one) or is_a(Tombstone, one) for one in notes)
-                if has_ended and all(cursor.has_passed(one) for one in notes if one.number):
-                    yield note.rollout, notes
+        for entry in reader.stream_entries(stream, 0, progress.last + 1):
+            if entry.rollout is not None and entry.rollout not in seen:
+                seen.add(entry.rollout)
+                entries = reader.episode_entries(entry.rollout)
+                has_ended = any(is_a(EndEntry, one) or is_a(Tombstone, one) for one in entries)
+                if has_ended and all(cursor.has_passed(one) for one in entries if one.number):
+                    yield entry.rollout, entries
 
 
-def _announce(path: Path, plan: _Plan, moving: list[Note]) -> None:
+def _announce(path: Path, plan: _Plan, moving: list[EpisodeEntry]) -> None:
     """With `fsync`, as a power cut must not keep the removal and lose what explains it."""
     with Ledger(path, fsync=True) as ledger:
-        ledger._note(None, tagged(plan.floor), numbered=False).wait_stored()
+        ledger._write_entry(None, tagged(plan.prune_mark), numbered=False).wait_stored()
         commits = [
-            ledger._note(episode, tagged(tombstone), numbered=False)
+            ledger._write_entry(episode, tagged(tombstone), numbered=False)
             for episode, tombstone in plan.tombstones.items()
         ]
-        commits += (ledger._note(note.rollout, note.body, numbered=False) for note in moving)
+        commits += (
+            ledger._write_entry(entry.rollout, entry.body, numbered=False) for entry in moving
+        )
         for commit in commits:
             commit.wait_stored()

@@ -16,7 +16,7 @@ The format
     bases, prompts                  Prompts as deltas: the writer's side and the reader's.
 """
 
-from .by_rollout import Shelf, index, read_shelves
+from .by_rollout import RolloutEntries, index, load_rollouts
 from .episodes.episode import Episode
 from .errors import LedgerWarning
 from .format.codec import RawCall
@@ -34,13 +34,13 @@ __all__ = [
     "LedgerCollector",
     "LedgerWarning",
     "RawCall",
-    "Shelf",
+    "RolloutEntries",
     "Sink",
     "Stats",
     "index",
     "is_ledger",
+    "load_rollouts",
     "open_reader",
     "read",
     "read_raw",
-    "read_shelves",
 ]

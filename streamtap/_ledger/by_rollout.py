@@ -16,7 +16,7 @@ from .._core.values import text_from_bytes, text_to_bytes
 from .episodes.state import episode_from
 from .errors import storage_errors
 from .format.entries import Entry
-from .format.episode_entries import NOTE, notes_in
+from .format.episode_entries import EPISODE, episode_entries_in
 from .format.marks import is_mark
 from .reader import SinkReader
 from .reading import StrPath, open_source
@@ -57,7 +57,7 @@ class _Held(NamedTuple):
     episode: EpisodeState | None
 
 
-class Shelf(NamedTuple):
+class RolloutEntries(NamedTuple):
     """What had one `rollout` label when the index was made. Picklable, and small for a path."""
 
     rollout: str | None
@@ -69,7 +69,7 @@ class Shelf(NamedTuple):
     def records(self) -> Iterator[Record]:
         """What `read` gives for these calls, without reading any others. Lazy if unlabelled."""
         if self.rollout is not None or isinstance(self.content, _Held):
-            ((records, _),) = read_shelves([self])
+            ((records, _),) = load_rollouts([self])
             yield from records
             return
         kind, path, selection = self.content
@@ -77,7 +77,7 @@ class Shelf(NamedTuple):
             yield from source.records(source.visit(selection, None))
 
 
-def index(path: StrPath | Sink) -> Iterator[Shelf]:
+def index(path: StrPath | Sink) -> Iterator[RolloutEntries]:
     """A shelf for any unlabelled calls, then one for each `rollout` label in order of first use."""
     if isinstance(path, Sink) and not isinstance(path, Store):
         yield from _index_sink(path)
@@ -94,7 +94,7 @@ def index(path: StrPath | Sink) -> Iterator[Shelf]:
         yield from _shelves(database, source)
 
 
-def read_shelves(shelves: Iterable[Shelf], *, display: bool = True) -> Iterator[Loaded]:
+def load_rollouts(shelves: Iterable[RolloutEntries], *, display: bool = True) -> Iterator[Loaded]:
     """Each shelf's records and its episode. Without `display`, see `decode_record`."""
     with ExitStack() as stack:
         sources: dict[Path, Source] = {}
@@ -119,13 +119,15 @@ def _load(source: Source, entries: Iterable[Entry], display: bool) -> Loaded:
 
     def calls() -> Iterator[Entry]:
         for entry in entries:
-            if entry.head.kind == NOTE:
+            if entry.head.kind == EPISODE:
                 notes.append(entry)
             else:
                 yield entry
 
     records = list(source.records(calls(), display=display))
-    return records, episode_from(list(notes_in(notes)), _finished(records)) if notes else None
+    return records, episode_from(
+        list(episode_entries_in(notes)), _finished(records)
+    ) if notes else None
 
 
 def _finished(records: list[Record]) -> set[str]:
@@ -144,12 +146,12 @@ def _rows(entries: Iterable[Located]) -> Iterator[tuple[object, ...]]:
                 yield mark  # unlabelled calls are read in one pass, and the record may be damaged
         elif kind == "begin":
             marks[id] = label, text_to_bytes(id), None, False, file, start, size
-        elif kind == NOTE:
+        elif kind == EPISODE:
             yield label, None, None, opens, file, start, size
     yield from marks.values()
 
 
-def _shelves(database: sqlite3.Connection, source: Source) -> Iterator[Shelf]:
+def _shelves(database: sqlite3.Connection, source: Source) -> Iterator[RolloutEntries]:
     database.execute("CREATE INDEX by_rollout ON entries (rollout)")
     shared: dict[bytes | None, list[str]] = defaultdict(list)
     for label, response_id in database.execute(_SHARED):
@@ -157,10 +159,10 @@ def _shelves(database: sqlite3.Connection, source: Source) -> Iterator[Shelf]:
     for (label, calls), rows in groupby(database.execute(_BY_ROLLOUT), itemgetter(0, 1)):
         stored = _Stored(type(source), source.path, source.select(row[2:] for row in rows))
         rollout = None if label is None else text_from_bytes(label)
-        yield Shelf(rollout, calls, tuple(shared.get(label, ())), stored)
+        yield RolloutEntries(rollout, calls, tuple(shared.get(label, ())), stored)
 
 
-def _index_sink(sink: Sink) -> Iterator[Shelf]:
+def _index_sink(sink: Sink) -> Iterator[RolloutEntries]:
     reader = SinkReader(sink)
     by_label: dict[str | None, list[Record]] = {None: []}
     labels_of: dict[str | None, set[str | None]] = defaultdict(set)
@@ -172,5 +174,5 @@ def _index_sink(sink: Sink) -> Iterator[Shelf]:
         responses = dict.fromkeys(filter(None, (record.response_id for record in records)))
         shared = tuple(id for id in responses if len(labels_of[id]) > 1)
         if records or label is not None:
-            episode = episode_from(reader.notes(label), _finished(records))
-            yield Shelf(label, len(records), shared, _Held(records, episode))
+            episode = episode_from(reader.episode_entries(label), _finished(records))
+            yield RolloutEntries(label, len(records), shared, _Held(records, episode))

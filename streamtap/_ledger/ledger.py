@@ -11,9 +11,9 @@ from .._core.record import Record
 from .._rollouts.prefix import Match, Prefix, PrefixSearch
 from .episodes.episode import Episode
 from .errors import log
-from .folder.store import MAX_FILE_BYTES, JsonlStore
+from .folder.store import MAX_FILE_BYTES, FolderStore
 from .format.codec import RawCall
-from .format.episode_entries import draft_note
+from .format.episode_entries import draft_entry
 from .parents import find_parent
 from .reader import Reader
 from .reading import StrPath, as_path, check_label, open_reader
@@ -174,12 +174,12 @@ class Ledger:
     def _commit(self, record: Record, *, raw: RawCall | None = None) -> Commit:
         return self._writer().commit(record, raw if self._keep_raw else None)
 
-    def _note(self, rollout: str | None, body: Any, *, numbered: bool = True) -> Commit:
+    def _write_entry(self, rollout: str | None, body: Any, *, numbered: bool = True) -> Commit:
         """Queue an entry about an episode, behind all that is queued already."""
-        self._check_notes()
-        return self._writer().note(draft_note(rollout, body, numbered=numbered))
+        self._check_holds_episodes()
+        return self._writer().write_entry(draft_entry(rollout, body, numbered=numbered))
 
-    def _check_notes(self) -> None:
+    def _check_holds_episodes(self) -> None:
         if self._closed:
             raise UsageError("this ledger is closed")
         if not isinstance(self._sink, Store | EpisodeSink):
@@ -190,7 +190,7 @@ class Ledger:
 
     def _flush(self) -> Commit:
         """Settles when all that is queued now has been stored, or counted as lost."""
-        return self._writer().note(None)
+        return self._writer().write_entry(None)
 
     def _queued(self) -> list[Record]:
         return self._running.queued() if self._running else []
@@ -266,6 +266,6 @@ def _open_sink(path: StrPath | Sink, *, fsync: bool, keep_raw: bool, max_bytes: 
     if (found := as_path(path)).suffix == ".db":
         store = SqliteStore(found, fsync=fsync)
     else:
-        store = JsonlStore(found, fsync=fsync, max_bytes=max_bytes or MAX_FILE_BYTES)
+        store = FolderStore(found, fsync=fsync, max_bytes=max_bytes or MAX_FILE_BYTES)
     store.create()
     return store

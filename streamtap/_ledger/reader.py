@@ -11,7 +11,7 @@ from .._core.record import Record
 from .._rollouts.prefix import offered_keys
 from .errors import Damaged, storage_errors, warn
 from .format.entries import parse_entry
-from .format.episode_entries import Note, notes_in
+from .format.episode_entries import EpisodeEntry, episode_entries_in
 from .format.marks import WITHDRAWN, is_mark
 from .format.prompts import Piece, PromptReader
 from .sink import EpisodeSink, Sink
@@ -28,7 +28,7 @@ class Filed(NamedTuple):
     finished: bool
     """Whether its record is stored, and not only its begin mark."""
     file: int = 0
-    """As `Note.file`."""
+    """As `EpisodeEntry.file`."""
 
 
 class Reader(ABC):
@@ -42,11 +42,13 @@ class Reader(ABC):
         """Each stream of notes, with its highest number."""
 
     @abstractmethod
-    def notes_of(self, stream: str, after: int, before: int | None = None) -> Iterator[Note]:
+    def stream_entries(
+        self, stream: str, after: int, before: int | None = None
+    ) -> Iterator[EpisodeEntry]:
         """The notes of one stream between two numbers, lazily and in order."""
 
     @abstractmethod
-    def notes(self, rollout: str | None) -> list[Note]:
+    def episode_entries(self, rollout: str | None) -> list[EpisodeEntry]:
         """The notes about one rollout; for `None`, those about the ledger itself."""
 
     @abstractmethod
@@ -81,7 +83,7 @@ class Reader(ABC):
     def close(self) -> None: ...
 
     def episode_ids(self) -> list[str]:
-        notes = (note for stream in self.streams() for note in self.notes_of(stream, 0))
+        notes = (note for stream in self.streams() for note in self.stream_entries(stream, 0))
         return list(dict.fromkeys(note.rollout for note in notes if note.rollout is not None))
 
     def __enter__(self) -> Self:
@@ -102,14 +104,18 @@ class SourceReader(Reader):
         with self._reading():
             return self._source.streams()
 
-    def notes_of(self, stream: str, after: int, before: int | None = None) -> Iterator[Note]:
+    def stream_entries(
+        self, stream: str, after: int, before: int | None = None
+    ) -> Iterator[EpisodeEntry]:
         with self._reading():
-            for entries in self._source.notes_of(stream, after, _END if before is None else before):
-                yield from notes_in(entries)
+            for entries in self._source.stream_entries(
+                stream, after, _END if before is None else before
+            ):
+                yield from episode_entries_in(entries)
 
-    def notes(self, rollout: str | None) -> list[Note]:
+    def episode_entries(self, rollout: str | None) -> list[EpisodeEntry]:
         with self._reading():
-            return list(notes_in(self._source.notes_about(rollout)))
+            return list(episode_entries_in(self._source.entries_about(rollout)))
 
     def records(self, rollout: str | None) -> Iterator[Record]:
         with self._reading():
@@ -131,7 +137,7 @@ class SourceReader(Reader):
 
     def offering(self, rollout: str | None, key: str, *, display: bool = False) -> Iterator[Record]:
         with self._reading():
-            entries = self._source.with_clue(rollout, key)
+            entries = self._source.with_lookup_key(rollout, key)
             yield from self._source.records(entries, self._prompts, display=display)
 
     def rollouts_with_response(self, response_id: str) -> set[str | None]:
@@ -193,11 +199,13 @@ class SinkReader(Reader):
     def streams(self) -> dict[str, int]:
         return {note.stream: note.number for note in self._notes if note.number}
 
-    def notes_of(self, stream: str, after: int, before: int | None = None) -> Iterator[Note]:
+    def stream_entries(
+        self, stream: str, after: int, before: int | None = None
+    ) -> Iterator[EpisodeEntry]:
         end = _END if before is None else before
         return (note for note in self._notes if note.stream == stream and after < note.number < end)
 
-    def notes(self, rollout: str | None) -> list[Note]:
+    def episode_entries(self, rollout: str | None) -> list[EpisodeEntry]:
         return self._notes_by_rollout.get(rollout, [])
 
     def records(self, rollout: str | None) -> Iterator[Record]:
@@ -246,9 +254,9 @@ class SinkReader(Reader):
         return found
 
     @cached_property
-    def _notes(self) -> list[Note]:
+    def _notes(self) -> list[EpisodeEntry]:
         """Numbered by their order in the sink. The first one's random id names the stream."""
-        notes: dict[str, Note] = {}
+        notes: dict[str, EpisodeEntry] = {}
         lines = self._sink.read_episodes() if isinstance(self._sink, EpisodeSink) else ()
         last = 0
         for at, line in enumerate(lines, 1):
@@ -261,12 +269,12 @@ class SinkReader(Reader):
             if head.id not in notes:
                 last += (numbered := head.number is None)
                 position = next(iter(notes), head.id), last if numbered else 0
-                notes[head.id] = Note(*position, head.rollout, entry.body(), head.id)
+                notes[head.id] = EpisodeEntry(*position, head.rollout, entry.body(), head.id)
         return list(notes.values())
 
     @cached_property
-    def _notes_by_rollout(self) -> dict[str | None, list[Note]]:
-        found: dict[str | None, list[Note]] = {}
+    def _notes_by_rollout(self) -> dict[str | None, list[EpisodeEntry]]:
+        found: dict[str | None, list[EpisodeEntry]] = {}
         for note in self._notes:
             found.setdefault(note.rollout, []).append(note)
         return found

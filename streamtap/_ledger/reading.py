@@ -13,12 +13,12 @@ from .._core.record import Record
 from .episodes.state import episode_from
 from .errors import StorageError, noting_damage, storage_errors
 from .folder.files import ledger_files
-from .folder.reader import JsonlSource
+from .folder.reader import FolderReader
 from .reader import Reader, SinkReader, SourceReader
 from .sink import Sink
 from .source import Source
 from .sqlite.connection import APPLICATION_ID, application_of
-from .sqlite.reader import SqliteSource
+from .sqlite.reader import SqliteReader
 from .store import Store
 
 StrPath = str | os.PathLike[str]
@@ -86,7 +86,7 @@ def _with_episodes(reader: Reader, rollout: str | None) -> Generator[Record, Non
 
 def _episode(reader: Reader, rollout: str) -> EpisodeState | None:
     with noting_damage():  # the read itself warns of each damaged line, once
-        if not (notes := reader.notes(rollout)):
+        if not (notes := reader.episode_entries(rollout)):
             return None
         finished = {id for id, call in reader.calls(rollout).items() if call.finished}
     return episode_from(notes, finished)
@@ -125,7 +125,7 @@ def open_source(path: StrPath, *, indexed: bool) -> Source:
         if not (found.is_dir() or found.is_file()):
             raise StorageError(f"{found} is not a streamtap ledger: it is not a regular file")
         is_sqlite = found.is_file() and application_of(found) is not None
-        source = (SqliteSource if is_sqlite else JsonlSource)(found)
+        source = (SqliteReader if is_sqlite else FolderReader)(found)
         try:
             source.check(indexed=indexed)
         except BaseException:

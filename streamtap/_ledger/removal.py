@@ -30,15 +30,15 @@ from .folder.files import (
     list_folder,
 )
 from .folder.output import sync_folder
-from .folder.reader import JsonlSource
+from .folder.reader import FolderReader
 from .format.bases import Bases
 from .format.entries import Entry, Head, salvage
-from .format.episode_entries import NOTE
+from .format.episode_entries import EPISODE
 from .format.prompts import PromptReader
 from .reading import StrPath, open_source
 from .sink import Sink
 from .sqlite import schema
-from .sqlite.reader import SqliteSource
+from .sqlite.reader import SqliteReader
 from .sqlite.store import SqliteStore
 from .store import afresh
 
@@ -60,7 +60,7 @@ def pruning(path: StrPath | Sink) -> Iterator[Path]:
         raise UsageError("only a ledger at a path can be pruned, not a Sink")
     with closing(open_source(path, indexed=False)) as source:
         found = source.path
-    if isinstance(source, JsonlSource) and not found.is_dir():
+    if isinstance(source, FolderReader) and not found.is_dir():
         raise UsageError(f"{found} is one file of a ledger; prune its folder")
     if (holder := (os.getpid(), threading.get_ident(), found)) in _held:
         yield found
@@ -93,7 +93,7 @@ def _size(path: Path) -> int:
 
 def _remove_from_folder(folder: Path, doomed: Doomed) -> None:
     (folder / INDEX_FOLDER).mkdir(exist_ok=True)
-    for now in (lambda head: head.kind != NOTE and doomed(head), doomed):
+    for now in (lambda head: head.kind != EPISODE and doomed(head), doomed):
         done: set[LedgerFile] = set()
         while files := [file for file in ledger_files(folder)[0] if file not in done]:
             try:
@@ -143,7 +143,7 @@ def _copy_without(file: LedgerFile, doomed: Doomed, copy: Path) -> bool:
     has_content = False
     with (
         closing(Content(file)) as content,
-        closing(JsonlSource(Path(file.path).parent)) as source,
+        closing(FolderReader(Path(file.path).parent)) as source,
         copy.open("wb") as raw,
     ):
         with gzip.open(raw, "wb", 1) if file.coding else nullcontext(raw) as out:
@@ -189,7 +189,7 @@ def _independent(entry: Entry, prompts: PromptReader, bases: Bases) -> Entry:
 
 def _remove_from_database(path: Path, doomed: Doomed) -> None:
     rows: dict[str | None, set[int]] = defaultdict(set)
-    with closing(SqliteSource(path)) as source:
+    with closing(SqliteReader(path)) as source:
         for seq, entry in source.rows():
             if doomed(entry.head):
                 rows[entry.head.rollout].add(seq)

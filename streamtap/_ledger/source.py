@@ -80,18 +80,18 @@ class Source(ABC):
     def with_response(self, response_id: str) -> Iterator[Entry]: ...
 
     @abstractmethod
-    def with_clue(self, rollout: str | None, key: str) -> Iterator[Entry]:
+    def with_lookup_key(self, rollout: str | None, key: str) -> Iterator[Entry]:
         """The rollout's records that have `key` among their `offered_keys`, and perhaps more."""
 
     @abstractmethod
-    def notes_about(self, rollout: str | None) -> Iterator[Entry]: ...
+    def entries_about(self, rollout: str | None) -> Iterator[Entry]: ...
 
     @abstractmethod
     def streams(self) -> dict[str, int]:
         """Each stream of notes, with its highest number."""
 
     @abstractmethod
-    def notes_of(self, stream: str, after: int, before: int) -> Iterator[list[Entry]]:
+    def stream_entries(self, stream: str, after: int, before: int) -> Iterator[list[Entry]]:
         """A stream's notes between two numbers, in order, some at a time."""
 
     @abstractmethod

@@ -11,7 +11,7 @@ from .errors import Damaged, StorageError, storage_errors
 from .format.bases import Bases
 from .format.codec import RawCall, decode_record, encode_mark, encode_raw, encode_record
 from .format.entries import Entry, Head, make_entry
-from .format.lookup_keys import clues_for
+from .format.lookup_keys import lookup_keys_for
 from .format.marks import WITHDRAWN
 from .format.prompts import PromptReader
 from .reader import Reader, SourceReader
@@ -54,7 +54,7 @@ class Store(ABC):
         """Store what was rescued, and then `items`, in a file that is at the ledger's path."""
 
     @abstractmethod
-    def _append_notes(self, drafts: Sequence[Entry]) -> None: ...
+    def _append_episode_entries(self, drafts: Sequence[Entry]) -> None: ...
 
     @abstractmethod
     def _tidy(self, *, last: bool) -> None:
@@ -71,8 +71,8 @@ class Store(ABC):
         items += map(as_it_is, self._withdrawals(marks, records))
         self._do("write to", partial(self._append, items))
 
-    def write_notes(self, drafts: Sequence[Entry]) -> None:
-        self._do("write to", partial(self._append_notes, drafts))
+    def write_episode_entries(self, drafts: Sequence[Entry]) -> None:
+        self._do("write to", partial(self._append_episode_entries, drafts))
 
     def rest(self) -> None:
         self._do("write to", partial(self._tidy, last=False))
@@ -133,5 +133,5 @@ def _mark_entries(mark: Record, bases: Bases) -> list[Entry]:
 
 
 def _call_entries(record: Record, raw: RawCall | None, bases: Bases) -> list[Entry]:
-    entry = encode_record(record, bases).with_head(clues=clues_for(record))
+    entry = encode_record(record, bases).with_head(clues=lookup_keys_for(record))
     return [entry] if raw is None else [encode_raw(record, raw), entry]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._core.record import Record
 from .._core.workers import batched
-from .._ledger import Shelf, Sink, index, read_shelves
+from .._ledger import RolloutEntries, Sink, index, load_rollouts
 from .._rollouts import Rollout, rollouts
 from .partition import Partition
 
@@ -19,7 +19,7 @@ _CALLS = 128
 class Part(NamedTuple):
     """Calls that have nothing to do with any others."""
 
-    shelves: list[Shelf]
+    stored_rollouts: list[RolloutEntries]
     """Those with a label, which the worker reads. Several, if they hold recordings of one call."""
     records: list[Record]
     """Those with none."""
@@ -27,11 +27,11 @@ class Part(NamedTuple):
 
 def rollouts_of(batch: list[Part], *, display: bool = True) -> Iterator[Rollout]:
     """Without `display`, records may lack `tokens` and `top_logprobs`."""
-    shelves = [shelf for part in batch for shelf in part.shelves]
-    contents = iter(list(read_shelves(shelves, display=display)))
+    stored_rollouts = [stored for part in batch for stored in part.stored_rollouts]
+    contents = iter(list(load_rollouts(stored_rollouts, display=display)))
     for part in batch:
         records, episodes = list(part.records), []
-        for labelled, episode in islice(contents, len(part.shelves)):
+        for labelled, episode in islice(contents, len(part.stored_rollouts)):
             records += labelled
             episodes += [episode] if episode else []
         yield from rollouts(records, episodes)
@@ -42,42 +42,44 @@ def batches(ledger: Path | Sink) -> Iterator[list[Part]]:
 
 
 def _calls_in(part: Part) -> int:
-    return len(part.records) + sum(shelf.calls or 1 for shelf in part.shelves)
+    return len(part.records) + sum(stored.calls or 1 for stored in part.stored_rollouts)
 
 
 def parts(ledger: Path | Sink) -> Iterator[Part]:
     """Those with a label in the order of its first use, and then the others."""
     with closing(Partition()) as partition:
-        shelves, waiting = index(ledger), dict[int, list[Shelf]]()
-        for shelf in shelves:
-            if shelf.rollout is None:  # it comes first
-                for record in shelf.records():
+        stored_rollouts, waiting = index(ledger), dict[int, list[RolloutEntries]]()
+        for stored in stored_rollouts:
+            if stored.rollout is None:  # it comes first
+                for record in stored.records():
                     partition.add_unlabelled(record)
-            elif shelf.shared or partition.has_unnamed_kin:
-                for root, kin in _by_kin([shelf, *shelves], partition).items():
+            elif stored.shared or partition.has_unnamed_kin:
+                for root, kin in _by_kin([stored, *stored_rollouts], partition).items():
                     labelled = (record for member in kin for record in member.records())
                     if (records := partition.take(root, labelled)) is None:
                         waiting[root] = kin
                     else:
                         yield Part(kin, records)
             else:
-                yield Part([shelf], [])
-        rest, joined = partition.rest(), defaultdict[int, list[Shelf]](list)
+                yield Part([stored], [])
+        rest, joined = partition.rest(), defaultdict[int, list[RolloutEntries]](list)
         for number, kin in waiting.items():
             joined[partition.root(number)] += kin
         yield from (Part(joined.pop(root, []), records) for root, records in rest)
 
 
-def _by_kin(shelves: list[Shelf], partition: Partition) -> dict[int, list[Shelf]]:
-    """Any later shelf may be kin to the first, so all that may have kin are read before it goes."""
-    may_have_kin = [bool(shelf.shared or partition.has_unnamed_kin) for shelf in shelves]
-    contents = read_shelves(list(compress(shelves, may_have_kin)), display=False)
+def _by_kin(
+    stored_rollouts: list[RolloutEntries], partition: Partition
+) -> dict[int, list[RolloutEntries]]:
+    """A later one may be kin to the first, so all that may have kin are read before it goes."""
+    may_have_kin = [bool(stored.shared or partition.has_unnamed_kin) for stored in stored_rollouts]
+    contents = load_rollouts(list(compress(stored_rollouts, may_have_kin)), display=False)
     numbers = [
-        partition.add_rollout(next(contents)[0] if read else (), shelf.shared)
-        for shelf, read in zip(shelves, may_have_kin, strict=True)
+        partition.add_rollout(next(contents)[0] if read else (), stored.shared)
+        for stored, read in zip(stored_rollouts, may_have_kin, strict=True)
     ]
     partition.settle_kin()
-    sets: defaultdict[int, list[Shelf]] = defaultdict(list)
-    for shelf, number in zip(shelves, numbers, strict=True):
-        sets[partition.root(number)].append(shelf)
+    sets: defaultdict[int, list[RolloutEntries]] = defaultdict(list)
+    for stored, number in zip(stored_rollouts, numbers, strict=True):
+        sets[partition.root(number)].append(stored)
     return sets

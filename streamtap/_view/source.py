@@ -17,7 +17,10 @@ def read_rollouts(path: str, label: str | None, damage: list[str]) -> Iterator[R
     with warnings.catch_warnings(record=True, action="always") as caught:
         if path != "-" and is_ledger(path):
             for part in parts(as_path(path)):
-                if not part.shelves or label in (None, *(shelf.rollout for shelf in part.shelves)):
+                if not part.stored_rollouts or label in (
+                    None,
+                    *(stored.rollout for stored in part.shelves),
+                ):
                     yield from rollouts_of([part])
         else:
             # Numbered, as replayed ids are new each time and `--call` could never name one.

@@ -187,7 +187,7 @@ def test_a_reward_that_an_end_has_just_missed_is_an_error(ledger, other, path, m
     has_read, write = threading.Event(), ending._write
 
     def write_the_end_late(note):
-        if isinstance(note, episode_module.EndNote):
+        if isinstance(note, episode_module.EndEntry):
             has_read.set()
             time.sleep(0.1)
         return write(note)

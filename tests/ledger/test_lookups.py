@@ -16,7 +16,7 @@ import streamtap
 from streamtap._ledger import reader
 from streamtap._ledger.folder import catalog as jsonl_catalog
 from streamtap._ledger.format import entries
-from streamtap._ledger.sqlite.schema import CLUES
+from streamtap._ledger.sqlite.schema import LOOKUP_KEYS
 from tests.records import record
 
 from .stores import compress, opened, write, write_to
@@ -230,7 +230,7 @@ def test_a_database_without_its_clues_gives_the_same_answers_and_regains_them(
     tmp_path, fill, parsed
 ):
     with closing(sqlite3.connect(path := fill(tmp_path / "runs.db"))) as database:
-        database.execute(f"DROP TABLE {CLUES}")
+        database.execute(f"DROP TABLE {LOOKUP_KEYS}")
     check_answers(path)
     write(path, [record([1], [2])])
     parsed.clear()

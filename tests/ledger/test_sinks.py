@@ -2,14 +2,14 @@
 
 import pytest
 
-from streamtap._ledger.folder.store import JsonlStore
+from streamtap._ledger.folder.store import FolderStore
 from streamtap._ledger.sqlite.store import SqliteStore
 from streamtap.testing import SinkSuite
 
 
 class TestJsonLines(SinkSuite):
     def open(self, folder):
-        store = JsonlStore(folder / "runs")
+        store = FolderStore(folder / "runs")
         store.create()
         return store
 

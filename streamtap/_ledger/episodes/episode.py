@@ -3,8 +3,8 @@
 There is no lock and no clock that hosts share, so each step writes first and reads afterwards. Of
 two steps that race, at least one then sees the other:
 
-- An end writes a closing note, reads which calls and rewards are stored, and lists them.
-- A reward is written, and then looks for a closing note. If there is none, every end will see the
+- An end writes a closing entry, reads which calls and rewards are stored, and lists them.
+- A reward is written, and then looks for a closing entry. If there is none, every end will see the
   reward. If there is one, the end's list says whether it came in time.
 """
 
@@ -26,14 +26,14 @@ from ..._core.episodes import MAIN_REWARD, EpisodeState
 from ..._core.errors import Error, UsageError
 from ..._core.labels import current_labels, only_labels
 from ..errors import StorageError, log
-from ..format.episode_entries import Note
+from ..format.episode_entries import EpisodeEntry
 from ..reader import Filed
 from ..writer.commit import Commit
 from .state import (
-    ClosingNote,
-    EndNote,
-    RewardNote,
-    StartNote,
+    ClosingEntry,
+    EndEntry,
+    RewardEntry,
+    StartEntry,
     bodies,
     episode_from,
     is_a,
@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from ..ledger import Ledger
 
 _CLOSING_SECONDS = 2.0
-"""How long an end may take to follow its closing note, before its writer is taken for killed."""
+"""How long an end may take to follow its closing entry, before its writer is taken for killed."""
 
 
 class EpisodeConflict(UsageError):
@@ -73,10 +73,10 @@ class Episode:
     ) -> None:
         _check_name("group", group)
         _check_name("rollout", rollout)
-        ledger._check_notes()
+        ledger._check_holds_episodes()
         self.id: str = rollout or os.urandom(12).hex()
         self._ledger = ledger
-        self._start = StartNote(
+        self._start = StartEntry(
             group=group, labels=_own_labels(self.id, group, labels), at=time.time()
         )
         self._may_exist = rollout is not None
@@ -84,7 +84,7 @@ class Episode:
         self._ended: EpisodeState | None = None
         self._versions: dict[str, int] = {}
         self._queued_start: Commit | None = None
-        self._queued_rewards: list[tuple[RewardNote, Commit]] = []
+        self._queued_rewards: list[tuple[RewardEntry, Commit]] = []
         self._lock = threading.RLock()
         self._block: AbstractContextManager[None] | None = None
         self._block_pid = 0
@@ -243,14 +243,14 @@ class Episode:
             queued, self._queued_start = self._queued_start, None
             if queued is not None:
                 queued.wait_stored()
-            is_stored = self._join(self._notes()) if self._may_exist else queued is not None
+            is_stored = self._join(self._entries()) if self._may_exist else queued is not None
             if not is_stored:
                 self._write(self._start).wait_stored()
             self._opened = True
 
-    def _join(self, notes: Sequence[Note]) -> bool:
+    def _join(self, entries: Sequence[EpisodeEntry]) -> bool:
         """Take on what others have stored of this episode. True if we have nothing to add."""
-        known, own = self._note_state(notes), self._start
+        known, own = self._remember_state(entries), self._start
         if known is None or known.pruned:
             return known is not None
         is_fixed = known.group is not None or known.status != "open"
@@ -261,7 +261,7 @@ class Episode:
                 "Give each attempt a rollout id of its own."
             )
         labels = known.labels | own.labels
-        self._start = StartNote(group=own.group or known.group, labels=labels, at=own.at)
+        self._start = StartEntry(group=own.group or known.group, labels=labels, at=own.at)
         is_known = (self._start.group, labels) == (known.group, known.labels)
         return is_known or known.status != "open"
 
@@ -269,13 +269,13 @@ class Episode:
         while True:
             reward = self._new_reward(key, value)
             self._write(reward).wait_stored()
-            notes = self._notes_once_settled()
-            self._note_state(notes)
+            entries = self._entries_once_settled()
+            self._remember_state(entries)
             if self._ended is not None:
-                if any(reward in end.rewards for end in bodies(EndNote, notes)):
+                if any(reward in end.rewards for end in bodies(EndEntry, entries)):
                     return
                 raise self._too_late()
-            if reward in latest([reward, *bodies(RewardNote, notes)]):
+            if reward in latest([reward, *bodies(RewardEntry, entries)]):
                 return
             # Another process had given this reward before, and ours has to replace it.
 
@@ -283,26 +283,28 @@ class Episode:
         """True if this end is the one that fixes the calls and rewards."""
         if self._ended is None:
             # The queue is written in order, so this also waits for the calls that have just ended.
-            self._write(ClosingNote()).wait_stored()
+            self._write(ClosingEntry()).wait_stored()
             with self._ledger._reader() as reader:
-                notes, calls = reader.notes(self.id), reader.calls(self.id)
-            self._note_state(notes)
+                entries, calls = reader.episode_entries(self.id), reader.calls(self.id)
+            self._remember_state(entries)
             if self._ended is None:
-                self._seal(failed, notes, calls)
+                self._seal(failed, entries, calls)
                 return True
         if failed and self._ended.status == "finished":
             # It lists no calls, so those of the first end stand.
-            self._write(EndNote(failed=True, start=self._start, at=time.time())).wait_stored()
+            self._write(EndEntry(failed=True, start=self._start, at=time.time())).wait_stored()
             self._ended = replace(self._ended, status="failed")
         return False
 
-    def _seal(self, failed: bool, notes: Sequence[Note], calls: Mapping[str, Filed]) -> None:
-        end = EndNote(
+    def _seal(
+        self, failed: bool, entries: Sequence[EpisodeEntry], calls: Mapping[str, Filed]
+    ) -> None:
+        end = EndEntry(
             failed=failed,
-            start=merged_start([self._start, *bodies(StartNote, notes)]),
+            start=merged_start([self._start, *bodies(StartEntry, entries)]),
             calls=tuple(sorted(call for call in calls if calls[call].finished)),
             running=tuple(sorted(call for call in calls if not calls[call].finished)),
-            rewards=latest(bodies(RewardNote, notes)),
+            rewards=latest(bodies(RewardEntry, entries)),
             at=time.time(),
         )
         self._write(end).wait_stored()
@@ -312,11 +314,11 @@ class Episode:
             rewards={reward.key: reward.value for reward in end.rewards},
         )
 
-    def _new_reward(self, key: str, value: float) -> RewardNote:
+    def _new_reward(self, key: str, value: float) -> RewardEntry:
         if self._ended is not None:
             raise self._too_late()
         version = self._versions[key] = self._versions.get(key, 0) + 1
-        return RewardNote(key=key, value=value, version=version, at=time.time())
+        return RewardEntry(key=key, value=value, version=version, at=time.time())
 
     def _record_id(self, call: str) -> str:
         """The id of the record that `call` names. A response's id stays, if several have it."""
@@ -330,34 +332,34 @@ class Episode:
         found = [record for record in found if record.labels.get("side") == "served"] or found
         return found[0].id if len(found) == 1 else call
 
-    def _notes(self) -> list[Note]:
+    def _entries(self) -> list[EpisodeEntry]:
         with self._ledger._reader() as reader:
-            return reader.notes(self.id)
+            return reader.episode_entries(self.id)
 
-    def _notes_once_settled(self) -> list[Note]:
-        """The notes, after any end that is being written has landed."""
+    def _entries_once_settled(self) -> list[EpisodeEntry]:
+        """The entries, after any end that is being written has landed."""
         deadline = time.monotonic() + _CLOSING_SECONDS
         while True:
-            notes = self._notes()
-            is_closing = any(is_a(ClosingNote, note) for note in notes)
-            if not is_closing or bodies(EndNote, notes) or time.monotonic() > deadline:
-                return notes
+            entries = self._entries()
+            is_closing = any(is_a(ClosingEntry, entry) for entry in entries)
+            if not is_closing or bodies(EndEntry, entries) or time.monotonic() > deadline:
+                return entries
             time.sleep(0.01)
 
-    def _note_state(self, notes: Sequence[Note]) -> EpisodeState | None:
+    def _remember_state(self, entries: Sequence[EpisodeEntry]) -> EpisodeState | None:
         """Remember whether the episode has ended, and the versions of its rewards."""
-        state = episode_from(notes, ())
+        state = episode_from(entries, ())
         if state is not None and state.status != "open":
             self._ended = state
         else:
-            for reward in bodies(RewardNote, notes):
+            for reward in bodies(RewardEntry, entries):
                 self._versions[reward.key] = max(reward.version, self._versions.get(reward.key, 0))
         return state
 
-    def _write(self, note: Struct) -> Commit:
+    def _write(self, entry: Struct) -> Commit:
         """Only starts and ends are numbered, as only those move a follower on."""
-        return self._ledger._note(
-            self.id, tagged(note), numbered=isinstance(note, StartNote | EndNote)
+        return self._ledger._write_entry(
+            self.id, tagged(entry), numbered=isinstance(entry, StartEntry | EndEntry)
         )
 
     def _too_late(self) -> EpisodeConflict:

@@ -1,7 +1,7 @@
-"""The notes that an episode leaves in a ledger, and the state that they add up to.
+"""The entries that an episode leaves in a ledger, and the state that they add up to.
 
-Several processes may write notes for one episode, and a reader may meet them in any order. So the
-state depends on which notes there are, and never on their order. Clocks only break ties that no
+Several processes may write entries for one episode, and a reader may meet them in any order. So the
+state depends on which entries there are, and never on their order. Clocks only break ties that no
 writer could have seen.
 """
 
@@ -18,7 +18,7 @@ from ..errors import warn
 T = TypeVar("T", bound=Struct)
 
 
-class StartNote(Struct, frozen=True, kw_only=True, tag="start"):
+class StartEntry(Struct, frozen=True, kw_only=True, tag="start"):
     """The episode is open. Each process that opens it may write one."""
 
     group: str | None = None
@@ -26,7 +26,7 @@ class StartNote(Struct, frozen=True, kw_only=True, tag="start"):
     at: float
 
 
-class RewardNote(Struct, frozen=True, kw_only=True, tag="reward"):
+class RewardEntry(Struct, frozen=True, kw_only=True, tag="reward"):
     key: str
     value: float
     version: int
@@ -34,18 +34,18 @@ class RewardNote(Struct, frozen=True, kw_only=True, tag="reward"):
     at: float
 
 
-class ClosingNote(Struct, frozen=True, kw_only=True, tag="closing"):
+class ClosingEntry(Struct, frozen=True, kw_only=True, tag="closing"):
     """Someone is about to end the episode, and may not see what is written from here on."""
 
 
-class EndNote(Struct, frozen=True, kw_only=True, tag="end"):
+class EndEntry(Struct, frozen=True, kw_only=True, tag="end"):
     """All that the episode consists of. It repeats the start, whose file may arrive later."""
 
     failed: bool
-    start: StartNote
+    start: StartEntry
     calls: tuple[str, ...] = ()
     running: tuple[str, ...] = ()
-    rewards: tuple[RewardNote, ...] = ()
+    rewards: tuple[RewardEntry, ...] = ()
     at: float
 
 
@@ -63,37 +63,37 @@ class _Stored(Protocol):
     def body(self) -> Any: ...
 
 
-def tagged(note: Struct) -> dict[str, Any]:
-    """What to store for a note: its fields, after the tag that names its shape."""
-    fields = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(note).items()}
-    return {"type": note.__struct_config__.tag, **fields}
+def tagged(entry: Struct) -> dict[str, Any]:
+    """What to store for an entry: its fields, after the tag that names its shape."""
+    fields = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(entry).items()}
+    return {"type": entry.__struct_config__.tag, **fields}
 
 
-def is_a(shape: type[Struct], note: _Stored) -> bool:
-    return isinstance(note.body, dict) and note.body.get("type") == shape.__struct_config__.tag
+def is_a(shape: type[Struct], entry: _Stored) -> bool:
+    return isinstance(entry.body, dict) and entry.body.get("type") == shape.__struct_config__.tag
 
 
-def bodies(shape: type[T], notes: Iterable[_Stored]) -> list[T]:
-    """The notes of one shape. Those of shapes that a later release adds are passed over."""
+def bodies(shape: type[T], entries: Iterable[_Stored]) -> list[T]:
+    """The entries of one shape. Those of shapes that a later release adds are passed over."""
     found = []
-    for note in notes:
-        if is_a(shape, note):
+    for entry in entries:
+        if is_a(shape, entry):
             try:
-                found.append(from_json(note.body, shape))
+                found.append(from_json(entry.body, shape))
             except MALFORMED as error:
-                warn(f"skipped a damaged entry of episode {note.rollout!r}: {error!s:.200}")
+                warn(f"skipped a damaged entry of episode {entry.rollout!r}: {error!s:.200}")
     return found
 
 
-def episode_from(notes: Sequence[_Stored], finished: Container[str]) -> EpisodeState | None:
-    """The state of one rollout, given its notes and the ids of its stored records."""
-    if not notes or (rollout := notes[0].rollout) is None:
+def episode_from(entries: Sequence[_Stored], finished: Container[str]) -> EpisodeState | None:
+    """The state of one rollout, given its entries and the ids of its stored records."""
+    if not entries or (rollout := entries[0].rollout) is None:
         return None
-    ends, tombstones = bodies(EndNote, notes), bodies(Tombstone, notes)
+    ends, tombstones = bodies(EndEntry, entries), bodies(Tombstone, entries)
     if tombstones:
         failed = any(tombstone.failed for tombstone in tombstones) or any(e.failed for e in ends)
         return EpisodeState(id=rollout, status="failed" if failed else "finished", pruned=True)
-    start = merged_start([end.start for end in ends] + bodies(StartNote, notes))
+    start = merged_start([end.start for end in ends] + bodies(StartEntry, entries))
     calls, running, rewards, agreed = _sealed_by(ends)
     failed = not agreed or any(end.failed for end in ends)
     return EpisodeState(
@@ -101,7 +101,7 @@ def episode_from(notes: Sequence[_Stored], finished: Container[str]) -> EpisodeS
         status="open" if not ends else "failed" if failed else "finished",
         group=start.group,
         labels={**start.labels, "rollout": rollout},
-        rewards=rewards if ends else {r.key: r.value for r in latest(bodies(RewardNote, notes))},
+        rewards=rewards if ends else {r.key: r.value for r in latest(bodies(RewardEntry, entries))},
         calls=calls,
         running=running,
         missing=frozenset(call for call in calls | running if call not in finished),
@@ -109,26 +109,26 @@ def episode_from(notes: Sequence[_Stored], finished: Container[str]) -> EpisodeS
     )
 
 
-def merged_start(starts: Sequence[StartNote]) -> StartNote:
+def merged_start(starts: Sequence[StartEntry]) -> StartEntry:
     """The one that names the group has the last word: a process that only ends it names none."""
     labels: dict[str, str] = {}
     group = None
     for start in sorted(starts, key=lambda s: (s.group is not None, -s.at, s.group or "")):
         labels |= start.labels
         group = start.group
-    return StartNote(
+    return StartEntry(
         group=group, labels=labels, at=min((start.at for start in starts), default=0.0)
     )
 
 
-def latest(rewards: Iterable[RewardNote]) -> tuple[RewardNote, ...]:
+def latest(rewards: Iterable[RewardEntry]) -> tuple[RewardEntry, ...]:
     """The reward that counts for each key."""
     ordered = sorted(rewards, key=lambda r: (r.key, r.version, r.at, r.value))
     return tuple({reward.key: reward for reward in ordered}.values())
 
 
 def _sealed_by(
-    ends: list[EndNote],
+    ends: list[EndEntry],
 ) -> tuple[frozenset[str], frozenset[str], dict[str, float], bool]:
     """The calls, running calls and rewards that the ends fix, and whether they agree on them.
 

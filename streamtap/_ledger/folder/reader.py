@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import Damaged, StorageError, warn
 from ..format.entries import Entry, parse_entry
-from ..format.episode_entries import NOTE
+from ..format.episode_entries import EPISODE
 from ..format.lookup_keys import NOTES_PER_TAG, tag
 from ..source import Located, Selection, Source
 from .catalog import FolderView, catalog_of
@@ -33,7 +33,7 @@ Place = tuple[LedgerFile, int, int]
 """An entry's file, offset and size."""
 
 
-class JsonlSource(Source):
+class FolderReader(Source):
     """It sees the folder as it was when first asked, and looks again only if a file has moved."""
 
     in_order = False
@@ -85,18 +85,18 @@ class JsonlSource(Source):
         found = self._tagged(tag("response", response_id))
         return (entry for entry in found if entry.head.response_id == response_id)
 
-    def with_clue(self, rollout: str | None, key: str) -> Iterator[Entry]:
+    def with_lookup_key(self, rollout: str | None, key: str) -> Iterator[Entry]:
         found = self._tagged(tag("clue", rollout, key))
         return (entry for entry in found if entry.head.rollout == rollout)
 
-    def notes_about(self, rollout: str | None) -> Iterator[Entry]:
+    def entries_about(self, rollout: str | None) -> Iterator[Entry]:
         found = self._tagged(tag("notes", rollout), sort=True)
         return (entry for entry in found if entry.head.rollout == rollout)
 
     def streams(self) -> dict[str, int]:
         return {stream: high for stream, (_, high) in self._view().streams.items()}
 
-    def notes_of(self, stream: str, after: int, before: int) -> Iterator[list[Entry]]:
+    def stream_entries(self, stream: str, after: int, before: int) -> Iterator[list[Entry]]:
         low, high = self._view().streams.get(stream, (1, 0))
         first, last = max(after + 1, low), min(before - 1, high)
         if first > last:
@@ -123,7 +123,7 @@ class JsonlSource(Source):
             if (number := self._located.get(file)) is None:
                 number = self._located[file] = len(self._files)
                 self._files.append(file)
-            numbered = head.kind == NOTE and bool(head.number)
+            numbered = head.kind == EPISODE and bool(head.number)
             yield head.kind, head.id, head.rollout, head.response_id, numbered, number, start, size
 
     def select(self, places: Iterable[tuple[int, int, int]]) -> Selection:

@@ -20,7 +20,7 @@ from ..format.prompts import PromptReader
 from ..store import Encode, Store, afresh, as_it_is
 from .files import Moved, SkippedFile, list_folder, recognise
 from .output import OutputFile
-from .reader import JsonlSource
+from .reader import FolderReader
 
 MAX_FILE_BYTES = 256 << 20
 _FILES_CHECKED = 8  # a newer streamtap's files are the latest, and there may be thousands
@@ -30,7 +30,7 @@ _closed_streams: dict[tuple[int, Path], tuple[str, int]] = {}
 """By process and folder. A cursor grows with each stream, so the next ledger takes up the last."""
 
 
-class JsonlStore(Store):
+class FolderStore(Store):
     def __init__(self, path: Path, *, fsync: bool = False, max_bytes: int = MAX_FILE_BYTES) -> None:
         super().__init__(path, fsync=fsync)
         self._max_bytes = max_bytes
@@ -54,13 +54,13 @@ class JsonlStore(Store):
                     self._release()
                     raise
 
-    def source(self) -> JsonlSource:
-        return JsonlSource(self.path)
+    def source(self) -> FolderReader:
+        return FolderReader(self.path)
 
     def for_child(self) -> Store:
         if self._file is not None:
             self._file.close()
-        return JsonlStore(self.path, fsync=self._fsync, max_bytes=self._max_bytes)
+        return FolderStore(self.path, fsync=self._fsync, max_bytes=self._max_bytes)
 
     def _check_versions(self) -> None:
         files = sorted(item for item in list_folder(self.path).files.items() if ".jsonl" in item[0])
@@ -106,7 +106,7 @@ class JsonlStore(Store):
                 break
         return taken, entries
 
-    def _append_notes(self, drafts: Sequence[Entry]) -> None:
+    def _append_episode_entries(self, drafts: Sequence[Entry]) -> None:
         stream, last = self._position or self._first_position()
         entries, last = positioned(drafts, stream, last)
         self._position = stream, last  # even if the write fails, as part of it may have landed
@@ -116,12 +116,12 @@ class JsonlStore(Store):
         closed = _closed_streams.pop((os.getpid(), self.path), None)
         if not self.path.exists():
             return new_stream(()), 0
-        with closing(JsonlSource(self.path, self.on_progress)) as source:
+        with closing(FolderReader(self.path, self.on_progress)) as source:
             streams = source.streams()
             if closed is not None and streams.get(closed[0]) == closed[1]:
                 return closed
             # After a `prune` of everything, only its own notes still show whose ledger this is.
-            known = streams or [e.head.stream for e in source.notes_about(None) if e.head.stream]
+            known = streams or [e.head.stream for e in source.entries_about(None) if e.head.stream]
             return new_stream(known), 0
 
     def _tidy(self, *, last: bool) -> None:
@@ -138,7 +138,7 @@ class JsonlStore(Store):
             return False
         try:
             if missing := file.missing_from_copies():
-                with closing(JsonlSource(self.path, self.on_progress)) as source:
+                with closing(FolderReader(self.path, self.on_progress)) as source:
                     self._rescued += afresh(missing, PromptReader(source.pieces))
             if file.destroyed:
                 reason = f"a file in {self.path} was truncated long after it was copied"

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 from ..._core.values import to_json
 from .entries import Entry, Head, make_entry
 
-NOTE = "episode"
+EPISODE = "episode"
 """The `kind` of a note's entry."""
 
 
-class Note(NamedTuple):
+class EpisodeEntry(NamedTuple):
     stream: str
     number: int
     """From 1, with gaps where a write failed or a note was pruned. 0 if no follower needs it."""
@@ -46,9 +46,9 @@ def new_stream(existing: Iterable[str]) -> str:
     return f"{ledger}.{os.urandom(6).hex()}"
 
 
-def draft_note(rollout: str | None, body: Any, *, numbered: bool) -> Entry:
+def draft_entry(rollout: str | None, body: Any, *, numbered: bool) -> Entry:
     """A note's entry, to which the store has yet to give a position."""
-    head = Head(NOTE, os.urandom(8).hex(), rollout, number=None if numbered else 0)
+    head = Head(EPISODE, os.urandom(8).hex(), rollout, number=None if numbered else 0)
     return make_entry(head, to_json(body))
 
 
@@ -61,11 +61,11 @@ def positioned(drafts: Iterable[Entry], stream: str, last: int) -> tuple[list[En
     return entries, last
 
 
-def notes_in(entries: Iterable[Entry]) -> Iterator[Note]:
+def episode_entries_in(entries: Iterable[Entry]) -> Iterator[EpisodeEntry]:
     """Each note once. A file and its copy hold the same ones."""
     seen = set()
     for entry in entries:
-        if (head := entry.head).kind == NOTE and head.id not in seen:
+        if (head := entry.head).kind == EPISODE and head.id not in seen:
             seen.add(head.id)
             position = head.stream or "", head.number or 0
-            yield Note(*position, head.rollout, entry.body(), head.id, entry.file)
+            yield EpisodeEntry(*position, head.rollout, entry.body(), head.id, entry.file)

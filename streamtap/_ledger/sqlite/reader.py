@@ -9,18 +9,18 @@ from typing import Any
 from ..._core.values import text_from_bytes
 from ..errors import Damaged, StorageError, warn
 from ..format.entries import Entry, parse_entry
-from ..format.episode_entries import NOTE
-from ..format.lookup_keys import clue_tags, tag
+from ..format.episode_entries import EPISODE
+from ..format.lookup_keys import lookup_keys_of, tag
 from ..source import Located, Selection, Source
 from .connection import SafeConnection, connect_read_only, failed_with
 from .moves import inode_of
-from .schema import CLUES, column, indexed_to, is_set_up, last_notes, note_key
+from .schema import LOOKUP_KEYS, column, indexed_to, is_set_up, last_numbers, position_key
 
 _PAGE_ROWS = 256
 _VISITED_ROWS = 16
 
 
-class SqliteSource(Source):
+class SqliteReader(Source):
     """It sees the rows that there were when it was first asked.
 
     A row is known by its number, which in another file is another row. So when the ledger is
@@ -57,35 +57,35 @@ class SqliteSource(Source):
         found = self._where("response_id = CAST(? AS TEXT)", column(response_id))
         return (entry for entry in found if entry.head.response_id == response_id)
 
-    def with_clue(self, rollout: str | None, key: str) -> Iterator[Entry]:
+    def with_lookup_key(self, rollout: str | None, key: str) -> Iterator[Entry]:
         if not (top := self._top()):
             return
         with self._connection() as connection:
             indexed = min(indexed_to(connection), top)
         wanted, after = tag("clue", rollout, key), 0
-        query = f"SELECT seq FROM {CLUES} WHERE tag = ? AND seq > ? AND seq <= ? ORDER BY seq"
+        query = f"SELECT seq FROM {LOOKUP_KEYS} WHERE tag = ? AND seq > ? AND seq <= ? ORDER BY seq"
         while indexed and (rows := self._query(f"{query} LIMIT 16", wanted, after, indexed)):
             after = rows[-1][0]
             yield from (e for e in self._entries(s for (s,) in rows) if e.head.rollout == rollout)
         if indexed < top:  # an earlier release wrote these rows
             condition = "rollout IS CAST(? AS TEXT) AND kind = 'record'"
             rest = self._where(condition, column(rollout), after=indexed)
-            yield from (entry for entry in rest if wanted in clue_tags(entry))
+            yield from (entry for entry in rest if wanted in lookup_keys_of(entry))
 
-    def notes_about(self, rollout: str | None) -> Iterator[Entry]:
-        found = self._where(f"rollout IS CAST(? AS TEXT) AND kind = '{NOTE}'", column(rollout))
+    def entries_about(self, rollout: str | None) -> Iterator[Entry]:
+        found = self._where(f"rollout IS CAST(? AS TEXT) AND kind = '{EPISODE}'", column(rollout))
         return (entry for entry in found if entry.head.rollout == rollout)
 
     def streams(self) -> dict[str, int]:
         if not (top := self._top()):
             return {}
         with self._connection() as connection:
-            return {stream: last for stream, last in last_notes(connection, top).items() if last}
+            return {stream: last for stream, last in last_numbers(connection, top).items() if last}
 
-    def notes_of(self, stream: str, after: int, before: int) -> Iterator[list[Entry]]:
+    def stream_entries(self, stream: str, after: int, before: int) -> Iterator[list[Entry]]:
         query = "SELECT max(seq), key FROM entries WHERE key > ? AND key < ? AND +seq <= ?"
         query += " GROUP BY key ORDER BY key LIMIT 64"
-        low, high = note_key(stream, max(after, 0)), note_key(stream, max(before, 0))
+        low, high = position_key(stream, max(after, 0)), position_key(stream, max(before, 0))
         while self._top() and (rows := self._query(query, low, high, self._top())):
             low = rows[-1][1].decode()
             yield list(self._entries(seq for seq, _ in rows))

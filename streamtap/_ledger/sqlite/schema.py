@@ -14,11 +14,11 @@ from ..errors import FORMAT_VERSION, Damaged, StorageError, check_version
 from ..format import lookup_keys as tags
 from ..format.codec import decode_pieces
 from ..format.entries import Entry, salvage
-from ..format.episode_entries import NOTE, new_stream, positioned
+from ..format.episode_entries import EPISODE, new_stream, positioned
 from ..format.prompts import Piece
 from .connection import APPLICATION_ID
 
-CLUES = f"clues_v{tags.VERSION}"
+LOOKUP_KEYS = f"clues_v{tags.VERSION}"
 _COMPLETE_TO = b""
 """The tag of the one row of clues whose `seq` says how far the others are complete."""
 
@@ -38,8 +38,8 @@ _AIDS = {
     "by_rollout": "INDEX {} ON entries (rollout)",
     "by_response_id": "INDEX {} ON entries (response_id) WHERE response_id IS NOT NULL",
     "by_key": "INDEX {} ON entries (key) WHERE key IS NOT NULL",
-    "notes_by_rollout": f"INDEX {{}} ON entries (rollout, kind) WHERE kind = '{NOTE}'",
-    CLUES: "TABLE {} (tag BLOB, seq INTEGER, PRIMARY KEY (tag, seq)) WITHOUT ROWID",
+    "notes_by_rollout": f"INDEX {{}} ON entries (rollout, kind) WHERE kind = '{EPISODE}'",
+    LOOKUP_KEYS: "TABLE {} (tag BLOB, seq INTEGER, PRIMARY KEY (tag, seq)) WITHOUT ROWID",
     "counters": "TABLE {} (name TEXT PRIMARY KEY, value INTEGER) WITHOUT ROWID",
 }
 _CAUGHT_UP_ROWS = 512
@@ -116,14 +116,14 @@ def put(connection: sqlite3.Connection, numbered: Sequence[tuple[int, Entry]]) -
     ]
     statement = f"INSERT OR REPLACE INTO entries VALUES (?{', CAST(? AS TEXT)' * 6})"
     connection.executemany(statement, rows)
-    _add_clues(connection, numbered)
+    _add_lookup_keys(connection, numbered)
 
 
 def delete(connection: sqlite3.Connection, rows: Iterable[int]) -> None:
     for seq in rows:
         records = entries_where(connection, "seq = ? AND kind = 'record'", seq)
-        clues = [(tag, seq) for entry in records for tag in tags.clue_tags(entry)]
-        connection.executemany(f"DELETE FROM {CLUES} WHERE tag = ? AND seq = ?", clues)
+        clues = [(tag, seq) for entry in records for tag in tags.lookup_keys_of(entry)]
+        connection.executemany(f"DELETE FROM {LOOKUP_KEYS} WHERE tag = ? AND seq = ?", clues)
         connection.execute("DELETE FROM entries WHERE seq = ?", [seq])
     # SQLite gives the numbers of the last rows out again.
     mark_indexed(connection, min(indexed_to(connection), last_row(connection)))
@@ -147,7 +147,7 @@ def pieces(connection: sqlite3.Connection, key: str) -> Sequence[Piece]:
 def indexed_to(connection: sqlite3.Connection) -> int:
     """The row up to which every record has its clues."""
     try:
-        query = f"SELECT ifnull(max(seq), 0) FROM {CLUES} WHERE tag = ?"
+        query = f"SELECT ifnull(max(seq), 0) FROM {LOOKUP_KEYS} WHERE tag = ?"
         return int(connection.execute(query, [_COMPLETE_TO]).fetchone()[0])
     except sqlite3.OperationalError as error:
         if "no such table" not in str(error):
@@ -156,9 +156,9 @@ def indexed_to(connection: sqlite3.Connection) -> int:
 
 
 def mark_indexed(connection: sqlite3.Connection, seq: int) -> None:
-    update = f"UPDATE {CLUES} SET seq = ? WHERE tag = ?"
+    update = f"UPDATE {LOOKUP_KEYS} SET seq = ? WHERE tag = ?"
     if not connection.execute(update, [seq, _COMPLETE_TO]).rowcount:
-        connection.execute(f"INSERT INTO {CLUES} VALUES (?, ?)", [_COMPLETE_TO, seq])
+        connection.execute(f"INSERT INTO {LOOKUP_KEYS} VALUES (?, ?)", [_COMPLETE_TO, seq])
 
 
 def _catch_up(connection: sqlite3.Connection, indexed: int, last: int) -> int:
@@ -166,24 +166,26 @@ def _catch_up(connection: sqlite3.Connection, indexed: int, last: int) -> int:
     query = "SELECT seq, CAST(line AS BLOB) FROM entries WHERE seq > ? AND seq <= ? LIMIT ?"
     try:
         for seq, line in connection.execute(query, [indexed, last, _CAUGHT_UP_ROWS]):
-            _add_clues(connection, [(seq, entry) for _, entry in salvage(line or b"")])
+            _add_lookup_keys(connection, [(seq, entry) for _, entry in salvage(line or b"")])
             indexed = seq
     except sqlite3.DatabaseError:
         pass  # a damaged page among old rows is no reason to lose new ones
     return indexed
 
 
-def _add_clues(connection: sqlite3.Connection, numbered: Sequence[tuple[int, Entry]]) -> None:
-    rows = [(t, seq) for seq, e in numbered if e.head.kind == "record" for t in tags.clue_tags(e)]
-    connection.executemany(f"INSERT OR IGNORE INTO {CLUES} VALUES (?, ?)", rows)
+def _add_lookup_keys(connection: sqlite3.Connection, numbered: Sequence[tuple[int, Entry]]) -> None:
+    rows = [
+        (t, seq) for seq, e in numbered if e.head.kind == "record" for t in tags.lookup_keys_of(e)
+    ]
+    connection.executemany(f"INSERT OR IGNORE INTO {LOOKUP_KEYS} VALUES (?, ?)", rows)
 
 
-def note_key(stream: str, number: int) -> str:
+def position_key(stream: str, number: int) -> str:
     """A note's `key`, by whose index a stream is read in order. A record's key is hexadecimal."""
     return f"note:{stream}:{number:016d}"
 
 
-def last_notes(connection: sqlite3.Connection, top: int) -> dict[str, int]:
+def last_numbers(connection: sqlite3.Connection, top: int) -> dict[str, int]:
     """Each stream's highest number, among the rows up to `top`."""
     query = "SELECT key FROM entries WHERE key > 'note:' AND key < ? AND +seq <= ?"
     found, bound = {}, "note;"
@@ -193,11 +195,11 @@ def last_notes(connection: sqlite3.Connection, top: int) -> dict[str, int]:
     return found
 
 
-def next_notes(connection: sqlite3.Connection, drafts: Sequence[Entry]) -> list[Entry]:
+def with_positions(connection: sqlite3.Connection, drafts: Sequence[Entry]) -> list[Entry]:
     """Give notes their positions, inside the transaction that adds them."""
-    streams = last_notes(connection, last_row(connection))
+    streams = last_numbers(connection, last_row(connection))
     stream = min(streams, default=None) or new_stream(())
     last = max(streams.get(stream, 0), counter(connection, "last_note"))
     entries, last = positioned(drafts, stream, last)
     set_counter(connection, "last_note", last)
-    return [entry.with_head(key=note_key(stream, entry.head.number or 0)) for entry in entries]
+    return [entry.with_head(key=position_key(stream, entry.head.number or 0)) for entry in entries]

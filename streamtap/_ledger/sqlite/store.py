@@ -28,7 +28,7 @@ from ..store import Encode, Store, afresh
 from . import schema
 from .connection import SafeConnection, connect, connect_read_only, failed_with
 from .moves import OpenDatabase, clear_orphans, has_orphans, inode_of
-from .reader import SqliteSource
+from .reader import SqliteReader
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class SqliteStore(Store):
         self._edition: tuple[int, int] | None = None
         """The database's `schema.edition` when `_bases` began."""
         self._has_logged = False
-        self._idle_sources: list[SqliteSource] = []
+        self._idle_sources: list[SqliteReader] = []
         self._closed = False
 
     def create(self) -> None:
@@ -64,8 +64,8 @@ class SqliteStore(Store):
                 if not failed_with(error, *_PASSING):
                     raise
 
-    def source(self) -> SqliteSource:
-        return SqliteSource(self.path)
+    def source(self) -> SqliteReader:
+        return SqliteReader(self.path)
 
     def reader(self) -> Reader:
         """Each has a connection of its own, which is kept for the next: opening one is slow."""
@@ -99,7 +99,7 @@ class SqliteStore(Store):
                     raise
                 time.sleep(0.01)
 
-    def _take_back(self, source: SqliteSource) -> None:
+    def _take_back(self, source: SqliteReader) -> None:
         self._idle_sources.append(source)
         self._close_idle_sources(keep=0 if self._closed else _IDLE_SOURCES)
 
@@ -152,10 +152,10 @@ class SqliteStore(Store):
             self._checkpoint(connection)
         return True
 
-    def _append_notes(self, drafts: Sequence[Entry]) -> None:
+    def _append_episode_entries(self, drafts: Sequence[Entry]) -> None:
         def insert(connection: sqlite3.Connection) -> None:
             with schema.transaction(connection):
-                schema.insert(connection, schema.next_notes(connection, drafts))
+                schema.insert(connection, schema.with_positions(connection, drafts))
             self._has_logged = True
 
         self._follow_moves()

@@ -28,7 +28,7 @@ class CallJob:
 
 
 @dataclass(slots=True, eq=False)
-class NoteJob:
+class EpisodeJob:
     """An entry about an episode, or with none, just a place in the queue to wait for."""
 
     draft: Entry | None
@@ -36,7 +36,7 @@ class NoteJob:
     size: int = _RECORD_BYTES
 
 
-Job = CallJob | NoteJob
+Job = CallJob | EpisodeJob
 
 
 class JobQueue:

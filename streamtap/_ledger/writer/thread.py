@@ -2,7 +2,7 @@
 
 Invariants:
 
-- `begin`, `commit` and `note` never block and never raise. The collector may call them on any
+- `begin`, `commit` and `write_entry` never block or raise. The collector may call them on any
   thread, this one included, so the one lock is re-entrant and is never held during I/O.
 - Every record ends up stored or counted as lost, exactly once.
 - A long queue is no reason to drop a record: a group of streams that end together can queue
@@ -26,7 +26,7 @@ from ..format.marks import is_mark, mark_for
 from ..sink import EpisodeSink, Sink
 from ..store import Store
 from .commit import Commit
-from .jobs import CallJob, Job, JobQueue, NoteJob, size_of
+from .jobs import CallJob, EpisodeJob, Job, JobQueue, size_of
 from .stats import Counts, Stats
 
 STALL_SECONDS = 10.0
@@ -80,10 +80,10 @@ class Writer:
             self._lose(record, commit, refusal)
         return commit
 
-    def note(self, draft: Entry | None) -> Commit:
+    def write_entry(self, draft: Entry | None) -> Commit:
         """Queue an entry about an episode; with `None`, only a place in the queue to wait for."""
         commit = Commit(self._commit_timeout, self._strict, self)
-        if (refusal := self._enqueue(NoteJob(draft, commit))) is not None:
+        if (refusal := self._enqueue(EpisodeJob(draft, commit))) is not None:
             commit.settle(None if draft is None else refusal)
         return commit
 
@@ -185,9 +185,9 @@ class Writer:
                 break
         started = time.monotonic()
         # In the queue's order: an episode's start goes before its calls, and its end after them.
-        for is_note, run in groupby(batch, lambda job: isinstance(job, NoteJob)):
-            if is_note:
-                self._write_notes(cast(list[NoteJob], list(run)))
+        for is_episode, run in groupby(batch, lambda job: isinstance(job, EpisodeJob)):
+            if is_episode:
+                self._write_episode_entries(cast(list[EpisodeJob], list(run)))
             else:
                 self._write_calls(cast(list[CallJob], list(run)))
         self._pace(len(batch), time.monotonic() - started)
@@ -202,13 +202,13 @@ class Writer:
         affordable = jobs * (STALL_SECONDS / 2) / max(seconds, 1e-6)
         self._batch_jobs = max(1, min(round(affordable), 4 * jobs, _BATCH_JOBS))
 
-    def _write_notes(self, batch: Sequence[NoteJob]) -> None:
+    def _write_episode_entries(self, batch: Sequence[EpisodeJob]) -> None:
         drafts = [job.draft for job in batch if job.draft is not None]
         while self._owed_marks and self._write_calls([]):
             pass  # or an episode could be seen to end without the hole that a lost call left
         try:
             if drafts and isinstance(self.sink, Store):
-                self.sink.write_notes(drafts)
+                self.sink.write_episode_entries(drafts)
             elif drafts:
                 cast(EpisodeSink, self.sink).write_episodes([d.line.decode() for d in drafts])
         except BaseException as error:
@@ -272,7 +272,7 @@ class Writer:
                 if self._unsettled.pop(job, False) is False:
                     continue
                 self._queued_bytes -= job.size
-            if isinstance(job, NoteJob):
+            if isinstance(job, EpisodeJob):
                 job.commit.settle(failure)
             elif job.commit is None:
                 if failure is not None:
