@@ -66,7 +66,7 @@ def resume(text: str | None, reader: Reader, prune_mark: PruneMark) -> Cursor:
     start = prune_mark.before if text is None else text
     cursor = Cursor() if start is None else Cursor.decode(start)
     streams = reader.streams()
-    # A prune may have taken every entry with the cursor's id, and left only those of another writer.
+    # A prune may have taken every entry with the cursor's id, and left only another writer's.
     ledgers = {
         *map(ledger_of, [*streams, *prune_mark.taken]),
         *(n.ledger for n in reader.episode_entries(None)),

@@ -19,7 +19,7 @@ def read_rollouts(path: str, label: str | None, damage: list[str]) -> Iterator[R
             for part in parts(as_path(path)):
                 if not part.stored_rollouts or label in (
                     None,
-                    *(stored.rollout for stored in part.shelves),
+                    *(stored.rollout for stored in part.stored_rollouts),
                 ):
                     yield from rollouts_of([part])
         else:

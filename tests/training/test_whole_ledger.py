@@ -57,7 +57,7 @@ def test_a_second_recording_is_trained_once_however_far_it_lies(path, monkeypatc
 
 def test_a_server_that_repeats_one_id_does_not_join_every_rollout(tmp_path):
     write(tmp_path, [call([n], [n], id="cmpl-1", rollout=str(n)) for n in range(1, 5)])
-    assert [len(part.shelves) for part in batches.parts(tmp_path)] == [1] * 4
+    assert [len(part.stored_rollouts) for part in batches.parts(tmp_path)] == [1] * 4
 
 
 few = st.lists(st.integers(1, 2), min_size=1, max_size=3)
