@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from .._core.episodes import EpisodeState
 from .._core.json import Unreadable, loads
 from .._ledger import Ledger
-from .._ledger.episode_state import episode_from
+from .._ledger.episodes.state import episode_from
 from .._rollouts.prefix import Match, PrefixSearch
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class FindEpisode:
         if rollout is None:
             return None
         with ledger._reader() as reader:
-            return episode_from(reader.notes(rollout), ())
+            return episode_from(reader.episode_entries(rollout), ())
 
 
 class CallFailed(Exception):
