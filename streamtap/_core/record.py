@@ -13,6 +13,7 @@ from .packed import Logprobs, TokenIds
 
 Status = Literal["complete", "truncated", "error"]
 Verdict = Literal["exact", "unverified", "partial", "conflict", "absent"]
+LogprobsMode = Literal["raw", "tempered", "processed"]
 TokenId = Annotated[int, Meta(ge=0, le=MAX_TOKEN_ID)]
 
 
@@ -151,7 +152,8 @@ class Record(Struct, frozen=True, kw_only=True):
     sampling: dict[str, Any] = {}
     """The request's sampling settings, such as `temperature`, under the request's own names.
 
-    A constraint, such as `logit_bias` or a grammar, has the value `True`.
+    With `ask=`, these are all the settings in force. A constraint, such as `logit_bias` or a
+    grammar, has the value `True`.
     """
     conversation: Conversation | None = None
     """Digests of the request and the reply, which link calls. Its fields are not public."""
@@ -161,6 +163,12 @@ class Record(Struct, frozen=True, kw_only=True):
     ended_at: float | None = None
     supply: str | None = None
     """What came of `supply=`: `supplied`, `ignored`, or the reason for not trying."""
+    logprobs_mode: LogprobsMode | None = None
+    """What `ask=` found the server's logprobs to be, where the settings make that matter.
+
+    `raw` ones come before the temperature, `tempered` ones after it but before the filters, and
+    `processed` ones after both.
+    """
 
     def to_json(self) -> str:
         """One line of strict JSON that loses nothing, for a sink of your own."""

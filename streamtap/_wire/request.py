@@ -10,7 +10,7 @@ from .._core.json import Unreadable, loads
 from .._core.limits import MAX_TOKEN_ID
 from .._core.packed import TokenIds
 from .dialects import DIALECTS, REQUEST_FIELDS
-from .sampling import read_settings
+from .sampling import adapter_of, read_settings
 
 _EMBEDDING_FIELDS = ("prompt_embeds", "input_embeds")
 _PROMPT_FIELDS = (*REQUEST_FIELDS.prompt, *REQUEST_FIELDS.conversation, *_EMBEDDING_FIELDS)
@@ -25,13 +25,20 @@ class Request:
         fields = self.body or {}
         self.sampling = read_settings(fields)
         self._by_prompt = _settings_by_prompt(fields)
-        self.model = model if isinstance(model := fields.get("model"), str) else None
+        self._adapter = adapter_of(fields)
+        self.model = self.with_adapter(m if isinstance(m := fields.get("model"), str) else None)
         self.echo = bool(fields.get("echo"))
         self.prompts = _number_of_prompts(fields)
         self.has_embeddings = any(fields.get(name) for name in _EMBEDDING_FIELDS)
         first = self.sampling | self._by_prompt[0] if self._by_prompt else self.sampling
         samples = first.get("n") or first.get("candidateCount") or first.get("n_cmpl")
         self.samples = samples if isinstance(samples, int) and samples > 1 else 1
+
+    def with_adapter(self, model: str | None) -> str | None:
+        """The name of what sampled. An engine echoes the base's, whichever adapter it used."""
+        if self._adapter is None or (model or "").endswith(f":{self._adapter}"):
+            return model
+        return f"{model or ''}:{self._adapter}"  # as SGLang itself names an adapter
 
     def own_settings(self, choice_index: int) -> dict[str, Any] | None:
         """The settings of this choice's prompt, if the request gave some for each."""

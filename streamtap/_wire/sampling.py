@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sized
 from numbers import Integral, Real
 from typing import Any
 
-from .._core.record import Choice, Record
+from .._core.errors import UsageError
+from .._core.record import Choice, LogprobsMode, Record
 from .._core.values import text_to_bytes
 from .dialects import REQUEST_FIELDS
 
@@ -42,6 +43,13 @@ _THINKING_BUDGETS = (
     *("thinking_token_budget", "thinking_budget", "thinking_budget_tokens"),
     *("reasoning_budget_tokens", "max_thinking_tokens"),
 )
+# Messages, OpenRouter, Gemini and SGLang each keep theirs inside an object.
+_NESTED_BUDGETS = {
+    "thinking": "budget_tokens",
+    "reasoning": "max_tokens",
+    "thinkingConfig": "thinkingBudget",
+    "custom_params": "thinking_budget",
+}
 _AROUND_A_THOUGHT = 16
 """Tokens that a thought's text may not show: its marks, and the line breaks that are trimmed."""
 _NUMBERS = frozenset(
@@ -57,14 +65,18 @@ _NUMBERS = frozenset(
     }
 )
 # Each of these rules tokens out, or weighs them, whenever it is not empty.
-_CONSTRAINTS = frozenset(
+_TOKEN_RULES = frozenset(
     {
         *("logit_bias", "allowed_token_ids", "bad_words", "bad", "bad_token_ids"),
+        *("custom_logit_processor", "logits_processors", "trace_decode_token_ids"),
+    }
+)
+_GRAMMARS = frozenset(
+    {
         *("structured_outputs", "structural_tag", "guided_decoding"),
         *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
         *("json_schema", "regex", "ebnf", "grammar", "format", "output_format"),
         *("responseSchema", "responseJsonSchema", "response_schema"),
-        *("custom_logit_processor", "logits_processors", "trace_decode_token_ids"),
     }
 )
 # These name a kind of output, and constrain it unless the kind is one that leaves the model free.
@@ -74,34 +86,93 @@ FORCED = "forced"
 """Not a field of any request: it is set where the constraints leave only one reply."""
 
 
+# vLLM and SGLang mask the logits with a grammar before their samplers take any logprob.
+_GRAMMAR_COMES_FIRST = ("vllm", "sglang")
+_OVERRIDABLE = sorted(_FILTERS.keys() - {"topK", "topP", "presencePenalty", "frequencyPenalty"})
+
+
 def read_settings(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a request, from its top level and from the objects that hold more."""
     settings: dict[str, Any] = {}
     for section in (fields, *map(fields.get, _SECTIONS)):
-        if not isinstance(section, Mapping):
-            continue
-        for name, value in section.items():
-            if name in _NUMBERS:
-                if (number := _number(value)) is not None:
-                    settings[name] = number
-            elif name in _CONSTRAINTS and _is_given(value):
-                settings[name] = True
-                if _leaves_one_reply(name, value):
-                    settings[FORCED] = True
-            elif name in _KINDS and _kind(value) not in _FREE_KINDS:
-                settings[name] = True
-            elif name in ("text", "output_config") and isinstance(value, Mapping):
-                # Responses and Messages nest what Chat calls `response_format`.
-                if _kind(value.get("format")) not in _FREE_KINDS:
-                    settings[f"{name}.format"] = True
-            elif name == "custom_params" and isinstance(value, Mapping):
-                settings |= {
-                    k: v for k, v in read_settings(value).items() if k in _THINKING_BUDGETS
-                }
-            elif (
-                name == "tools" and isinstance(value, list | tuple) and any(map(_is_strict, value))
-            ):
-                settings["tools.strict"] = True
+        if isinstance(section, Mapping):
+            for name, value in section.items():
+                settings |= _settings_in(name, value)
     return settings
+
+
+def _settings_in(name: str, value: Any) -> dict[str, Any]:
+    """What one field of a request says of sampling."""
+    if name in _NUMBERS:
+        return _numeric(name, value)
+    if name in _NESTED_BUDGETS and isinstance(value, Mapping):
+        return _numeric("thinking_budget", value.get(_NESTED_BUDGETS[name]))
+    if (name in _TOKEN_RULES or name in _GRAMMARS) and _is_given(value):
+        return {name: True, FORCED: True} if _leaves_one_reply(name, value) else {name: True}
+    if name in _KINDS and _kind(value) not in _FREE_KINDS:
+        return {name: True}
+    if name in ("text", "output_config") and isinstance(value, Mapping):
+        # Responses and Messages nest what Chat calls `response_format`.
+        return {} if _kind(value.get("format")) in _FREE_KINDS else {f"{name}.format": True}
+    if name == "tools" and isinstance(value, list | tuple) and any(map(_is_strict, value)):
+        return {"tools.strict": True}
+    return {}
+
+
+def _numeric(name: str, value: object) -> dict[str, float]:
+    return {} if (number := _number(value)) is None else {name: number}
+
+
+def adapter_of(fields: Mapping[str, Any]) -> str | None:
+    """The LoRA adapters that a request picks beside its model: by SGLang's name or llama.cpp's."""
+    for section in (fields, fields.get("extra_body")):
+        if isinstance(section, Mapping) and (
+            given := section.get("lora_path") or section.get("lora")
+        ):
+            listed = given if isinstance(given, list | tuple) else [given]
+            return ",".join(dict.fromkeys(map(_adapter_name, listed))) or None
+    return None
+
+
+def _adapter_name(adapter: object) -> str:
+    if isinstance(adapter, Mapping):
+        return f"lora{adapter.get('id')}*{adapter.get('scale', 1)}"
+    return "" if adapter is None else str(adapter)
+
+
+def checked_overrides(sampling: object) -> dict[str, Any]:
+    """A copy of what a trainer gave as `sampling=`. A misspelt name would be ignored in silence."""
+    if sampling is None:
+        return {}
+    if not isinstance(sampling, Mapping):
+        raise UsageError(f"sampling must be a dict, such as {{'top_p': 1}}, not {sampling!r:.60}")
+    return {name: _checked_override(name, value) for name, value in sampling.items()}
+
+
+def _checked_override(name: object, value: object) -> object:
+    if name == "model":
+        if not (isinstance(value, str) and value):
+            raise UsageError(f"sampling's model must be a name, not {value!r:.60}")
+        return value
+    known = ("temperature", "max_tokens", "seed", *_OVERRIDABLE)
+    if name not in known:
+        raise UsageError(f"sampling takes model, {', '.join(known)}; not {name!r:.60}")
+    number = None if isinstance(value, str | bool) else _number(value)
+    if number is None:
+        raise UsageError(f"sampling's {name} must be a finite number, not {value!r:.60}")
+    if name in ("max_tokens", "seed", "top_k", "min_tokens") and not isinstance(number, int):
+        raise UsageError(f"sampling's {name} must be a whole number, not {number}")
+    in_range = {
+        "temperature": number >= 0,
+        "max_tokens": number >= 1,
+        "top_p": 0 < number <= 1,
+        "min_p": 0 <= number <= 1,
+        "top_k": number >= -1,
+        "repetition_penalty": number > 0,
+    }
+    if not in_range.get(name, True):
+        raise UsageError(f"sampling's {name} cannot be {number}")
+    return number
 
 
 def _number(value: object) -> float | None:
@@ -172,6 +243,47 @@ def _may_have_spent(budget: float, choice: Choice) -> bool:
         return False
     most_tokens = len(text_to_bytes(choice.reasoning)) + _AROUND_A_THOUGHT  # each has a byte
     return not choice.reasoning or most_tokens >= budget
+
+
+def temperature_of(record: Record, choice: Choice) -> float:
+    """What a choice was drawn at. Where no setting names it, that is 1."""
+    return float(settings_of(record, choice).get("temperature", 1))
+
+
+def has_raw_logprobs(record: Record, choice: Choice) -> bool:
+    """Whether a choice's logprobs may not be those of the distribution that it was drawn from."""
+    settings = settings_of(record, choice)
+    return not are_the_samplers(settings, _mode_of(record, choice), record.engine)
+
+
+def are_the_samplers(settings: Settings, mode: LogprobsMode | None, engine: str | None) -> bool:
+    """Whether logprobs of this mode come after all that these settings do."""
+    if is_greedy(settings):
+        return False  # each token was certain, and yet engines give it the softmax's logprob
+    if mode == "processed":
+        return True
+    if mode != "tempered" and settings.get("temperature", 1) != 1:
+        return False
+    active = filters(settings)
+    if engine in _GRAMMAR_COMES_FIRST:
+        active = [name for name in active if name in _FILTERS or name in _TOKEN_RULES]
+    return not active
+
+
+def is_greedy(settings: Settings) -> bool:
+    """Engines take a temperature under 1e-5 for none, and SGLang does the same for a top-k of 1."""
+    only_the_best = settings.get("greed_sampling") or 1 in map(settings.get, ("top_k", "topK"))
+    return bool(only_the_best or settings.get("temperature", 1) < 1e-5)
+
+
+def _mode_of(record: Record, choice: Choice) -> LogprobsMode | None:
+    """What `ask` found out, or else what the reply itself shows."""
+    if record.logprobs_mode is not None:
+        return record.logprobs_mode
+    if record.engine == "sglang":
+        return "tempered"
+    # vLLM refuses to give sampling masks beside any other kind.
+    return None if choice.sampling_mask is None else "processed"
 
 
 def filters(settings: Settings) -> list[str]:

@@ -56,7 +56,7 @@ class TokenReconciler:
             findings=tuple(fault.finding for fault in all_faults),
             prompt_token_ids=prompts.shared_ids(),
             usage=_usage(reply, prompts),
-            model=reply._snapshots.get("model", self._begun.model),
+            model=self._request.with_adapter(reply._snapshots.get("model", self._begun.model)),
             response_id=reply._snapshots.get("response_id"),
             engine=reply._snapshots.get("engine"),
             error=error,

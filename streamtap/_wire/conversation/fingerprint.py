@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ..._core.digests import VERSION, Conversation, Digests
 from ..._core.record import Choice
+from ..sampling import adapter_of
 from .echoes import cuts, earlier_echoes
 from .hashing import Hasher, digest_turn, digest_values
 from .media import media_beside_prompt, media_by_prompt, media_in
@@ -65,7 +66,7 @@ def digest_request(request: Mapping[str, Any], transcript: Transcript) -> Conver
         system=digest_values(*filter(None, [transcript.instructions, *transcript.system])),
         instructions=digest_values(transcript.instructions),
         tools=digest_values(transcript.tools),
-        model=digest_values(request.get("model")),
+        model=digest_values(*filter(None, [request.get("model"), adapter_of(request)])),
         template=digest_values(
             *(request.get(name) or None for name in _TEMPLATE_OPTIONS), _effort(request)
         ),
