@@ -15,7 +15,7 @@ through_chat  Messages and Responses, generated through Chat
 """
 
 from .flags import with_token_flags
-from .needs import CallFailed, Fetch, FindEpisode, FindPrefix, SideReply, SideRequest
+from .needs import CallFailed, Fetch, FindEpisode, FindPrefix, SideReply, SideRequest, Wait
 from .plan import Plan
 from .prompt_ids import prompt_ids_field
 from .relay import ReplyFilter
@@ -32,6 +32,7 @@ __all__ = [
     "SideReply",
     "SideRequest",
     "Steering",
+    "Wait",
     "error_body",
     "prompt_ids_field",
     "with_token_flags",

@@ -65,6 +65,12 @@ class FindEpisode:
             return episode_from(reader.episode_entries(rollout), ())
 
 
+class Wait(NamedTuple):
+    """Answer with `None` after this long: another call is finding out what this one needs."""
+
+    seconds: float
+
+
 class CallFailed(Exception):
     """Raised by a plan to fail its call. The caller gets this status, in its own API's form."""
 
@@ -73,7 +79,7 @@ class CallFailed(Exception):
         self.status = status
 
 
-Steps = Generator[Fetch | FindPrefix | FindEpisode, Any, T]
+Steps = Generator[Fetch | FindPrefix | FindEpisode | Wait, Any, T]
 
 
 def fields_of(reply: SideReply | None) -> Json:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from .._core.deltas import Fault
 from .._core.packed import TokenIds
 from .._core.record import Finding, Record
+from .._wire.request import Request
 from .needs import Json
 from .relay import ReplyFilter
 from .supply import IGNORED, SUPPLIED
@@ -21,7 +22,7 @@ class Plan:
 
     path: str
     original: bytes
-    request: Json | bytes
+    request: Request | Json | bytes
     """The caller's request, for the record. It never has the supplied ids, which prove nothing."""
     fields: Json | None = None
     """The request to send, unless that is the original."""
@@ -37,7 +38,8 @@ class Plan:
     """The engine's own rendering, where its reply has no prompt ids."""
     if_accepted: Finding | None = None
     """What a fallback has given up. If it is refused too, the fault was the caller's."""
-    on_success: Callable[[Record], None] | None = None
+    reviews: tuple[Callable[[Record], Record], ...] = ()
+    """Each learns from the record of this attempt, or adds what is known of the server to it."""
 
     @property
     def changed(self) -> bool:
@@ -56,8 +58,8 @@ class Plan:
 
     def finish(self, record: Record) -> Record:
         """The record with what steering knows of its call."""
-        if self.on_success is not None and record.status == "complete":
-            self.on_success(record)
+        for review in self.reviews:
+            record = review(record)
         if self.if_accepted is not None and record.http_status == 200:
             record = replace(record, findings=(*record.findings, self.if_accepted))
         if self.rendered_ids:

@@ -78,6 +78,10 @@ class Steering:
             self._log_once(fault)
         return plan
 
+    def lost_contact(self, server: str) -> None:
+        """A connection to the server failed. It may come back with other flags, so plan anew."""
+        self._servers = {key: known for key, known in self._servers.items() if key[0] != server}
+
     def _plan(self, server: str, untouched: Plan) -> Steps[Plan]:
         path = untouched.path
         try:
@@ -98,7 +102,7 @@ class Steering:
             engine = known.engine_for(model)
         if engine is None:
             fault = ENGINE_UNKNOWN.fault("The server's list of models does not name its engine")
-            plan = replace(untouched, faults=(fault,), on_success=partial(_note_engine, known))
+            plan = replace(untouched, faults=(fault,), reviews=(partial(_note_engine, known),))
             return self._refused(plan, ENGINE_UNKNOWN.code)
 
         plan = _flagged(untouched, request, engine, endpoint, known)
@@ -167,7 +171,7 @@ def _flagged(untouched: Plan, request: Json, engine: str, endpoint: str, known: 
             fields=fields,
             make_filter=Hider(engine, endpoint, request, added).filter,
             fallback=fallback,
-            on_success=partial(_note_flags, known, kind, spans),
+            reviews=(partial(_note_flags, known, kind, spans),),
         )
 
     refused = FLAGS_REFUSED.finding("The server took the request only without the token flags")
@@ -195,7 +199,7 @@ def _through_chat(native: Plan, request: Json, renderer: Renderer) -> Plan:
     return replace(
         native,
         path=f"{renderer.root}/v1/chat/completions",
-        on_success=None,
+        reviews=(),
         fields=with_prompt_ids(fields, "vllm", renderer.own.ids),
         make_filter=partial(through_chat.reply_filter, renderer.endpoint, request),
         fallback=replace(native, if_accepted=refused),
@@ -213,10 +217,13 @@ def _llamacpp_renders(endpoint: str, request: Json) -> bool:
     return endpoint in (COMPLETIONS, LLAMACPP_COMPLETION)
 
 
-def _note_engine(known: Knowledge, record: Record) -> None:
+def _note_engine(known: Knowledge, record: Record) -> Record:
     if record.engine in ENGINES:
         known.engine_seen = record.engine
+    return record
 
 
-def _note_flags(known: Knowledge, kind: Hashable, spans: bool, _: Record) -> None:
-    known.took_flags[kind] = spans
+def _note_flags(known: Knowledge, kind: Hashable, spans: bool, record: Record) -> Record:
+    if record.status == "complete":
+        known.took_flags[kind] = spans
+    return record

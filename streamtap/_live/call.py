@@ -29,11 +29,12 @@ from .._ledger import Commit, Ledger, RawCall
 from .._ledger.errors import StorageError
 from .._wire.codings import Decode, Undecodable, decoder_for
 from .._wire.dialects import DialectOption
+from .._wire.request import Request
 from ..stages._capture import Capture, StagesHook
 from .batch import Batch
 from .findings import BODY_UNDECODABLE, CHUNK_NOT_BYTES, STREAM_INTERRUPTED
 
-RequestBody = Mapping[str, Any] | bytes | str | None
+RequestBody = Request | Mapping[str, Any] | bytes | str | None
 
 logger = logging.getLogger("streamtap")
 
@@ -284,6 +285,8 @@ def _own_fault(error: Exception) -> Fault:
 
 
 def _serialised(request: RequestBody) -> bytes | None:
+    if isinstance(request, Request):
+        request = request.body
     if isinstance(request, str):
         return request.encode(errors="surrogatepass")
     if not isinstance(request, Mapping):

@@ -15,7 +15,16 @@ from contextvars import copy_context
 import anyio
 import anyio.to_thread
 
-from .._engines import Fetch, FindEpisode, FindPrefix, Plan, ReplyFilter, SideReply, SideRequest
+from .._engines import (
+    Fetch,
+    FindEpisode,
+    FindPrefix,
+    Plan,
+    ReplyFilter,
+    SideReply,
+    SideRequest,
+    Wait,
+)
 from .._engines.needs import Steps
 from .._wire.codings import Decode, decoder_for
 
@@ -43,7 +52,11 @@ def run_sync(steps: Steps[Plan], look_up: LookUp, send: SendSync) -> Plan:
         except StopIteration as end:
             plan: Plan = end.value
             return plan
-        answer = _fetch_sync(need, send) if isinstance(need, Fetch) else look_up(need)
+        if isinstance(need, Wait):
+            answer = None
+            time.sleep(need.seconds)
+        else:
+            answer = _fetch_sync(need, send) if isinstance(need, Fetch) else look_up(need)
 
 
 async def run_async(steps: Steps[Plan], look_up: LookUp, send: SendAsync) -> Plan:
@@ -54,7 +67,10 @@ async def run_async(steps: Steps[Plan], look_up: LookUp, send: SendAsync) -> Pla
         except StopIteration as end:
             plan: Plan = end.value
             return plan
-        if not isinstance(need, Fetch):
+        if isinstance(need, Wait):
+            answer = None
+            await anyio.sleep(need.seconds)
+        elif not isinstance(need, Fetch):
             answer = None
             with anyio.move_on_after(_LOOK_UP_SECONDS):
                 answer = await anyio.to_thread.run_sync(look_up, need, abandon_on_cancel=True)

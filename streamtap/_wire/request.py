@@ -34,6 +34,11 @@ class Request:
         samples = first.get("n") or first.get("candidateCount") or first.get("n_cmpl")
         self.samples = samples if isinstance(samples, int) and samples > 1 else 1
 
+    @classmethod
+    def of(cls, body: "Mapping[str, Any] | bytes | str | Request | None") -> "Request":
+        """Steering has read the request already, and hands that on so that nobody reads it twice."""
+        return body if isinstance(body, Request) else cls(body)
+
     def with_adapter(self, model: str | None) -> str | None:
         """The name of what sampled. An engine echoes the base's, whichever adapter it used."""
         if self._adapter is None or (model or "").endswith(f":{self._adapter}"):

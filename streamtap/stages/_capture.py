@@ -47,7 +47,7 @@ class Capture:
     def __init__(
         self,
         *,
-        request: Mapping[str, Any] | bytes | str | None = None,
+        request: Mapping[str, Any] | bytes | str | Request | None = None,
         labels: Mapping[str, str] | None = None,
         dialect: DialectOption = None,
         http_status: int | None = None,
@@ -164,7 +164,7 @@ class Capture:
     def _as_chat(self, dialect: type[Dialect], request: Any, merger: DeltaMerger) -> Any:
         if request is None or dialect.request_as_chat is Dialect.request_as_chat:
             return request
-        if (body := Request(request).body) is None:
+        if (body := Request.of(request).body) is None:
             return request  # the reconciler will say what is wrong with it
         try:
             return dict(dialect.request_as_chat(dict(body)))

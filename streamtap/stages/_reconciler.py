@@ -31,11 +31,11 @@ class TokenReconciler:
     def __init__(
         self,
         *,
-        request: Mapping[str, Any] | bytes | str | None = None,
+        request: Mapping[str, Any] | bytes | str | Request | None = None,
         labels: Mapping[str, str] | None = None,
         http_status: int | None = None,
     ) -> None:
-        self._request = Request(request)
+        self._request = Request.of(request)
         self._begun = begin_call(labels, self._request, http_status)
         self._amend: Callable[[Record], Record] | None = None  # for the taps to add to a record
 
