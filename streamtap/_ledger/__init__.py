@@ -20,6 +20,7 @@ from .by_rollout import RolloutEntries, index, load_rollouts
 from .episodes.episode import Episode
 from .errors import LedgerWarning
 from .format.codec import RawCall
+from .intake import Intake
 from .ledger import Ledger
 from .prometheus import LedgerCollector
 from .reading import is_ledger, open_reader, read, read_raw
@@ -30,6 +31,7 @@ from .writer.stats import Stats
 __all__ = [
     "Commit",
     "Episode",
+    "Intake",
     "Ledger",
     "LedgerCollector",
     "LedgerWarning",

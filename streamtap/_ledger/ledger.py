@@ -27,7 +27,7 @@ from .writer.thread import Writer
 
 
 class Sealable(Protocol):
-    def _seal(self) -> object: ...
+    def seal(self) -> object: ...
 
 
 class Ledger:
@@ -168,8 +168,8 @@ class Ledger:
 
     # For the rest of the package. `_begin` and `_commit` never block, and never raise.
 
-    def _begin(self, mark: Record) -> None:
-        self._writer().begin(mark)
+    def _begin(self, mark: Record) -> Commit:
+        return self._writer().begin(mark)
 
     def _commit(self, record: Record, *, raw: RawCall | None = None) -> Commit:
         return self._writer().commit(record, raw if self._keep_raw else None)
@@ -219,7 +219,7 @@ class Ledger:
     def _seal_tracked(self) -> None:
         for key, reference in self._tracked.copy().items():
             if (tap := reference()) is not None:
-                tap._seal()  # if another thread is ending it, this waits until it is queued
+                tap.seal()  # if another thread is ending it, this waits until it is queued
             self._tracked.pop(key, None)
 
     def _writer(self) -> Writer:

@@ -194,7 +194,7 @@ class LiveCall:
     def _waited_for(self, commit: Commit) -> None:
         """A loss is raised here, once, as a tap can be strict where its ledger is not."""
         self._commit = None
-        if self._strict and (failure := commit._failure) is not None:
+        if self._strict and (failure := commit.failure) is not None:
             raise StorageError(f"a record was lost: {failure}") from failure
 
     def _new_capture(self, labels: Mapping[str, str] | None, http_status: int | None) -> Capture:
@@ -240,7 +240,7 @@ class LiveCall:
             finally:
                 self.ledger._untrack(self)
 
-    def _seal(self) -> None:
+    def seal(self) -> None:
         """End an abandoned call. A forked child leaves those it inherited to its parent.
 
         It does not ask whether the call is open. Another thread may be halfway through `end`, and
@@ -251,7 +251,7 @@ class LiveCall:
 
     def __del__(self) -> None:
         if self._open:
-            self._seal()
+            self.seal()
 
 
 class _NotBytes(UsageError):

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
+import sniffio
+
 from ..errors import StorageError, describe
 
 _GLANCE_SECONDS = 0.25
@@ -26,57 +28,59 @@ class Commit:
     """
 
     def __init__(self, timeout: float, strict: bool, writer: Watched) -> None:
-        self._timeout = min(timeout, threading.TIMEOUT_MAX)
+        self.timeout = min(timeout, threading.TIMEOUT_MAX)
         self._strict = strict
         self._writer = writer
         self._wakers: list[Callable[[], object]] = []
-        self._settled = False
-        self._failure: BaseException | None = None
+        self.settled = False
+        self.failure: BaseException | None = None
 
     def settle(self, failure: BaseException | None = None) -> None:
-        self._failure, self._settled = failure, True
+        self.failure, self.settled = failure, True
         for wake in self._wakers:
             with suppress(RuntimeError):  # the waiter's event loop has gone
                 wake()
 
     def wait(self) -> None:
-        self._wait(self._timeout)
+        self.wait_up_to(self.timeout)
         self._raise_if_lost()
 
     async def wait_async(self) -> None:
-        await self._wait_async(self._timeout)
+        await self.wait_up_to_async(self.timeout)
         self._raise_if_lost()
 
     def wait_stored(self) -> None:
         """Wait for as long as storage moves. Raises `StorageError` on a loss or a stall."""
         while not self._is_stored() and not self._writer.is_current_thread():
-            self._wait(_GLANCE_SECONDS)
+            self.wait_up_to(_GLANCE_SECONDS)
 
     async def wait_stored_async(self) -> None:
         while not self._is_stored():
-            await self._wait_async(_GLANCE_SECONDS)
+            await self.wait_up_to_async(_GLANCE_SECONDS)
 
     def _is_stored(self) -> bool:
-        if not self._settled:
+        if not self.settled:
             if (stall := self._writer.stall()) is not None:
                 raise stall
             return False
-        if self._failure is not None:
-            raise StorageError(f"it was not stored: {describe(self._failure)}") from self._failure
+        if self.failure is not None:
+            raise StorageError(f"it was not stored: {describe(self.failure)}") from self.failure
         return True
 
-    def _wait(self, timeout: float) -> None:
+    def wait_up_to(self, timeout: float) -> None:
+        """It never raises: `settled` and `failure` then say how things stand."""
         # The collector can seal a tap on the writer's own thread, which must not wait for itself.
         if timeout > 0 and not self._writer.is_current_thread():
             settled = threading.Lock()
             settled.acquire()
             if self._must_wait(settled.release):
-                settled.acquire(timeout=timeout)
+                settled.acquire(timeout=min(timeout, threading.TIMEOUT_MAX))
 
-    async def _wait_async(self, timeout: float) -> None:
+    async def wait_up_to_async(self, timeout: float) -> None:
         # Each loop is woken in its own way, as anyio's way makes the writer wait for the loop.
-        if timeout > 0 and not self._settled:
-            await (self._wait_on_asyncio if _on_asyncio() else self._wait_on_trio)(timeout)
+        if timeout > 0 and not self.settled:
+            on_trio = sniffio.current_async_library() == "trio"
+            await (self._wait_on_trio if on_trio else self._wait_on_asyncio)(timeout)
 
     async def _wait_on_asyncio(self, timeout: float) -> None:
         loop, settled = asyncio.get_running_loop(), asyncio.Event()
@@ -98,15 +102,8 @@ class Commit:
     def _must_wait(self, wake: Callable[[], object]) -> bool:
         # `settle` takes these two steps in the other order, so no lock is needed.
         self._wakers.append(wake)
-        return not self._settled
+        return not self.settled
 
     def _raise_if_lost(self) -> None:
-        if self._strict and self._failure is not None:
-            raise StorageError(f"a record was lost: {self._failure}") from self._failure
-
-
-def _on_asyncio() -> bool:
-    try:
-        return asyncio.current_task() is not None
-    except RuntimeError:
-        return False
+        if self._strict and self.failure is not None:
+            raise StorageError(f"a record was lost: {self.failure}") from self.failure

@@ -23,8 +23,10 @@ class CallJob:
     record: Record
     size: int
     commit: Commit | None = None
-    """`None` for a begin mark, which nobody waits for."""
+    """`None` for a begin mark."""
     raw: RawCall | None = None
+    marked: Commit | None = None
+    """For a begin mark. If it fails, the mark is still owed."""
 
 
 @dataclass(slots=True, eq=False)

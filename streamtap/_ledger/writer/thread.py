@@ -63,10 +63,13 @@ class Writer:
         self._thread = threading.Thread(target=self._run, name="streamtap-ledger", daemon=True)
         self._thread.start()
 
-    def begin(self, mark: Record) -> None:
+    def begin(self, mark: Record) -> Commit:
+        marked = Commit(self._commit_timeout, self._strict, self)
         self._begun.add(mark.id)
-        if self._enqueue(CallJob(mark, size_of(mark))) is not None:
+        if (refusal := self._enqueue(CallJob(mark, size_of(mark), marked=marked))) is not None:
             self._owed_marks.append(mark)
+            marked.settle(refusal)
+        return marked
 
     def commit(self, record: Record, raw: RawCall | None = None) -> Commit:
         commit = Commit(self._commit_timeout, self._strict, self)
@@ -277,6 +280,8 @@ class Writer:
             elif job.commit is None:
                 if failure is not None:
                     self._owed_marks.append(job.record)
+                if job.marked is not None:
+                    job.marked.settle(failure)
             elif failure is None:
                 self._begun.discard(job.record.id)
                 job.commit.settle()
