@@ -21,7 +21,7 @@ _ENCODER = msgspec.json.Encoder(enc_hook=_as_list)
 def record_json(record: Record) -> bytes:
     """JSON has no NaN or infinity, so each is null. Bytes are base64."""
     fields = msgspec.structs.asdict(record)
-    del fields["conversation"]
+    del fields["conversation"], fields["episode"]
     try:
         return _ENCODER.encode(fields) + b"\n"
     except UnicodeEncodeError:  # a lone surrogate, which only an escape can carry

@@ -1,12 +1,12 @@
 """What a ledger knows of an episode, and how that travels with the episode's records."""
 
-from collections.abc import Mapping
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .record import Record
+if TYPE_CHECKING:
+    from .record import Record
 
 EpisodeStatus = Literal["open", "finished", "failed"]
 
@@ -21,8 +21,15 @@ class EpisodeState(Struct, frozen=True, kw_only=True):
     """The `rollout` label of its calls."""
     status: EpisodeStatus = "open"
     group: str | None = None
+    """`None` for an evaluation too, as that takes no place in one."""
     labels: dict[str, str] = {}
     """Those that it was opened with, `rollout` and `group` among them."""
+    sampling: dict[str, Any] = {}
+    """The settings that its steered calls get in place of the agent's."""
+    train: bool = True
+    """False for an evaluation."""
+    retry: bool = False
+    """It failed, and gave up its place in its group."""
     rewards: dict[str, float] = {}
     """By name. One for a single call is under `name@call`."""
     calls: frozenset[str] = frozenset()
@@ -31,10 +38,14 @@ class EpisodeState(Struct, frozen=True, kw_only=True):
     """The calls that had begun by then and had no record: still running, or lost."""
     missing: frozenset[str] = frozenset()
     """Those of `calls` and `running` that have no record in the ledger."""
+    unlabelled_call: bool = False
+    """While its block was open, its `Ledger` recorded a call that belongs to no rollout."""
     started_at: float = 0.0
     """By the clock of the host that opened it, so it serves for sorting and proves nothing."""
+    ended_at: float | None = None
+    """By the clock of the host that ended it."""
     pruned: bool = False
-    """`prune` has taken its calls and rewards. What is left only shows that it has ended."""
+    """`prune` has taken its calls. What is left only shows how it ended."""
 
     @property
     def reward(self) -> float | None:
@@ -45,30 +56,12 @@ class EpisodeState(Struct, frozen=True, kw_only=True):
         return self.status != "open" and call not in self.calls
 
 
-class _EpisodeLabels(dict[str, str]):
-    """A record's labels, which also hold the state of its episode.
-
-    `read` yields only records, and users filter, sort, copy and pickle them on the way to
-    `rollouts`. Were the state lost on that way, a failed episode would be trained on. Here it
-    survives all of those, while the record stays equal to the one that was written.
-    """
-
-    __slots__ = ("episode",)
-    episode: EpisodeState
+def with_episode(record: "Record", episode: EpisodeState | None) -> "Record":
+    """An equal record that carries `episode`. A copy from another ledger keeps the state it has."""
+    return record if episode is None else replace(record, episode=episode)
 
 
-def with_episode(record: Record, episode: EpisodeState | None) -> Record:
-    """An equal record, from which `episode_of` gives `episode` back."""
-    if episode is None:
-        return record
-    labels = _EpisodeLabels(record.labels)
-    labels.episode = episode
-    return replace(record, labels=labels)
-
-
-def episode_of(record: Record) -> EpisodeState | None:
+def episode_of(record: "Record") -> EpisodeState | None:
     """The state that `record` was read with, unless it has been given to another rollout since."""
-    labels: Mapping[str, str] = record.labels
-    if isinstance(labels, _EpisodeLabels) and labels.get("rollout") == labels.episode.id:
-        return labels.episode
-    return None
+    episode = record.episode
+    return episode if episode and episode.id == record.labels.get("rollout") else None

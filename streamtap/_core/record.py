@@ -4,9 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import astuple, replace
 
 from . import values
 from .digests import Conversation
+from .episodes import EpisodeState
 from .errors import UsageError
 from .limits import MAX_TOKEN_ID
 from .packed import Logprobs, TokenIds
@@ -169,6 +171,20 @@ class Record(Struct, frozen=True, kw_only=True):
     `raw` ones come before the temperature, `tempered` ones after it but before the filters, and
     `processed` ones after both.
     """
+    episode: EpisodeState | None = None
+    """Its episode, as that stood when the record was read. Its fields are not public.
+
+    It goes with every copy, so that a failed episode stays failed. It says nothing of the call
+    itself, so `==` passes over it.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Record):
+            return NotImplemented
+        return astuple(replace(self, episode=None)) == astuple(replace(other, episode=None))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def to_json(self) -> str:
         """One line of strict JSON that loses nothing, for a sink of your own."""

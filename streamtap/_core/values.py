@@ -50,6 +50,8 @@ def to_json(value: Any, typed: bool = True) -> Any:
         return _dict_to_json(value)
     if isinstance(value, msgspec.Struct):
         return _struct_to_json(value)
+    if isinstance(value, frozenset) and typed:
+        return [to_json(item) for item in sorted(value)]
     if isinstance(value, TokenIds):
         return _tagged(*pack_ids(value))
     if isinstance(value, Logprobs):

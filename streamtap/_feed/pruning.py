@@ -13,7 +13,16 @@ from typing import NamedTuple
 
 from .._core.errors import UsageError
 from .._ledger import Ledger, Sink
-from .._ledger.episodes.state import EndEntry, Tombstone, bodies, episode_from, is_a, tagged
+from .._ledger.episodes.state import (
+    EndEntry,
+    Tombstone,
+    bodies,
+    episode_from,
+    is_a,
+    start_of,
+    tagged,
+    tombstone_of,
+)
 from .._ledger.format.episode_entries import EpisodeEntry
 from .._ledger.reader import Reader
 from .._ledger.reading import StrPath, as_path, open_reader
@@ -90,7 +99,7 @@ def _plan(reader: Reader, before: str) -> _Plan | None:
         if calls - in_time and episode not in overdue:
             late.add(episode)
         if (state := episode_from(entries, ())) is not None and not state.pruned:
-            tombstones[episode] = Tombstone(failed=state.status == "failed")
+            tombstones[episode] = tombstone_of(state)
         for entry in entries:
             so_far = taken[entry.stream].progress if entry.stream in taken else Passed()
             if entry.number and entry.number not in so_far:
@@ -110,7 +119,8 @@ def _plan(reader: Reader, before: str) -> _Plan | None:
 def _handed_out(reader: Reader, cursor: Cursor) -> Iterator[tuple[str, list[EpisodeEntry]]]:
     """The episodes that have ended, were yielded, and have no entry ahead of the cursor.
 
-    An abandoned one has not ended, and its writer may only be slow, so it stays.
+    An abandoned one has not ended, and its writer may only be slow, so it stays. So does an
+    evaluation, which is never yielded.
     """
     seen = set(cursor.episodes())
     for stream, progress in cursor.passed.items():
@@ -119,7 +129,8 @@ def _handed_out(reader: Reader, cursor: Cursor) -> Iterator[tuple[str, list[Epis
                 seen.add(entry.rollout)
                 entries = reader.episode_entries(entry.rollout)
                 has_ended = any(is_a(EndEntry, one) or is_a(Tombstone, one) for one in entries)
-                if has_ended and all(cursor.has_passed(one) for one in entries if one.number):
+                is_passed = all(cursor.has_passed(one) for one in entries if one.number)
+                if has_ended and is_passed and start_of(entries).train:
                     yield entry.rollout, entries
 
 

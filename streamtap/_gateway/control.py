@@ -8,7 +8,8 @@ import orjson
 
 from .._core.errors import Error, UsageError
 from .._ledger import Ledger
-from .._ledger.episodes.episode import EpisodeConflict, check_reward
+from .._ledger.episodes.attempts import UnknownEpisode, finish_attempt, start_attempt
+from .._ledger.episodes.episode import EpisodeConflict
 from .._live.served import Receive, Scope, Send, header
 from .admission import checked_rollout, parse_object, read_body
 from .answers import Refusal, answer
@@ -40,6 +41,8 @@ class Control:
         act = self._start if action == "start" else self._finish
         try:
             await anyio.to_thread.run_sync(act, checked_rollout(rollout), fields)
+        except UnknownEpisode as error:
+            raise Refusal(404, str(error)) from error
         except EpisodeConflict as error:
             raise Refusal(409, str(error)) from error
         except UsageError as error:
@@ -56,12 +59,10 @@ class Control:
             raise Refusal(401, "This route needs `Authorization: Bearer` with the control key")
 
     def _start(self, rollout: str, fields: dict[str, Any]) -> None:
-        self._ledger.episode(rollout=rollout, group=fields.get("group"))
+        start_attempt(self._ledger, rollout, group=fields.get("group"))
 
     def _finish(self, rollout: str, fields: dict[str, Any]) -> None:
         reward, failed = fields.get("reward"), fields.get("failed")
         if not isinstance(failed, bool | None):
             raise UsageError(f"failed must be true or false, not {failed!r}")
-        if reward is not None:
-            check_reward(reward)  # first, as `episode` opens one that nobody has started
-        self._ledger.episode(rollout=rollout)._finish(failed=bool(failed), reward=reward)
+        finish_attempt(self._ledger, rollout, reward=reward, failed=bool(failed))

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Protocol, Self
 
 from .._core.errors import Error, UsageError
@@ -10,6 +11,7 @@ from .._core.labels import current_labels
 from .._core.record import Record
 from .._rollouts.prefix import Match, Prefix, PrefixSearch
 from .episodes.episode import Episode
+from .episodes.strays import Strays
 from .errors import log
 from .folder.store import MAX_FILE_BYTES, FolderStore
 from .format.codec import RawCall
@@ -65,6 +67,7 @@ class Ledger:
         self._strict = strict
         self._keep_raw = keep_raw
         self._closed = False
+        self._strays = Strays()
         self._running: Writer | None
         self._starting: threading.RLock
         self._reset()
@@ -96,18 +99,27 @@ class Ledger:
         group: str | None = None,
         rollout: str | None = None,
         labels: Mapping[str, str] | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        train: bool = True,
     ) -> Episode:
         """Open an episode, or take up the one whose id is `rollout`. Use it as a `with` block.
 
         Args:
             group: The episodes that a trainer compares with each other, such as those of one task.
             rollout: Its id, which is the `rollout` label of its calls. By default, a new one.
-            labels: More labels for its calls.
+                An id is one attempt, so a block refuses one that has calls or an end.
+            labels: More labels for its calls, its rollout and its rows.
+            sampling: Settings that its steered calls get in place of the agent's, such as
+                `temperature`. It also takes `model`, and `max_tokens` as a cap.
+            train: False for an evaluation, which is in no group and is never trained on.
 
         Raises:
             Error: The ledger is closed, or is a `Sink` that cannot hold episodes.
         """
-        return Episode(self, group=group, rollout=rollout, labels=labels)
+        episode = Episode(
+            self, group=group, rollout=rollout, labels=labels, sampling=sampling, train=train
+        )
+        return episode._announce()
 
     def prefix(
         self, request: Mapping[str, Any] | bytes | str, *, rollout: str | None = None
@@ -169,9 +181,11 @@ class Ledger:
     # For the rest of the package. `_begin` and `_commit` never block, and never raise.
 
     def _begin(self, mark: Record) -> Commit:
+        self._strays.see(mark, finished=False)
         return self._writer().begin(mark)
 
     def _commit(self, record: Record, *, raw: RawCall | None = None) -> Commit:
+        self._strays.see(record, finished=True)
         return self._writer().commit(record, raw if self._keep_raw else None)
 
     def _write_entry(self, rollout: str | None, body: Any, *, numbered: bool = True) -> Commit:
@@ -187,6 +201,17 @@ class Ledger:
                 f"the sink {type(self._sink).__name__} cannot hold episodes: "
                 "it needs the methods write_episodes and read_episodes"
             )
+
+    def _may_have_episodes(self) -> bool:
+        if isinstance(self._sink, Store):
+            return self._sink.path.exists()  # one that was taken away is back with the next write
+        return isinstance(self._sink, EpisodeSink)
+
+    def _wait_for_queued_start(self) -> None:
+        """An episode that is opened on an event loop does not wait for its start to be stored."""
+        if (start := self._queued_start) is not None:
+            with suppress(Error):  # the episode's own next step reports it
+                start.wait_stored()
 
     def _flush(self) -> Commit:
         """Settles when all that is queued now has been stored, or counted as lost."""
@@ -235,6 +260,8 @@ class Ledger:
 
     def _reset(self) -> None:
         self._running = None
+        self._queued_start: Commit | None = None
+        self._strays.reset()
         self._tracked: dict[int, weakref.ref[Sealable]] = {}
         self._starting = threading.RLock()
         self._closing = threading.RLock()

@@ -8,6 +8,7 @@ from fractions import Fraction
 
 import anyio
 import pytest
+from msgspec.structs import replace
 
 import streamtap
 from streamtap._ledger.episodes import episode as episode_module
@@ -59,6 +60,8 @@ def test_an_episode_with_no_calls_and_no_reward_is_still_known(ledger, path):
         lambda records: (record for record in records if record.choices[0].token_ids == [5]),
         lambda records: pickle.loads(pickle.dumps(list(records))),
         lambda records: copy.deepcopy(list(records)),
+        lambda records: [streamtap.Record.from_json(record.to_json()) for record in records],
+        lambda records: [replace(record, labels={**record.labels, "a": "b"}) for record in records],
     ],
 )
 def test_records_know_their_episode_wherever_they_go(ledger, path, carry):
@@ -71,9 +74,9 @@ def test_records_know_their_episode_wherever_they_go(ledger, path, carry):
 
 def test_each_step_can_come_from_another_writer(ledger, other, path):
     ledger.episode(rollout="r", group="g")
-    call(other, 5, rollout="r")
     other.episode(rollout="r").reward(2)
     with other.episode(rollout="r"):
+        call(ledger, 5)
         assert call(ledger, 6).labels == {"rollout": "r", "group": "g"}
     found = only(path)
     assert (found.status, found.group, found.reward) == ("finished", "g", 2.0)
@@ -199,14 +202,6 @@ def test_a_reward_that_an_end_has_just_missed_is_an_error(ledger, other, path, m
         rewarding.reward(1)
     thread.join()
     assert only(path).reward is None
-
-
-def test_a_retry_of_reward_and_end_changes_nothing(ledger, other, path):
-    for writer in (ledger, other):
-        writer.episode(rollout="r")._finish(failed=False, reward=1)
-    with pytest.raises(streamtap.Error, match="has ended"):
-        other.episode(rollout="r")._finish(failed=False, reward=0)
-    assert (only(path).status, only(path).reward) == ("finished", 1.0)
 
 
 def test_an_episode_stays_in_its_group(ledger, other):

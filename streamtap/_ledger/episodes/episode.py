@@ -9,7 +9,6 @@ two steps that race, at least one then sees the other:
 """
 
 import asyncio
-import math
 import os
 import sys
 import threading
@@ -25,22 +24,33 @@ from msgspec.structs import replace
 from ..._core.episodes import MAIN_REWARD, EpisodeState
 from ..._core.errors import Error, UsageError
 from ..._core.labels import current_labels, only_labels
+from ..._wire.sampling import checked_overrides
 from ..errors import StorageError, log
 from ..format.episode_entries import EpisodeEntry
-from ..reader import Filed
 from ..writer.commit import Commit
+from .checks import (
+    check_ending,
+    check_name,
+    check_reward,
+    check_reward_name,
+    check_switch,
+    own_labels,
+)
 from .state import (
     ClosingEntry,
     EndEntry,
     RewardEntry,
     StartEntry,
+    Tombstone,
     bodies,
     episode_from,
     is_a,
     latest,
     merged_start,
+    start_of,
     tagged,
 )
+from .strays import Watch
 
 if TYPE_CHECKING:
     from ..ledger import Ledger
@@ -57,7 +67,8 @@ class Episode:
     """One attempt at a task: its calls, its rewards and its end. `Ledger.episode` makes these.
 
     As a `with` or `async with` block, it labels the calls made inside, and ends the episode on the
-    way out: as `finished`, or as `failed` on an exception.
+    way out: as `finished`, or as `failed` on an exception. An id is one attempt, so entering the
+    block raises if the id already has calls or an end.
 
     Attributes:
         id: The `rollout` label of its calls.
@@ -70,14 +81,21 @@ class Episode:
         group: str | None = None,
         rollout: str | None = None,
         labels: Mapping[str, str] | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        train: bool = True,
     ) -> None:
-        _check_name("group", group)
-        _check_name("rollout", rollout)
+        check_switch("train", train)
+        check_name("group", group)
+        check_name("rollout", rollout)
         ledger._check_holds_episodes()
         self.id: str = rollout or os.urandom(12).hex()
         self._ledger = ledger
         self._start = StartEntry(
-            group=group, labels=_own_labels(self.id, group, labels), at=time.time()
+            group=group,
+            labels=own_labels(self.id, group, labels),
+            sampling=checked_overrides(sampling),
+            train=train,
+            at=time.time(),
         )
         self._may_exist = rollout is not None
         self._opened = False
@@ -89,11 +107,8 @@ class Episode:
         self._block: AbstractContextManager[None] | None = None
         self._block_pid = 0
         self._block_is_async = False
-        if _on_event_loop():
-            # It is queued ahead of the episode's calls, and `async with` waits for it.
-            self._queued_start = self._write(self._start)
-        else:
-            self._open()
+        self._watch: Watch | None = None
+        self._saw_stray = False
 
     def reward(self, value: float, *, name: str | None = None, call: str | None = None) -> None:
         """Give the episode a reward. A second one with the same `name` and `call` replaces it.
@@ -109,11 +124,8 @@ class Episode:
             Error: The episode has ended, it has no such call, or the reward cannot be stored.
         """
         number = check_reward(value)
-        _check_name("name", name)
-        _check_name("call", call)
-        if name is not None and "@" in name:
-            raise UsageError(f"a reward's name cannot have an @ in it, as {name!r} does")
-        key = name or MAIN_REWARD
+        key = MAIN_REWARD if name is None else check_reward_name(name)
+        check_name("call", call)
         if self._block_is_async and call is None and _on_event_loop():
             reward = self._new_reward(key, number)
             self._queued_rewards.append((reward, self._write(reward)))
@@ -122,16 +134,19 @@ class Episode:
             self._open()
             self._store_reward(key if call is None else f"{key}@{self._record_id(call)}", number)
 
-    def finish(self, *, failed: bool = False) -> None:
+    def finish(self, *, failed: bool = False, retry: bool = False) -> None:
         """End the episode with the calls and rewards that are stored, and wait until that is too.
 
         Ending it again the same way changes nothing. Two ends that disagree make it `failed`.
 
+        Args:
+            failed: It is not to be trained on.
+            retry: With `failed`, give up its place in its group, for another attempt to take.
+
         Raises:
             Error: The end cannot be stored, so the episode is still open.
         """
-        if not isinstance(failed, bool):
-            raise UsageError(f"failed must be True or False, not {failed!r}")
+        check_ending(failed, retry)
         with self._lock:
             self._open()
             for reward, commit in self._queued_rewards:
@@ -140,7 +155,7 @@ class Episode:
                 except StorageError:
                     self._write(reward).wait_stored()
             queued = latest(reward for reward, _ in self._queued_rewards)
-            is_first = self._end(failed)
+            is_first = self._end({}, failed=failed, retry=retry)
             self._queued_rewards = []
             if self._ended is not None and not is_first:
                 for reward in queued:
@@ -156,12 +171,12 @@ class Episode:
 
         await anyio.to_thread.run_sync(partial(self.reward, value, name=name, call=call))
 
-    async def afinish(self, *, failed: bool = False) -> None:
+    async def afinish(self, *, failed: bool = False, retry: bool = False) -> None:
         """`finish`, without blocking the event loop. Cancelling it does not stop the end."""
-        await _in_thread_to_the_end(partial(self.finish, failed=failed))
+        await _in_thread_to_the_end(partial(self.finish, failed=failed, retry=retry))
 
     def __enter__(self) -> Self:
-        self._open()
+        self._begin_attempt()
         self._enter_block(is_async=False)
         return self
 
@@ -173,10 +188,10 @@ class Episode:
         import anyio.to_thread
 
         try:
-            await anyio.to_thread.run_sync(self._open)
+            await anyio.to_thread.run_sync(self._begin_attempt)
         except anyio.get_cancelled_exc_class() as cancelled:
             # The start is on its way, and an episode that never ends would hold up its group.
-            await _in_thread_to_the_end(partial(self._finish_after, cancelled))
+            await _in_thread_to_the_end(partial(self._give_up_attempt, cancelled))
             raise
         self._enter_block(is_async=True)
         return self
@@ -193,30 +208,29 @@ class Episode:
             "an Episode cannot be pickled; pass its id, and call ledger.episode(rollout=id) there"
         )
 
-    def _finish(self, *, failed: bool, reward: float | None) -> None:
-        """Reward and end in one step that is safe to repeat, as an HTTP client's retry does."""
-        try:
-            if reward is not None:
-                self.reward(reward)
-        except EpisodeConflict:
-            if self._ended is None:
-                raise
-            self.finish(failed=failed)
-            if self._ended.reward != reward:
-                raise
+    def _announce(self) -> Self:
+        """Store the start. On an event loop it is only queued, ahead of the episode's calls."""
+        if _on_event_loop():
+            start = replace(self._start, unchecked=self._may_exist)
+            self._queued_start = self._ledger._queued_start = self._write(start)
         else:
-            self.finish(failed=failed)
+            self._open()
+        return self
 
     # The block
 
     def _enter_block(self, *, is_async: bool) -> None:
+        self._check_no_block()
+        self._watch = self._ledger._strays.watch()
+        self._block = only_labels(current_labels(self._start.labels))
+        self._block.__enter__()
+        self._block_pid, self._block_is_async = os.getpid(), is_async
+
+    def _check_no_block(self) -> None:
         if self._block is not None:
             raise UsageError(
                 "this episode's block is already open; for another thread, use streamtap.bind"
             )
-        self._block = only_labels(current_labels(self._start.labels))
-        self._block.__enter__()
-        self._block_pid, self._block_is_async = os.getpid(), is_async
 
     def _leave_block(self) -> bool:
         """False in a child that was forked inside the block: the episode is its parent's to end."""
@@ -224,7 +238,21 @@ class Episode:
         if block is not None:
             with suppress(ValueError):  # a dropped generator is closed in another context
                 block.__exit__(None, None, None)
-        return self._block_pid == os.getpid()
+        if self._block_pid != os.getpid():
+            return False
+        if self._watch is not None:
+            self._saw_stray, self._watch = self._has_seen_stray(), None
+            self._ledger._strays.unwatch()
+        return True
+
+    def _has_seen_stray(self) -> bool:
+        watch = self._watch
+        return self._saw_stray if watch is None else self._ledger._strays.any_since(watch)
+
+    def _give_up_attempt(self, error: BaseException) -> None:
+        with suppress(Error):  # if the id is another attempt's, it is not ours to end
+            self._begin_attempt()
+            self._finish_after(error)
 
     def _finish_after(self, error: BaseException | None) -> None:
         try:
@@ -235,6 +263,23 @@ class Episode:
             log.error("On ending episode %r: %s", self.id, failure)  # the caller's comes first
 
     # The steps. Each blocks.
+
+    def _begin_attempt(self) -> None:
+        """Open the episode, unless an earlier attempt has used its id.
+
+        That attempt's calls would otherwise be trained on with this one's reward.
+        """
+        self._check_no_block()
+        if self._may_exist or self._ended is not None:
+            self._ledger._flush().wait_stored()
+            with self._ledger._reader() as reader:
+                state = episode_from(reader.episode_entries(self.id), ())
+                has_calls = bool(reader.calls(self.id))
+            if state is not None and state.status != "open":
+                raise self._id_is_used("has already ended")
+            if has_calls:
+                raise self._id_is_used("already has calls")
+        self._open()
 
     def _open(self) -> None:
         with self._lock:
@@ -250,20 +295,26 @@ class Episode:
 
     def _join(self, entries: Sequence[EpisodeEntry]) -> bool:
         """Take on what others have stored of this episode. True if we have nothing to add."""
-        known, own = self._remember_state(entries), self._start
-        if known is None or known.pruned:
-            return known is not None
-        is_fixed = known.group is not None or known.status != "open"
-        if own.group not in (None, known.group) and is_fixed:
+        state = self._remember_state(entries)
+        if state is None or state.pruned:
+            return state is not None
+        known, own, has_ended = start_of(entries), self._start, state.status != "open"
+        if own.group not in (None, known.group) and (known.group is not None or has_ended):
             where = "no group" if known.group is None else f"the group {known.group!r}"
-            raise EpisodeConflict(
-                f"episode {self.id!r} is in {where}, not in {own.group!r}. "
-                "Give each attempt a rollout id of its own."
-            )
-        labels = known.labels | own.labels
-        self._start = StartEntry(group=own.group or known.group, labels=labels, at=own.at)
-        is_known = (self._start.group, labels) == (known.group, known.labels)
-        return is_known or known.status != "open"
+            raise self._id_is_used(f"is in {where}, not in {own.group!r}")
+        if own.sampling and known.sampling and own.sampling != known.sampling:
+            raise self._id_is_used(f"was opened with the sampling {known.sampling}")
+        if has_ended:
+            self._start = known
+            return True
+        self._start = StartEntry(
+            group=own.group or known.group,
+            labels=known.labels | own.labels,
+            sampling=own.sampling or known.sampling,
+            train=own.train and known.train,
+            at=own.at,
+        )
+        return replace(self._start, at=known.at) == known
 
     def _store_reward(self, key: str, value: float) -> None:
         while True:
@@ -279,32 +330,58 @@ class Episode:
                 return
             # Another process had given this reward before, and ours has to replace it.
 
-    def _end(self, failed: bool) -> bool:
+    def _end_with(self, rewards: Mapping[str, float], *, failed: bool, retry: bool) -> None:
+        """Reward and end in one entry. If it has ended in another way, raise and change nothing."""
+        with self._lock:
+            self._open()
+            if self._seal_if_open(rewards, failed=failed, retry=retry):
+                return
+            assert self._ended is not None
+            if self._ended.status == "failed" and not failed:
+                raise EpisodeConflict(f"episode {self.id!r} has ended as failed, and stays so")
+            if self._ended.pruned and failed and self._ended.status != "failed":
+                raise EpisodeConflict(f"episode {self.id!r} has ended, was yielded, and is pruned")
+            if not rewards.items() <= self._ended.rewards.items() and not self._forgot_rewards():
+                raise self._too_late()
+            self._end({}, failed=failed, retry=retry)
+
+    def _forgot_rewards(self) -> bool:
+        return any(it.rewards is None for it in bodies(Tombstone, self._entries()))
+
+    def _end(self, rewards: Mapping[str, float], *, failed: bool, retry: bool) -> bool:
         """True if this end is the one that fixes the calls and rewards."""
-        if self._ended is None:
-            # The queue is written in order, so this also waits for the calls that have just ended.
-            self._write(ClosingEntry()).wait_stored()
-            with self._ledger._reader() as reader:
-                entries, calls = reader.episode_entries(self.id), reader.calls(self.id)
-            self._remember_state(entries)
-            if self._ended is None:
-                self._seal(failed, entries, calls)
-                return True
-        if failed and self._ended.status == "finished":
+        if self._seal_if_open(rewards, failed=failed, retry=retry):
+            return True
+        ended = self._ended
+        assert ended is not None
+        turns_failed = failed and ended.status == "finished"
+        if turns_failed or (retry and not ended.retry and not ended.pruned):
             # It lists no calls, so those of the first end stand.
-            self._write(EndEntry(failed=True, start=self._start, at=time.time())).wait_stored()
-            self._ended = replace(self._ended, status="failed")
+            end = EndEntry(failed=True, retry=retry, start=self._start, at=time.time())
+            self._write(end).wait_stored()
+            self._ended = replace(ended, status="failed", retry=retry)
         return False
 
-    def _seal(
-        self, failed: bool, entries: Sequence[EpisodeEntry], calls: Mapping[str, Filed]
-    ) -> None:
+    def _seal_if_open(self, rewards: Mapping[str, float], *, failed: bool, retry: bool) -> bool:
+        """Write the end that lists the calls and rewards. False if there is one already."""
+        if self._ended is not None:
+            return False
+        # The queue is written in order, so this also waits for the calls that have just ended.
+        self._write(ClosingEntry()).wait_stored()
+        with self._ledger._reader() as reader:
+            entries, calls = reader.episode_entries(self.id), reader.calls(self.id)
+        state = self._remember_state(entries)
+        if state is not None and state.status != "open":
+            return False
+        given = [self._new_reward(key, value) for key, value in rewards.items()]
         end = EndEntry(
             failed=failed,
             start=merged_start([self._start, *bodies(StartEntry, entries)]),
             calls=tuple(sorted(call for call in calls if calls[call].finished)),
             running=tuple(sorted(call for call in calls if not calls[call].finished)),
-            rewards=latest(bodies(RewardEntry, entries)),
+            rewards=latest([*bodies(RewardEntry, entries), *given]),
+            retry=retry,
+            unlabelled_call=self._has_seen_stray(),
             at=time.time(),
         )
         self._write(end).wait_stored()
@@ -312,7 +389,9 @@ class Episode:
             id=self.id,
             status="failed" if failed else "finished",
             rewards={reward.key: reward.value for reward in end.rewards},
+            retry=retry,
         )
+        return True
 
     def _new_reward(self, key: str, value: float) -> RewardEntry:
         if self._ended is not None:
@@ -362,36 +441,16 @@ class Episode:
             self.id, tagged(entry), numbered=isinstance(entry, StartEntry | EndEntry)
         )
 
+    def _id_is_used(self, fact: str) -> EpisodeConflict:
+        return EpisodeConflict(
+            f"episode {self.id!r} {fact}. Give each attempt a rollout id of its own; one that was "
+            "killed gives up its place with finish(failed=True, retry=True)."
+        )
+
     def _too_late(self) -> EpisodeConflict:
         return EpisodeConflict(
             f"episode {self.id!r} has ended, which fixed its rewards. Reward it before its end."
         )
-
-
-def check_reward(value: object) -> float:
-    """Takes numpy's and torch's scalars too."""
-    number = math.nan
-    if not isinstance(value, bool) and hasattr(value, "__float__"):
-        with suppress(TypeError, ValueError, OverflowError, RuntimeError):
-            number = float(value)
-    if not math.isfinite(number):
-        shown = "an integer that is too large" if type(value) is int else f"{value!r:.80}"
-        raise UsageError(f"a reward must be a finite number, not {shown}")
-    return number
-
-
-def _check_name(what: str, value: object) -> None:
-    if value is not None and not (isinstance(value, str) and value):
-        raise UsageError(f"{what} must be a string that is not empty, but got {value!r}")
-
-
-def _own_labels(id: str, group: str | None, labels: Mapping[str, str] | None) -> dict[str, str]:
-    current_labels(labels)  # raises unless they are strings
-    fixed = {"rollout": id} if group is None else {"rollout": id, "group": group}
-    for name, value in fixed.items():
-        if labels and labels.get(name, value) != value:
-            raise UsageError(f"an episode sets the label {name!r} itself: pass {name}= alone")
-    return {**(labels or {}), **fixed}
 
 
 def _on_event_loop() -> bool:

@@ -23,6 +23,11 @@ class StartEntry(Struct, frozen=True, kw_only=True, tag="start"):
 
     group: str | None = None
     labels: dict[str, str] = {}
+    sampling: dict[str, Any] = {}
+    train: bool = True
+    unchecked: bool = False
+    """Its writer could not wait to see whether the episode had ended, as it was on an event loop.
+    So once there is an end, it counts only as far as the end repeats it."""
     at: float
 
 
@@ -46,6 +51,8 @@ class EndEntry(Struct, frozen=True, kw_only=True, tag="end"):
     calls: tuple[str, ...] = ()
     running: tuple[str, ...] = ()
     rewards: tuple[RewardEntry, ...] = ()
+    retry: bool = False
+    unlabelled_call: bool = False
     at: float
 
 
@@ -53,6 +60,13 @@ class Tombstone(Struct, frozen=True, kw_only=True, tag="pruned"):
     """What `prune` leaves. Without it, a repeated end or a late call would start a new episode."""
 
     failed: bool
+    rewards: dict[str, float] | None = None
+    """By these a repeated `finish` is known. A tombstone without them can tell only the status."""
+
+
+def tombstone_of(state: EpisodeState) -> Tombstone:
+    whole = {key: value for key, value in state.rewards.items() if "@" not in key}
+    return Tombstone(failed=state.status == "failed", rewards=whole)
 
 
 class _Stored(Protocol):
@@ -92,14 +106,24 @@ def episode_from(entries: Sequence[_Stored], finished: Container[str]) -> Episod
     ends, tombstones = bodies(EndEntry, entries), bodies(Tombstone, entries)
     if tombstones:
         failed = any(tombstone.failed for tombstone in tombstones) or any(e.failed for e in ends)
-        return EpisodeState(id=rollout, status="failed" if failed else "finished", pruned=True)
-    start = merged_start([end.start for end in ends] + bodies(StartEntry, entries))
+        return EpisodeState(
+            id=rollout,
+            status="failed" if failed else "finished",
+            rewards=tombstones[0].rewards or {},
+            pruned=True,
+        )
+    start = start_of(entries)
     calls, running, rewards, agreed = _sealed_by(ends)
     failed = not agreed or any(end.failed for end in ends)
     return EpisodeState(
         id=rollout,
         status="open" if not ends else "failed" if failed else "finished",
-        group=start.group,
+        group=start.group if start.train else None,
+        sampling=start.sampling,
+        train=start.train,
+        retry=any(end.retry for end in ends),
+        unlabelled_call=any(end.unlabelled_call for end in ends),
+        ended_at=min((end.at for end in ends), default=None),
         labels={**start.labels, "rollout": rollout},
         rewards=rewards if ends else {r.key: r.value for r in latest(bodies(RewardEntry, entries))},
         calls=calls,
@@ -109,15 +133,29 @@ def episode_from(entries: Sequence[_Stored], finished: Container[str]) -> Episod
     )
 
 
+def start_of(entries: Sequence[_Stored]) -> StartEntry:
+    """All that an episode was opened with."""
+    starts, ends = bodies(StartEntry, entries), bodies(EndEntry, entries)
+    if ends:
+        starts = [end.start for end in ends] + [start for start in starts if not start.unchecked]
+    return merged_start(starts)
+
+
 def merged_start(starts: Sequence[StartEntry]) -> StartEntry:
     """The one that names the group has the last word: a process that only ends it names none."""
     labels: dict[str, str] = {}
+    sampling: dict[str, Any] = {}
     group = None
     for start in sorted(starts, key=lambda s: (s.group is not None, -s.at, s.group or "")):
         labels |= start.labels
+        sampling = start.sampling or sampling
         group = start.group
     return StartEntry(
-        group=group, labels=labels, at=min((start.at for start in starts), default=0.0)
+        group=group,
+        labels=labels,
+        sampling=sampling,
+        train=all(start.train for start in starts),
+        at=min((start.at for start in starts), default=0.0),
     )
 
 
