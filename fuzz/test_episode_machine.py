@@ -1,5 +1,7 @@
 """Through ends, rewards, kills, rotation and pruning, a trainer gets each episode exactly once.
 
+It never gets an evaluation, nor an attempt that gave up its place in time.
+
 The model is a dict of what was done to each episode. The trainer has a checkpoint, and forgets
 whatever it was given after that when it is killed.
 """
@@ -17,6 +19,7 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from msgspec.structs import replace
 
 import streamtap
 from streamtap._ledger.format.marks import mark_for
@@ -38,6 +41,25 @@ class Model:
     context: list[int] = field(default_factory=list)
     reward: float | None = None
     has_hole: bool = False
+    is_aborted: bool = False
+    has_stray: bool = False
+    train: bool = True
+    retry: bool = False
+
+    @property
+    def takes_a_place(self):
+        return self.train and not self.retry
+
+    def flaw(self):
+        flaws = {
+            "episode_abandoned": self.status == "open",
+            "episode_failed": self.status == "failed",
+            "incomplete_rollout": self.has_hole,
+            "unlabelled_call": self.has_stray,
+            "interrupted": self.is_aborted,
+            "no_tokens": not self.tokens,
+        }
+        return next((reason for reason, holds in flaws.items() if holds), None)
 
 
 class EpisodeMachine(RuleBasedStateMachine):
@@ -51,7 +73,7 @@ class EpisodeMachine(RuleBasedStateMachine):
         self.quiet.__enter__()
         self.ledgers = [self.open() for _ in range(3)]
         self.episodes, self.bystanders, self.numbers = {}, [], iter(range(1000, 10**6))
-        self.checkpoint = (None, [])
+        self.checkpoint, self.has_abandoned = (None, []), False
         self.kill_the_trainer()
 
     def open(self):
@@ -68,27 +90,45 @@ class EpisodeMachine(RuleBasedStateMachine):
         for writer, group in first:
             self.play(writer, group)
 
-    @rule(writer=writers, group=groups)
-    def start(self, writer, group):
-        self.episodes[self.ledgers[writer].episode(group=group).id] = Model(group)
+    @rule(writer=writers, group=groups, train=st.sampled_from([True, True, False]))
+    def start(self, writer, group, train):
+        episode = self.ledgers[writer].episode(group=group, train=train)
+        self.episodes[episode.id] = Model(group, train=train)
 
     @rule(writer=writers, group=groups)
     def play(self, writer, group):
-        self.start(writer, group)
-        self.call(writer, 1, lost=False)
+        self.start(writer, group, train=True)
+        self.call(writer, 1, fate="stored")
         self.end(writer, 1, failed=False)
 
     @is_playing
-    @rule(writer=writers, age=recent, lost=st.sampled_from([False] * 5 + [True]))
-    def call(self, writer, age, lost):
+    @rule(writer=writers, age=recent, stray=st.booleans())
+    def enter_a_block(self, writer, age, stray):
+        name, model = self.pick(age)
+        episode = self.ledgers[writer].episode(rollout=name)
+        if model.status != "open" or model.context:
+            with pytest.raises(streamtap.Error, match="id of its own"), episode:
+                pass
+            return
+        with episode:
+            self.call(writer, age, fate="stored")
+            if stray:
+                self.ledgers[writer].write(replace(record([1], [next(self.numbers)]), labels={}))
+        model.status, model.has_stray = "finished", stray
+
+    @is_playing
+    @rule(writer=writers, age=recent, fate=st.sampled_from(["stored"] * 5 + ["lost", "abort"]))
+    def call(self, writer, age, fate):
         """Its prompt is long and extends the last one, so that it borrows from earlier calls."""
         name, model = self.pick(age)
         token = next(self.numbers)
-        made = record(prompt := model.context + [token] * 70, [token], rollout=name)
-        self.ledgers[writer].write(mark_for(made) if lost else made)
+        prompt, finish = model.context + [token] * 70, "abort" if fate == "abort" else "stop"
+        made = record(prompt, [token], finish=finish, rollout=name)
+        self.ledgers[writer].write(mark_for(made) if fate == "lost" else made)
         model.context = [*prompt, token]
         if model.status == "open":
-            model.has_hole |= lost
+            model.has_hole |= fate == "lost"
+            model.is_aborted |= fate == "abort"
             model.tokens.append(token)
 
     @rule(writer=writers, labels=st.sampled_from([{}, {"rollout": "labelled", "group": "a"}]))
@@ -114,6 +154,15 @@ class EpisodeMachine(RuleBasedStateMachine):
         name, model = self.pick(age)
         self.ledgers[writer].episode(rollout=name).finish(failed=failed)
         model.status = "failed" if failed or model.status == "failed" else "finished"
+
+    @is_playing
+    @rule(writer=writers, age=recent)
+    def give_up_the_place(self, writer, age):
+        """Only an open one: a follower may be half a step from yielding one that is over."""
+        name, model = self.pick(age)
+        if model.status == "open" and not self.has_abandoned:
+            self.ledgers[writer].episode(rollout=name).finish(failed=True, retry=True)
+            model.status, model.retry = "failed", True
 
     @rule(torn=st.integers(0, 200), compress=st.booleans())
     def kill_the_writers(self, torn, compress):
@@ -141,6 +190,7 @@ class EpisodeMachine(RuleBasedStateMachine):
     def kill_the_trainer(self, abandon=False):
         self.cursor, self.given = self.checkpoint[0], list(self.checkpoint[1])
         self.abandons = abandon
+        self.has_abandoned |= abandon
         self.following = self.follow(GROUP_SIZE)
 
     def follow(self, size):
@@ -165,7 +215,9 @@ class EpisodeMachine(RuleBasedStateMachine):
         ended = Counter(
             model.group
             for name, model in self.episodes.items()
-            if model.status != "open" and name not in self.given
+            if model.status != "open" and name not in self.given and model.takes_a_place
+            # A lost call may only be running, so its episode is waited for.
+            if self.abandons or not model.has_hole
         )
         return [group for group, count in ended.items() if group is None or count >= GROUP_SIZE]
 
@@ -174,15 +226,17 @@ class EpisodeMachine(RuleBasedStateMachine):
         assert not set(names) & set(self.given), "an episode was yielded twice"
         (shared,) = {self.episodes[name].group for name in names}
         assert (group.id, len(set(names))) == ((shared, size) if shared else (names[0], 1))
-        for rollout in group.rollouts:
-            model = self.episodes[rollout.id]
-            assert (model.status, model.has_hole) == ("finished", False)
-            assert (sorted(trained(rollout)), rollout.reward) == (model.tokens, model.reward)
-        for name, reason in group.dropped.items():
-            model = self.episodes[name]
-            assert reason == {"open": "episode_abandoned", "failed": "episode_failed"}.get(
-                model.status, model.has_hole and "incomplete_rollout"
+        models = {name: self.episodes[name] for name in names}
+        assert all(model.takes_a_place for model in models.values())
+        is_rewarded = any(model.reward is not None for model in models.values())
+        for name, model in models.items():
+            lacks_reward = is_rewarded and model.reward is None
+            assert group.dropped.get(name) == (
+                model.flaw() or ("no_reward" if lacks_reward else None)
             )
+        for rollout in group.rollouts:
+            model = models[rollout.id]
+            assert (sorted(trained(rollout)), rollout.reward) == (model.tokens, model.reward)
         self.cursor, self.given = group.cursor, self.given + names
 
     def teardown(self):
@@ -190,7 +244,9 @@ class EpisodeMachine(RuleBasedStateMachine):
             self.kill_the_trainer(abandon=True)
             for group in self.follow(1):
                 self.check(group, 1)
-            assert sorted(self.given) == sorted(self.episodes)
+            assert sorted(self.given) == sorted(
+                name for name, model in self.episodes.items() if model.takes_a_place
+            )
             if self.cursor is not None:
                 streamtap.prune(self.path, before=self.cursor)
             kept = list(streamtap.read(self.path))
@@ -200,6 +256,8 @@ class EpisodeMachine(RuleBasedStateMachine):
             for name, model in self.episodes.items():
                 if model.status == "open":
                     assert len(left[name].records) == len(model.tokens)
+                elif not model.train:
+                    assert (left[name].reward, trained(left[name])) == (model.reward, [])
                 elif name in left:
                     assert trained(left[name]) == []
         finally:

@@ -25,6 +25,9 @@ def runs(draw):
     return run
 
 
+EVERYTHING = {"models": ["*"], "include_aborted": True, "include_media": True}
+
+
 def _check_tokens(run, rows):
     trained = Counter()
     for row in rows:
@@ -60,7 +63,7 @@ def _check_links(run, rollouts):
 @given(runs())
 def test_each_trained_token_is_true_and_none_that_is_shown_is_lost(run):
     rollouts = streamtap.rollouts(run.records)
-    _check_tokens(run, streamtap.rows(rollouts, include_aborted=True))
+    _check_tokens(run, streamtap.rows(rollouts, **EVERYTHING))
     _check_links(run, rollouts)
 
 
@@ -74,5 +77,5 @@ def test_the_same_holds_for_an_export_of_what_several_writers_stored(run, name, 
             writers = [stack.enter_context(streamtap.Ledger(path, **options)) for _ in range(2)]
             for record in run.records:
                 random.choice(writers).write(record)
-        streamtap.export(path, output, include_aborted=True)
+        streamtap.export(path, output, **EVERYTHING)
     _check_tokens(run, map(json.loads, output.getvalue().splitlines()))

@@ -9,24 +9,32 @@ from .._training.summary import Summary
 from .._view.text import count
 
 _INCLUDES = {
-    "incomplete": "rollouts in which a call's record is missing",
+    "incomplete": "rollouts in which a call is, or may be, missing",
     "aborted": "calls that the engine or the client stopped",
     "unverified": "choices whose ids no count confirms",
     "unaligned": "exact ids that lack logprobs, with NaN for those",
+    "media": "samples whose prompt has images, audio or files",
+    "raw_logprobs": "tokens whose logprobs may not be the sampler's",
 }
 
 
 def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", action="append", metavar="NAME", help="train only this model; may be repeated")
+    add(
+        "--model",
+        action="append",
+        metavar="NAME",
+        help="train only this model, or * for all; may be repeated",
+    )
     for name, what in _INCLUDES.items():
-        add(f"--include-{name}", action="store_true", help=f"also take {what}")
+        add(f"--include-{name.replace('_', '-')}", action="store_true", help=f"also take {what}")
+    add("--last-branch", action="store_true", help="take only the branch that ends each rollout")
 
 
 def selection_of(args: argparse.Namespace) -> dict[str, Any]:
     """The flags, as the options of `audit` and `export`."""
     includes = {f"include_{name}": getattr(args, f"include_{name}") for name in _INCLUDES}
-    return {"models": args.model, **includes}
+    return {"models": args.model, "last_branch": args.last_branch, **includes}
 
 
 def left_out(summary: Summary) -> Iterator[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from .._training.auditing import audit
+from .._training.auditing import FEED, audit
 from .._training.summary import Summary
 from .._view.text import count, percent, visible
 from ._common import complain, say
@@ -16,6 +16,7 @@ from ._selection import add_selection_arguments, left_out, selection_of, warning
 
 _TABLES = {
     "episodes": "Episodes by status",
+    "evaluations": "Evaluations by status",
     "statuses": "Calls by status",
     "verdicts": "Choices by verdict",
     "findings": "Calls by finding",
@@ -40,11 +41,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_selection_arguments(parser)
     add_job_arguments(parser)
+    add = parser.add_argument_group(
+        "how the run is going",
+        "Also say what is open, what waits, and what a trainer has yet to take.",
+    ).add_argument
+    add("--group-size", type=int, metavar="N", help="how many episodes make a group")
+    add("--after", metavar="CURSOR", help="the trainer's cursor; by default, the start")
 
 
 def run(args: argparse.Namespace) -> int:
     with executor_for(args) as executor:
-        summary = audit(args.ledger, **selection_of(args), executor=executor)
+        summary = audit(
+            args.ledger,
+            group_size=args.group_size,
+            after=args.after,
+            **selection_of(args),
+            executor=executor,
+        )
     if args.json:
         figures = msgspec.structs.asdict(summary) | {"trainable_share": summary.trainable_share}
         print(json.dumps(figures))
@@ -74,6 +87,15 @@ def _share(text: str) -> float:
     return share
 
 
+def _rewards(title: str, rewards: dict[str, dict[str, float]]) -> Iterator[str]:
+    if rewards:
+        yield ""
+        yield title
+    for name, it in rewards.items():
+        spread = f"from {it['min']:g} to {it['max']:g}"
+        yield f"{it['count']:>12,}  {name}: mean {it['mean']:g}, {spread}"
+
+
 def _lines(summary: Summary) -> Iterator[str]:
     incomplete = f" ({summary.incomplete_rollouts:,} incomplete)" * bool(
         summary.incomplete_rollouts
@@ -90,12 +112,14 @@ def _lines(summary: Summary) -> Iterator[str]:
             yield ""
             yield title
             yield from (f"{number:>12,}  {key}" for key, number in table.items())
-    if summary.rewards:
+    yield from _rewards("Rewards of finished episodes", summary.rewards)
+    yield from _rewards("Rewards of finished evaluations", summary.evaluation_rewards)
+    if summary.feed:
         yield ""
-        yield "Rewards of finished episodes"
-    for name, it in summary.rewards.items():
-        spread = f"from {it['min']:g} to {it['max']:g}"
-        yield f"{it['count']:>12,}  {name}: mean {it['mean']:g}, {spread}"
+        yield "From the cursor on"
+        yield from (f"{number:>12,}  {FEED[name]}" for name, number in summary.feed.items())
+        for reason, number in summary.dropped.items():
+            yield f"{number:>12,}  episodes in those are dropped as {reason}"
     if summary.left_out:
         yield ""
         yield from (f"An export leaves out {line}" for line in left_out(summary))

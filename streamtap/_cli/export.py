@@ -6,8 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from .._core.errors import UsageError
-from .._feed import follow
-from .._rollouts import Rollout
+from .._feed import Group
+from .._feed.drops import DROPS
+from .._feed.follower import ABANDON_SECONDS
+from .._feed.following import Following, new_follower
+from .._feed.notices import half_filled
 from .._training.exporting import export, export_groups
 from .._training.formats import FORMATS
 from .._training.selection import policy_of
@@ -33,9 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "With --after or --group-size, write the groups that have ended, and print the next "
         "cursor: on standard output, or as the last line of standard error if the rows go there.",
     ).add_argument
-    add("--after", metavar="CURSOR", help="start where an earlier export stopped")
+    add("--after", metavar="CURSOR", help="start where an earlier export stopped; '' is the start")
     add("--group-size", type=int, metavar="N", help="how many episodes make a group")
-    add("--abandon-after", type=float, metavar="SECONDS", help="give up on silent episodes")
+    add(
+        "--abandon-after",
+        type=float,
+        metavar="SECONDS",
+        help="give up on silent episodes (default: 3600)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,25 +55,24 @@ def run(args: argparse.Namespace) -> int:
         with executor_for(args) as executor:
             _report(export(args.ledger, output, **form, **selection_of(args), executor=executor))
         return 0
-    feed = follow(
-        args.ledger,
-        group_size=args.group_size,
-        after=args.after,
-        abandon_after=args.abandon_after,
-        timeout=0,
-    )
+    patience = ABANDON_SECONDS if args.abandon_after is None else args.abandon_after
+    follower = new_follower(args.ledger, args.group_size, args.after, patience)
     dropped: Counter[str] = Counter()
 
-    def members() -> Iterator[list[Rollout]]:
-        for group in feed:
+    def groups() -> Iterator[Group]:
+        for group in Following(follower, timeout=0, notices=None):
             dropped.update(group.dropped.values())
-            yield list(group._all)
+            yield group
 
-    _report(export_groups(args.ledger, members(), output, policy_of(**selection_of(args)), **form))
+    _report(export_groups(args.ledger, groups(), output, policy_of(**selection_of(args)), **form))
     if dropped:
         say(f"Episodes dropped from their groups: {listed(dropped)}.")
+    for reason in dropped:
+        say(f"An episode is dropped as {reason} if {DROPS[reason]}.")
+    if follower.position.filling:
+        say(half_filled(follower.position, args.group_size))
     # Last of all: whoever has the cursor may take it that the rows before it are safe.
-    print(feed._cursor(), file=sys.stderr if output is sys.stdout else sys.stdout)
+    print(follower.cursor(), file=sys.stderr if output is sys.stdout else sys.stdout)
     return 0
 
 

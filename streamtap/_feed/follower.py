@@ -4,6 +4,7 @@ A step works on a copy of the cursor, and keeps it only if all went well. So aft
 prune that came in between, the next step starts from the same place, and nothing is skipped.
 """
 
+import math
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from .._core.episodes import EpisodeState
 from .._core.errors import UsageError
 from .._ledger import Sink, open_reader
-from .._ledger.episodes.state import EndEntry, Tombstone, is_a
+from .._ledger.episodes.state import EndEntry, Tombstone, bodies, is_a
 from .._ledger.format.episode_entries import EpisodeEntry
 from .._ledger.reader import Reader
 from .._rollouts import Rollout
@@ -21,8 +22,10 @@ from .merging import Merge
 from .prune_mark import prune_mark_of, resume
 from .silence import silent_seconds
 
+ABANDON_SECONDS = 3600.0
+"""How long an open episode may be silent, by default."""
 _ARRIVAL_SECONDS = 300.0
-"""How long to wait for the file with an ended episode's calls, unless `abandon_after` says."""
+"""How long to wait for what an ended episode lacks."""
 
 
 class Delivery(NamedTuple):
@@ -38,6 +41,9 @@ class _Look(NamedTuple):
     entries: int
     """It changes with each sign of life."""
     awaits_files: bool
+    """Calls that its end saw stored are in a file that has not arrived."""
+    awaits_calls: bool
+    """Calls that were running at its end have no record yet."""
 
 
 class Follower:
@@ -57,6 +63,11 @@ class Follower:
             self._cursor = resume(after, reader, self._prune_mark)
             reader.report_skipped()
         self._forget()
+
+    @property
+    def position(self) -> Cursor:
+        """What is open and what waits, after the last step. It is not to be changed."""
+        return self._cursor
 
     def cursor(self) -> str:
         """It stands after the last step that was taken."""
@@ -109,6 +120,8 @@ class Follower:
             cursor.belong_to([entry.ledger])
         if (episode := entry.rollout) is None:
             return
+        if is_a(EndEntry, entry) and entry.body.get("retry"):
+            _give_up_place(cursor, episode)
         if episode not in cursor.waiting:
             if any(
                 is_a(Tombstone, n) or cursor.has_passed(n) for n in reader.episode_entries(episode)
@@ -124,14 +137,15 @@ class Follower:
         """Move a waiting episode to its group if it is over, or else say when to look again."""
         self._next_looks.pop(episode, None)
         look = _look_at(reader, episode)
+        if not look.state.train or look.state.retry:
+            del cursor.waiting[episode]  # it takes no place in any group
+            return
         has_ended = look.state.status != "open"
         if has_ended and not at_its_end and not _has_passed_an_end(reader, cursor, episode):
             return  # its end is ahead, and keeps its place in the order
-        if not has_ended or look.awaits_files:
-            patience = self._abandon_after
-            if patience is None and not has_ended:
-                return
-            patience = _ARRIVAL_SECONDS if patience is None else patience
+        if (patience := self._patience_with(look)) == math.inf and not has_ended:
+            return
+        if patience:
             path = self._ledger if isinstance(self._ledger, Path) else None
             left = patience - silent_seconds(cursor, episode, look.entries, path)
             if left > 0:
@@ -143,6 +157,19 @@ class Follower:
             cursor.alone.append(episode)
         else:
             cursor.filling.setdefault(look.state.group, []).append(episode)
+
+    def _patience_with(self, look: _Look) -> float:
+        """How long an episode may be silent before it is judged as it stands."""
+        limit = self._abandon_after
+        if look.state.status == "open":
+            return math.inf if limit is None else limit
+        if look.awaits_files:
+            return _ARRIVAL_SECONDS if limit is None else limit
+        if look.awaits_calls:
+            # An agent that timed out leaves a call running. To drop it for that would take just
+            # the low rewards out of a group, and a later follower would find the episode whole.
+            return _ARRIVAL_SECONDS if limit is None else min(limit, _ARRIVAL_SECONDS)
+        return 0.0
 
     def _take_full_group(self, cursor: Cursor) -> tuple[str, list[str]] | None:
         if cursor.alone:
@@ -160,6 +187,16 @@ class Follower:
                     del cursor.filling[group]
                 return group, members[:size]
         return None
+
+
+def _give_up_place(cursor: Cursor, episode: str) -> None:
+    """It may have taken one already: it was abandoned, or its block ended it as failed."""
+    for group, members in cursor.filling.items():
+        if episode in members:
+            members.remove(episode)
+            if not members:
+                del cursor.filling[group]
+            return
 
 
 def _has_passed_an_end(reader: Reader, cursor: Cursor, episode: str) -> bool:
@@ -180,4 +217,7 @@ def _look_at(reader: Reader, episode: str) -> _Look:
         call not in calls or calls[call].file not in ends_files
         for call in state.missing & state.calls
     )
-    return _Look(state, len(entries) + len(calls) + len(finished), awaits_files)
+    awaits_calls = state.status == "finished" and bool(state.missing & state.running)
+    if awaits_calls and any(end.lost for end in bodies(EndEntry, entries)):
+        awaits_calls = False  # it can never be whole
+    return _Look(state, len(entries) + len(calls) + len(finished), awaits_files, awaits_calls)

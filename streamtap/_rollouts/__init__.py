@@ -24,6 +24,7 @@ Calls are linked:
 Linked calls become samples:
     admission   Why a choice is not trained on.
     samples     Merges calls along `extends` links.
+    wholeness   Whether an episode is whole, and its reward its own.
     rollout     One episode's calls, links and samples.
 And beside these:
     prefix      The parent's tokens, for a request that has not been sent yet.

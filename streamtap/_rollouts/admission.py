@@ -7,10 +7,11 @@ from .._core.errors import UsageError
 from .._core.labels import is_aside
 from .._core.numbers import exceeds
 from .._core.record import Choice
-from .._wire.sampling import not_sampled
+from .._wire.sampling import has_raw_logprobs, not_sampled
 from ..stages._reconcile.alignment import HIGHEST_LOGPROB
 from .calls import Call, Draw
 
+ALL_MODELS = "*"
 NOT_THE_POLICYS = frozenset({"aside", "other_model", "after_end", "not_served"})
 """The reasons that keep a choice out of the episode, and not only out of the loss."""
 
@@ -21,17 +22,25 @@ class Admission(NamedTuple):
     aborted: bool = False
     unverified: bool = False
     unaligned: bool = False
+    media: bool = False
+    raw_logprobs: bool = False
     models: frozenset[str] | None = None
+    """`None` if the user named none. `ALL_MODELS` among them stands for every name."""
+
+    def takes_model(self, model: str | None) -> bool:
+        return self.models is None or model in self.models or ALL_MODELS in self.models
 
     def takes_ids_of(self, choice: Choice) -> bool:
         return choice.verdict == "exact" or (self.unverified and choice.verdict == "unverified")
 
-    def objection(self, call: Call, draw: Draw, of_episode: str | None) -> str | None:
+    def objection(
+        self, call: Call, draw: Draw, of_episode: str | None, has_media: bool
+    ) -> str | None:
         """`of_episode` is what the state of its episode has against the call, if anything."""
         choice = draw.choice
         if is_aside(call.record.labels) or is_aside(draw.record.labels):
             return "aside"
-        if self.models is not None and draw.model not in self.models:
+        if not self.takes_model(draw.model):
             return "other_model"
         if of_episode is not None:
             return of_episode
@@ -51,7 +60,16 @@ class Admission(NamedTuple):
             return "misaligned"
         if draw.prompt is None:
             return "prompt_miscounted" if any(choice.prompt_token_ids or ()) else "prompt_missing"
-        return None
+        if has_media and not self.media:
+            return "media"
+        # A choice with no logprobs gets NaN, and NaN misleads nobody.
+        is_raw = has_raw_logprobs(draw.record, choice) and has_logprobs(choice)
+        return "raw_logprobs" if is_raw and not self.raw_logprobs else None
+
+
+EVERY_OPTION = Admission(
+    aborted=True, unverified=True, unaligned=True, media=True, raw_logprobs=True
+)
 
 
 def admission_of(
@@ -59,6 +77,8 @@ def admission_of(
     include_aborted: bool = False,
     include_unverified: bool = False,
     include_unaligned: bool = False,
+    include_media: bool = False,
+    include_raw_logprobs: bool = False,
     models: Iterable[str] | None = None,
 ) -> Admission:
     """From the options that users give."""
@@ -69,9 +89,16 @@ def admission_of(
         if not is_list or not all(isinstance(name, str | None) for name in listed):
             raise UsageError(f"models must be a list of names, such as ['policy'], not {models!r}")
         names = frozenset(listed)
-    return Admission(include_aborted, include_unverified, include_unaligned, names)
+    return Admission(
+        aborted=include_aborted,
+        unverified=include_unverified,
+        unaligned=include_unaligned,
+        media=include_media,
+        raw_logprobs=include_raw_logprobs,
+        models=names,
+    )
 
 
 def has_logprobs(choice: Choice) -> bool:
-    """The first release called raw logits aligned, so the values are looked at again."""
+    """A stored record may call raw logits aligned, so the values are looked at again."""
     return choice.aligned and not exceeds(choice.logprobs or (), HIGHEST_LOGPROB)

@@ -15,7 +15,7 @@ ABORTS = ("abort", "aborted", "cancelled", "canceled", "timeout", "not_finished"
 """The engines' finish reasons for a reply that was stopped from outside."""
 
 Media = tuple[str, ...] | None
-"""Digests, in order. `None` if the request was not seen, or was stored by the first release."""
+"""Digests, in order. `None` if the request was not seen, or its record has no `media`."""
 
 
 class Draw(NamedTuple):
@@ -108,7 +108,7 @@ def trusted_prompt(record: Record, choice: Choice | None = None) -> TokenIds | N
         ):
             return None
     prompt = (choice or record).prompt_token_ids
-    # vLLM gives zeros for a prompt of embeddings, and the first release stored them.
+    # vLLM gives zeros for a prompt of embeddings, and a stored record may have them.
     return prompt if prompt is not None and any(prompt) else None
 
 

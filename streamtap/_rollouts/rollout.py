@@ -5,14 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from .._core.episodes import EpisodeState, EpisodeStatus, episode_of
+from .._core.labels import is_aside
 from .._core.record import Record
-from .admission import Admission, admission_of
-from .calls import Call, Draw, is_hole
+from .admission import EVERY_OPTION, Admission, admission_of
+from .calls import Call, Draw
 from .exchanges import calls_of
 from .linker import link_calls
 from .links import Link
 from .recordings import count_lookalikes, repeats
 from .samples import Branches, LeftOut, Sample, Segment
+from .wholeness import is_complete, is_late, was_interrupted
 
 # Two reads of a ledger can give two states of one episode. It moves only from left to right.
 _PROGRESS = ("open", "finished", "failed")
@@ -23,13 +25,15 @@ class Rollout:
 
     Attributes:
         id: Its `rollout` label, or for calls without one, the id of the first.
-        labels: The labels that all its calls share.
+        labels: Those of its episode, and those that all its calls share.
         records: One for each call, in the order in which they began. A call through a proxy has
             the id and content of its served side, and the tokens and model of its upstream side.
         links: One for each of `records`.
-        complete: False if a call began whose record was never stored.
+        complete: False if a call began whose record was never stored, or was served in time and
+            stored only after the end.
         status: `open`, `finished` or `failed`; `None` if it is only a label, and no episode.
         group: The group that its episode was opened with.
+        train: False if its episode is an evaluation.
         reward: The reward that was given with no name and for no single call, or `None`.
         rewards: All of them, by name. One for a single call is under `name@call`.
     """
@@ -41,13 +45,16 @@ class Rollout:
         self.records: list[Record] = [call.record for call in calls]
         self.links: list[Link] = list(links)
         shared = _shared_labels(self.records)
-        self.labels: dict[str, str] = dict(episode.labels) if episode and not calls else shared
+        self.labels: dict[str, str] = episode.labels | shared if episode else shared
         self.id: str = episode.id if episode else self.labels.get("rollout", self.records[0].id)
-        self.complete: bool = _is_complete(calls, episode)
+        self.complete: bool = is_complete(calls, episode)
         self.status: EpisodeStatus | None = episode.status if episode else None
         self.group: str | None = episode.group if episode else None
+        self.train: bool = episode.train if episode else True
         self.reward: float | None = episode.reward if episode else None
         self.rewards: dict[str, float] = dict(episode.rewards) if episode else {}
+        self._models_before: frozenset[str | None] = frozenset()
+        """If a follower yielded it, the `_models` of those that came before it."""
 
     def samples(
         self,
@@ -55,6 +62,8 @@ class Rollout:
         include_aborted: bool = False,
         include_unverified: bool = False,
         include_unaligned: bool = False,
+        include_media: bool = False,
+        include_raw_logprobs: bool = False,
         models: Iterable[str] | None = None,
     ) -> list[Sample]:
         """One sample for each branch, and each model in it, that has something to train on.
@@ -66,12 +75,16 @@ class Rollout:
             include_aborted: Also train on replies that were stopped from outside.
             include_unverified: Also train on ids for which the server sent no count.
             include_unaligned: Also train on ids with no logprobs to trust. They get NaN.
-            models: Train only on these models, by the names that `Sample.model` has.
+            include_media: Also train on replies to prompts with images, audio or files.
+            include_raw_logprobs: Also train on tokens whose logprobs may not be the sampler's.
+            models: Train only on these models, by the names that `Sample.model` has. `*` is all.
         """
         admission = admission_of(
             include_aborted=include_aborted,
             include_unverified=include_unverified,
             include_unaligned=include_unaligned,
+            include_media=include_media,
+            include_raw_logprobs=include_raw_logprobs,
             models=models,
         )
         return self._branches(admission).samples()
@@ -82,6 +95,8 @@ class Rollout:
         include_aborted: bool = False,
         include_unverified: bool = False,
         include_unaligned: bool = False,
+        include_media: bool = False,
+        include_raw_logprobs: bool = False,
         models: Iterable[str] | None = None,
     ) -> list[LeftOut]:
         """The choices that `samples` does not train on with these options, each with the reason."""
@@ -89,6 +104,8 @@ class Rollout:
             include_aborted=include_aborted,
             include_unverified=include_unverified,
             include_unaligned=include_unaligned,
+            include_media=include_media,
+            include_raw_logprobs=include_raw_logprobs,
             models=models,
         )
         return self._branches(admission).left_out
@@ -129,7 +146,45 @@ class Rollout:
         return media
 
     def _labels(self, sample: Sample) -> dict[str, str]:
-        return _shared_labels([self._by_id[call][0].record for call in sample.calls])
+        shared = _shared_labels([self._by_id[call][0].record for call in sample.calls])
+        return self._episode.labels | shared if self._episode else shared
+
+    @cached_property
+    def _flaws(self) -> list[str]:
+        """What keeps the whole of it from being trained on, however good each call is."""
+        flaws = [] if self.complete else ["incomplete_rollout"]
+        if (episode := self._episode) is not None:
+            if episode.unlabelled_call:
+                flaws.append("unlabelled_call")
+            if was_interrupted(self._calls, self.links, episode):
+                flaws.append("interrupted")
+        return flaws
+
+    def _has_tokens(self) -> bool:
+        """Whether some option would train on some of it, here or where its duplicate is."""
+        left_out = self._branches(EVERY_OPTION).left_out
+        choices = sum(len(call.draws) + len(call.unserved) for call in self._calls)
+        return sum(it.reason != "duplicate" for it in left_out) < choices
+
+    @cached_property
+    def _models(self) -> frozenset[str | None]:
+        """Each model that could be its policy, whether or not that model's tokens are left out.
+
+        If the policy's were, the samples would be a judge's alone, and show no sign of it. A model
+        that gives no ids is taken for a hosted judge, unless it has the first word.
+        """
+        draws = [
+            draw
+            for call in self._calls
+            if not is_aside(call.record.labels)
+            if self._episode is None or not is_late(call, self._episode)
+            for draw in call.draws
+            if draw.delivered and not is_aside(draw.record.labels)
+        ]
+        models = {draw.model for draw in draws if draw.choice.token_ids}
+        if draws and draws[0].model is not None and draws[0].record.status == "complete":
+            models.add(draws[0].model)
+        return frozenset(models)
 
     @property
     def _lookalikes(self) -> int:
@@ -140,12 +195,19 @@ class Rollout:
         return {link.call: (call, link) for call, link in zip(self._calls, self.links, strict=True)}
 
     def _branches(self, admission: Admission) -> Branches:
-        objections = {}
-        if (episode := self._episode) is not None:
-            if episode.status != "finished":
-                objections = dict.fromkeys(self._calls, f"episode_{episode.status}")
-            objections |= {call: "after_end" for call in self._calls if _is_late(call, episode)}
+        objections = {call: _objection(call, self._episode) for call in self._calls}
         return Branches(self._calls, self.links, admission, objections)
+
+
+def _objection(call: Call, episode: EpisodeState | None) -> str | None:
+    """What its episode has against a call. That holds even if it was relabelled after reading."""
+    if (episode := episode or call.record.episode) is None:
+        return None
+    if is_late(call, episode):
+        return "after_end"
+    if not episode.train:
+        return "evaluation"
+    return None if episode.status == "finished" else f"episode_{episode.status}"
 
 
 def rollouts(records: Iterable[Record], episodes: Iterable[EpisodeState] = ()) -> list[Rollout]:
@@ -200,13 +262,13 @@ def _claim(call: Call, states: dict[str, EpisodeState]) -> int:
     """Of two rollouts that have one call, that with the lower number trains on it."""
     if (episode := states.get(call.record.labels.get("rollout", ""))) is None:
         return 1 if "rollout" in call.record.labels else 2
-    return 0 if episode.status == "finished" and not _is_late(call, episode) else 3
+    return 0 if _objection(call, episode) is None else 3
 
 
 def _links(calls: Sequence[Call], episode: EpisodeState | None) -> list[Link]:
     """The end fixes an episode, so a later call is never a parent or a twin within it."""
     links = link_calls(calls, related=True)
-    in_time = [call for call in calls if not _is_late(call, episode)] if episode else calls
+    in_time = [call for call in calls if not is_late(call, episode)] if episode else calls
     if len(in_time) == len(calls):
         return links
     fixed = {link.call: link for link in link_calls(in_time, related=True)}
@@ -232,22 +294,6 @@ def _root(call: str, parents: dict[str, str | None], known: dict[str, str]) -> s
     root = known.get(call, call)
     known.update(dict.fromkeys(path, root))
     return root
-
-
-def _is_late(call: Call, episode: EpisodeState) -> bool:
-    """By the client's side of it, as a proxy's upstream record may be stored a moment later."""
-    return all(episode.is_after_end(record.id) for record in call.fronts)
-
-
-def _is_complete(calls: Sequence[Call], episode: EpisodeState | None) -> bool:
-    holes = [
-        record.id for call in calls for record in call.sides if record.findings and is_hole(record)
-    ]
-    if episode is None or episode.status == "open":
-        return not holes
-    return not episode.missing and not any(
-        id in episode.calls or id in episode.running for id in holes
-    )
 
 
 def _beginning(rollout: Rollout) -> tuple[float, str]:

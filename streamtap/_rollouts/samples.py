@@ -6,6 +6,7 @@ it extends are already in that prompt, so merging only sets the mask: nothing is
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -48,9 +49,9 @@ class LeftOut(Struct, frozen=True):
     choice: int
     """The choice's `index`."""
     reason: str
-    """A verdict other than `exact`, or `aside`, `other_model`, `after_end`, `episode_open`,
-    `episode_failed`, `not_served`, `duplicate`, `not_sampled`, `aborted`, `empty`,
-    `misaligned`, `prompt_missing` or `prompt_miscounted`."""
+    """A verdict other than `exact`, or `aside`, `other_model`, `after_end`, `evaluation`,
+    `episode_open`, `episode_failed`, `not_served`, `duplicate`, `not_sampled`, `aborted`, `empty`,
+    `misaligned`, `prompt_missing`, `prompt_miscounted`, `media` or `raw_logprobs`."""
     tokens: int
     """How many of its ids were recorded."""
 
@@ -128,26 +129,30 @@ class Branches:
         calls: Sequence[Call],
         links: Sequence[Link],
         admission: Admission,
-        of_episode: Mapping[Call, str],
+        of_episode: Mapping[Call, str | None],
     ) -> None:
         self.left_out: list[LeftOut] = []
         self._links, self._admission = links, admission
         self._of_policy: list[_Key] = []
         nodes: dict[object, _Node] = {}
         extending: list[tuple[_Node, Link]] = []
+        with_media = _choices_with_media(calls, links)
         for call, link in zip(calls, links, strict=True):
             for choice, draw in zip(call.record.choices, call.draws, strict=True):
-                if reason := admission.objection(call, draw, of_episode.get(call)):
+                has_media = (link.call, choice.index) in with_media
+                if reason := admission.objection(call, draw, of_episode.get(call), has_media):
                     self._leave_out(link.call, choice, reason)
                 if reason not in NOT_THE_POLICYS:
                     self._of_policy.append((link.call, choice.index))
+                if has_media and not admission.media:
+                    continue  # a sample ends before its placeholder ids, even masked ones
                 if draw.prompt is not None and admission.takes_ids_of(choice):
                     node = _Node(link.call, choice.index, draw, draw.prompt, reason)
                     nodes[link.call, choice.index] = node
                     if link.kind == "extends":
                         extending.append((node, link))
             for draw in call.unserved:
-                reason = admission.objection(call, draw, None)
+                reason = admission.objection(call, draw, None, has_media=False)
                 self._leave_out(draw.record.id, draw.choice, reason or "not_served")
         for node, link in extending:
             node.parent = nodes.get((link.parent, link.parent_choice))
@@ -205,6 +210,30 @@ class Branches:
 
     def _leave_out(self, call: str, choice: Choice, reason: str) -> None:
         self.left_out.append(LeftOut(call, choice.index, reason, len(choice.token_ids or ())))
+
+
+def _choices_with_media(calls: Sequence[Call], links: Sequence[Link]) -> set[_Key]:
+    """Those whose prompt has media, which their own request need not show.
+
+    A request can name its history by an id, or send an earlier prompt's ids again.
+    """
+    found = [
+        (call.record.id, choice.index)
+        for call in calls
+        for choice, draw in zip(call.record.choices, call.draws, strict=True)
+        if draw.media
+    ]
+    if not found:
+        return set()
+    heirs: defaultdict[_Key, list[_Key]] = defaultdict(list)
+    for call, link in zip(calls, links, strict=True):
+        is_stateful = call.asked is not None and call.asked.is_stateful
+        if link.parent is not None and (is_stateful or link.kind == "extends"):
+            own = [(link.call, choice.index) for choice in call.record.choices]
+            heirs[link.parent, link.parent_choice or 0] += own
+    for key in found:
+        found += heirs.pop(key, ())
+    return set(found)
 
 
 def _sample(leaf: _Node, trained: set[_Node], admission: Admission) -> Sample:

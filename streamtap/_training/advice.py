@@ -1,22 +1,19 @@
 """The codes of a `Summary` in words, for the command line and the report."""
 
+from .._feed.drops import DROPS
+
 WARNINGS = {
-    "several_models": "The samples train more than one model. Name the policy with --model or "
-    "`models=`, or "
-    "make a judge's or a guard's calls inside `streamtap.aside()`.",
+    "several_models": "More than one model could be the policy, so `rows` and `export` refuse. "
+    "Name it with --model or `models=`, or make a judge's or a guard's calls inside "
+    "`streamtap.aside()`.",
     "unlabelled_calls": "These calls have no `rollout` label while others do, so they may be "
     "missing from an episode. Carry labels into thread and process pools with `streamtap.bind`.",
     "duplicate_calls": "These calls were, or seem to have been, recorded more than once. Only a "
     "copy that a response id or a log's line proves is counted once. Tap each call in one place, "
     "and replay each log once.",
-    "media_in_prompt": "These samples have images, audio or files, for which the ids are only "
-    "placeholders. Give the trainer the same media; a `sample` row's `media` has their digests.",
     "filtered_sampling": "These choices were drawn under top-p, top-k, a penalty or a constraint, "
-    "so a trainer's ratios are biased. Turn it off, or record sampling masks, which make up for "
-    "all but a penalty or a bias.",
-    "logprobs_before_temperature": "These choices were drawn at a temperature other than 1, and "
-    "their logprobs may be from before it. Start vLLM with `--logprobs-mode processed_logprobs`, "
-    "or sample at 1.",
+    "which the trainer must apply too before it compares logprobs. Turn it off with `sampling=`, "
+    "or record sampling masks, which make up for all but a penalty or a bias.",
     "no_upstream": "A proxy served these calls with no ids, and no call to an engine was recorded "
     "behind them. Use `streamtap.attach` on the client that the proxy calls the engine with.",
     "routed_experts_missing": "These samples lack the routed experts of some positions, so their "
@@ -28,12 +25,22 @@ WARNINGS = {
 
 REASONS = {
     "incomplete_rollout": "a call of their rollout was lost; see export --include-incomplete",
+    "unlabelled_call": f"their episode is dropped: {DROPS['unlabelled_call']}",
+    "interrupted": f"their episode is dropped: {DROPS['interrupted']}",
+    "no_reward": f"their episode is dropped: {DROPS['no_reward']}",
+    "evaluation": "their episode is an evaluation",
     "episode_open": "their episode has not ended",
     "episode_failed": "their episode failed",
-    "episode_abandoned": "their episode fell silent, and was given up",
     "after_end": "their episode had ended without them",
     "aside": "they were made inside `streamtap.aside()`",
     "other_model": "their model is not one of those named",
+    "other_branch": "they are not in the branch that ends their rollout",
+    "raw_logprobs": "they were decoded greedily, or their logprobs may be from before the "
+    "temperature or a filter. Sample at temperature 1 with no filter, or use `ask=` or the gateway "
+    "on a vLLM that has `--logprobs-mode processed_logprobs`. For a trainer that computes its own, "
+    "pass include_raw_logprobs=True (--include-raw-logprobs)",
+    "media": "their prompt has images, audio or files, for which its ids are only placeholders. "
+    "If you give the trainer the same media, pass include_media=True (--include-media)",
     "not_sampled": "they were searched for or forced, and not drawn",
     "not_served": "they are not known to have reached the client",
     "duplicate": "another rollout has a recording of the same call",

@@ -12,7 +12,7 @@ from .._rollouts import Rollout
 from .._rollouts.calls import Call
 from .._wire.sampling import unrecorded_filters
 from .replay_data import routed_experts, sampling_masks
-from .selection import Branch, Choices, Turn, policy_of, select
+from .selection import Branch, Choices, policy_of, select
 from .summary import Summary
 
 _TOTAL = "total"
@@ -28,14 +28,18 @@ class _Rewards(NamedTuple):
 class Census:
     def __init__(self) -> None:
         # A count's key is a table of `Summary` and its row, or `_TOTAL` and a plain field.
-        # The tables `trained_models` and `labelled` only serve to decide on warnings.
+        # The table `labelled` only serves to decide on a warning.
         self._counts: defaultdict[tuple[str, str], int] = defaultdict(int)
-        self._rewards: dict[str, _Rewards] = {}
+        self._rewards: dict[tuple[str, str], _Rewards] = {}
+        """By table and name."""
+        self.models: set[str | None] = set()
+        """Each that could be the policy, unless the user has named those to train."""
         self._damage: dict[str, None] = {}
 
     def add(self, rollout: Rollout, chosen: Choices | None = None) -> None:
         """Count a rollout, with what was chosen of it: by default, what an export would choose."""
-        branches, left_out = chosen or select(rollout, policy_of())
+        branches, left_out, models = chosen or select(rollout, policy_of())
+        self.models |= models
         counts = self._counts
         counts[_TOTAL, "rollouts"] += 1
         counts[_TOTAL, "incomplete_rollouts"] += not rollout.complete
@@ -60,8 +64,9 @@ class Census:
     def merge(self, other: "Census") -> None:
         for key, count in other._counts.items():
             self._counts[key] += count
-        for name, rewards in other._rewards.items():
-            self._add_rewards(name, rewards)
+        for key, rewards in other._rewards.items():
+            self._add_rewards(key, rewards)
+        self.models |= other.models
         self._damage |= other._damage
 
     def summary(self) -> Summary:
@@ -73,32 +78,33 @@ class Census:
         totals = tables.pop(_TOTAL, {})
         lost = sum(tables["left_out_tokens"].values())
         totals["sampled_tokens"] = totals.get("trainable_tokens", 0) + lost
-        if len(models := tables.pop("trained_models", {})) > 1:
-            tables["warnings"]["several_models"] = len(models)
+        if len(self.models) > 1:
+            tables["warnings"]["several_models"] = len(self.models)
         if len(labelled := tables.pop("labelled", {})) > 1:
             tables["warnings"]["unlabelled_calls"] = labelled["no"]
         fields: dict[str, Any] = dict(totals)
         for name, rows in tables.items():
             order = _by_version if name == "weight_versions" else _by_count
             fields[name] = dict(sorted(rows.items(), key=order))
-        rewards = {
-            name: {"count": it.given, "mean": it.total / it.given, "min": it.least, "max": it.most}
-            for name, it in sorted(self._rewards.items())
-        }
-        return Summary(**fields, rewards=rewards, damage=tuple(self._damage))
+        for (table, name), it in sorted(self._rewards.items()):
+            spread = {"mean": it.total / it.given, "min": it.least, "max": it.most}
+            fields.setdefault(table, {})[name] = {"count": it.given, **spread}
+        return Summary(**fields, damage=tuple(self._damage))
 
     def _add_episode(self, rollout: Rollout, status: str) -> None:
-        self._counts["episodes", status] += 1
+        self._counts["episodes" if rollout.train else "evaluations", status] += 1
         if status == "finished":
+            table = "rewards" if rollout.train else "evaluation_rewards"
             for key, value in rollout.rewards.items():
                 name, for_call, _ = key.partition("@")
-                self._add_rewards(name + "@call" * bool(for_call), _Rewards(1, value, value, value))
+                name += "@call" if for_call else ""
+                self._add_rewards((table, name), _Rewards(1, value, value, value))
 
-    def _add_rewards(self, name: str, new: _Rewards) -> None:
-        if old := self._rewards.get(name):
+    def _add_rewards(self, key: tuple[str, str], new: _Rewards) -> None:
+        if old := self._rewards.get(key):
             least, most = min(old.least, new.least), max(old.most, new.most)
             new = _Rewards(old.given + new.given, old.total + new.total, least, most)
-        self._rewards[name] = new
+        self._rewards[key] = new
 
     def _add_call(self, call: Call) -> None:
         counts, record = self._counts, call.record
@@ -137,9 +143,6 @@ class Census:
     def _add_branch(self, branch: Branch) -> None:
         counts = self._counts
         counts[_TOTAL, "samples"] += 1
-        # A token-in endpoint may give no name. Beside a named judge, that is a second model.
-        counts["trained_models", branch.sample.model or ""] += 1
-        counts["warnings", "media_in_prompt"] += bool(branch.media)
         counts["warnings", "routed_experts_missing"] += routed_experts(branch)[1] > 0
         counts["warnings", "sampling_mask_missing"] += sampling_masks(branch)[1] > 0
         for turn in branch.turns:
@@ -148,17 +151,6 @@ class Census:
                 if turn.settings:
                     filtered = unrecorded_filters(turn.settings, turn.choice)
                     counts["warnings", "filtered_sampling"] += bool(filtered)
-                    counts["warnings", "logprobs_before_temperature"] += _may_be_unscaled(turn)
-
-
-def _may_be_unscaled(turn: Turn) -> bool:
-    """No reply says which kind it has. SGLang's are scaled; vLLM's by default are not.
-
-    vLLM gives sampling masks only beside scaled ones.
-    """
-    scales = turn.settings.get("temperature", 1) not in (0, 1)
-    known = turn.record.engine == "sglang" or turn.choice.sampling_mask is not None
-    return scales and turn.choice.aligned and not known
 
 
 def _by_count(item: tuple[str, int]) -> tuple[int, str]:

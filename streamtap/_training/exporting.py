@@ -1,8 +1,8 @@
 """Samples as a trainer's rows: written to a file, or listed in memory."""
 
+import logging
 import math
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager
@@ -12,20 +12,24 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .._core.errors import UsageError
+from .._feed import Group
 from .._ledger import Sink, read
 from .._ledger.errors import noting_damage
 from .._ledger.reading import StrPath, as_path
 from .._rollouts import Rollout
-from .advice import WARNINGS
+from .advice import REASONS
 from .census import Census
+from .decisions import require_one_branch, require_one_model, require_samples
 from .formats import FORMATS
 from .output import Output, open_output
-from .selection import Branch, Policy, final_branch, policy_of, select
+from .selection import Branch, Policy, policy_of, select
 from .shapes import SHAPES, Row, idle_trl_row
 from .summary import Summary
-from .sweep import Render, Write, render_all, sweep
+from .sweep import Render, Write, sweep
 
 T = TypeVar("T")
+
+log = logging.getLogger("streamtap")
 
 
 def export(
@@ -40,6 +44,9 @@ def export(
     include_aborted: bool = False,
     include_unverified: bool = False,
     include_unaligned: bool = False,
+    include_media: bool = False,
+    include_raw_logprobs: bool = False,
+    last_branch: bool = False,
     executor: Executor | None = None,
 ) -> Summary:
     """Write one row for each sample, and return figures that account for all that was left out.
@@ -51,11 +58,20 @@ def export(
         format: `jsonl` or `parquet`. By default, Parquet if the path ends in `.parquet`.
         temperature: The server's default, for `prime-rl` rows of calls that named none.
         models: Train only these models. The others' choices are left out as `other_model`.
-        include_incomplete: Also take rollouts in which a call's record is missing.
-        include_aborted: Also take calls that the engine or the client stopped.
+            It is needed if there are several, and `["*"]` names them all.
+        include_incomplete: Also take rollouts in which a call is, or may be, missing.
+        include_aborted: Also take calls that the engine or the client stopped, and episodes
+            that such a call interrupted.
         include_unverified: Also take choices whose ids no count confirms.
         include_unaligned: Also take exact ids that lack logprobs, with NaN for those.
+        include_media: Also take samples whose prompt has images, audio or files.
+        include_raw_logprobs: Also take tokens whose logprobs may not be the sampler's.
+        last_branch: Take only the branch that ends each rollout.
         executor: Reads and links the rollouts in parallel.
+
+    Raises:
+        Error: There are several models and `models` names none, or `raw_logprobs` or `media`
+            leave nothing to write.
     """
     policy = policy_of(
         models=models,
@@ -63,15 +79,20 @@ def export(
         include_aborted=include_aborted,
         include_unverified=include_unverified,
         include_unaligned=include_unaligned,
+        include_media=include_media,
+        include_raw_logprobs=include_raw_logprobs,
+        last_branch=last_branch,
     )
     source = ledger if isinstance(ledger, Sink) else as_path(ledger)
     with _writing(source, output, shape, format, temperature) as (render, write):
-        return sweep(source, policy, executor, render, write)
+        summary = sweep(source, policy, executor, render, write)
+        require_samples(summary.samples, summary.left_out)
+    return summary
 
 
 def export_groups(
     ledger: StrPath,
-    groups: Iterable[Iterable[Rollout]],
+    groups: Iterable[Group],
     output: Output,
     policy: Policy,
     *,
@@ -86,7 +107,15 @@ def export_groups(
         noting_damage() as damage,
     ):
         for group in groups:
-            write(render_all(group, policy, render, census))
+            for rollout in group._all:
+                # Only the group shows a missing reward. The rollout itself shows all else.
+                lacks_reward = group.dropped.get(rollout.id) == "no_reward"
+                chosen = select(rollout, policy, "no_reward" if lacks_reward else None)
+                census.add(rollout, chosen)
+                require_one_model(census.models)
+                write([render(branch) for branch in chosen.branches])
+        so_far = census.summary()
+        require_samples(so_far.samples, so_far.left_out)
     census.add_damage(damage)
     return census.summary()
 
@@ -101,13 +130,17 @@ def rows(
     include_aborted: bool = False,
     include_unverified: bool = False,
     include_unaligned: bool = False,
+    include_media: bool = False,
+    include_raw_logprobs: bool = False,
+    last_branch: bool = False,
 ) -> list[dict[str, Any]]:
     """The rows that `export` would write for these rollouts, in their order. It has its options.
 
     TRL pairs rows with prompts by position. So the shape `trl` gives exactly one row for each
-    rollout: the branch that ends it, or else a row that trains nothing.
+    rollout, which trains nothing if the rollout has nothing to train on.
 
-    Warns if the rollouts have samples of more than one model, and `models` did not name them.
+    Raises:
+        Error: As `export` does; or the shape is `trl`, a rollout forks, and `last_branch` is off.
     """
     to_row = _pick(SHAPES, shape, "shape").row
     _check_temperature(temperature)
@@ -117,23 +150,28 @@ def rows(
         include_aborted=include_aborted,
         include_unverified=include_unverified,
         include_unaligned=include_unaligned,
+        include_media=include_media,
+        include_raw_logprobs=include_raw_logprobs,
+        last_branch=last_branch,
     )
+    selected = [(rollout, select(rollout, policy)) for rollout in _checked(rollouts)]
+    require_one_model({model for _, chosen in selected for model in chosen.models})
+    if not any(chosen.branches for _, chosen in selected):
+        _explain_no_rows({reason for _, chosen in selected for reason, _ in chosen.left_out})
     found: list[Row] = []
-    trained_models: set[str | None] = set()
-    for rollout in _checked(rollouts):
-        branches = select(rollout, policy).branches
-        # Of all the branches: if a judge ends every episode, TRL's rows have that one model.
-        trained_models.update(branch.sample.model for branch in branches)
-        if shape != "trl":
-            found += [to_row(branch, temperature) for branch in branches]
-        elif last := final_branch(rollout, policy):
-            found.append(to_row(last, temperature))
-        else:
-            found.append(idle_trl_row(rollout))
-    if models is None and len(trained_models) > 1:
-        names = sorted(name or "one with no name" for name in trained_models)
-        warnings.warn(f"{WARNINGS['several_models']} They are {', '.join(names)}.", stacklevel=2)
+    for rollout, chosen in selected:
+        own = [to_row(branch, temperature) for branch in chosen.branches]
+        if shape == "trl":
+            require_one_branch(rollout, len(own))
+            own = own or [idle_trl_row(rollout)]
+        found += own
     return found
+
+
+def _explain_no_rows(reasons: set[str]) -> None:
+    require_samples(0, reasons)
+    for reason in sorted(reasons - {"aside"}):
+        log.warning("No row trains anything. Left out as %s: %s.", reason, REASONS[reason])
 
 
 def _checked(rollouts: object) -> Iterator[Rollout]:

@@ -14,6 +14,7 @@ class Policy(NamedTuple):
 
     admission: Admission
     incomplete: bool
+    last_branch: bool
 
 
 def policy_of(
@@ -23,14 +24,19 @@ def policy_of(
     include_aborted: bool = False,
     include_unverified: bool = False,
     include_unaligned: bool = False,
+    include_media: bool = False,
+    include_raw_logprobs: bool = False,
+    last_branch: bool = False,
 ) -> Policy:
     admission = admission_of(
         include_aborted=include_aborted,
         include_unverified=include_unverified,
         include_unaligned=include_unaligned,
+        include_media=include_media,
+        include_raw_logprobs=include_raw_logprobs,
         models=models,
     )
-    return Policy(admission, include_incomplete)
+    return Policy(admission, include_incomplete, last_branch)
 
 
 class Turn(NamedTuple):
@@ -89,20 +95,39 @@ class Choices(NamedTuple):
     branches: list[Branch]
     left_out: list[tuple[str, int]]
     """The reason for each, and its number of tokens."""
+    models: frozenset[str | None] = frozenset()
+    """Each that could be the policy, if there is something to train on and the user named none."""
 
 
-def select(rollout: Rollout, policy: Policy) -> Choices:
+def select(rollout: Rollout, policy: Policy, dropped_as: str | None = None) -> Choices:
+    """`dropped_as` is what its group has against it, if that is known."""
     samples, left_out = rollout._select(policy.admission)
     reasons = [(it.reason, it.tokens) for it in left_out]
-    if rollout.complete or policy.incomplete:
-        return Choices([Branch(rollout, sample) for sample in samples], reasons)
-    trained = (part for sample in samples for part in sample.segments if part.trained)
-    return Choices([], reasons + [("incomplete_rollout", it.end - it.start) for it in trained])
+    if not samples:
+        return Choices([], reasons)
+    if flaw := _flaw_of(rollout, policy) or dropped_as:
+        return Choices([], reasons + [(flaw, it.end - it.start) for it in _trained(samples)])
+    models: frozenset[str | None] = frozenset()
+    if policy.admission.models is None:
+        models = rollout._models | rollout._models_before
+    if policy.last_branch:
+        last = rollout._final_sample(policy.admission)
+        kept = [] if last is None else [last]
+        lost = set(_trained(samples)) - set(_trained(kept))
+        reasons += [("other_branch", it.end - it.start) for it in lost]
+        samples = kept
+    return Choices([Branch(rollout, sample) for sample in samples], reasons, models)
 
 
-def final_branch(rollout: Rollout, policy: Policy) -> Branch | None:
-    """The one branch that stands for a rollout; `None` if none of it can be trained on."""
-    if not (rollout.complete or policy.incomplete):
-        return None
-    sample = rollout._final_sample(policy.admission)
-    return None if sample is None else Branch(rollout, sample)
+def _flaw_of(rollout: Rollout, policy: Policy) -> str | None:
+    """The first that no option lets in."""
+    let_in = {
+        "incomplete_rollout": policy.incomplete,
+        "unlabelled_call": policy.incomplete,
+        "interrupted": policy.admission.aborted,
+    }
+    return next((flaw for flaw in rollout._flaws if not let_in[flaw]), None)
+
+
+def _trained(samples: Iterable[Sample]) -> list[Segment]:
+    return [part for sample in samples for part in sample.segments if part.trained]

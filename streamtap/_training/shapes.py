@@ -7,7 +7,7 @@ that is trained on.
 from base64 import b64encode
 from collections.abc import Callable
 from hashlib import sha256
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 from .._core.episodes import MAIN_REWARD
@@ -17,6 +17,7 @@ from .._core.packed import TokenIds
 from .._core.values import text_to_bytes
 from .._rollouts import Rollout
 from .._rollouts.samples import step_of
+from .._wire.sampling import temperature_of
 from .replay_data import Experts, Masks, routed_experts, sampling_masks
 from .selection import Branch, Turn
 
@@ -52,6 +53,7 @@ def _plain(branch: Branch, temperature: float | None) -> Row:
         "loss_mask": sample.loss_mask,
         "logprobs": branch.logprobs(),
         "weight_versions": sample.weight_versions,
+        "spans": _spans(branch, temperature),
     }
     if experts := _experts(branch, row):
         row["routed_experts"] = experts.tolist()
@@ -67,7 +69,9 @@ def _trl(branch: Branch, temperature: float | None) -> Row:
         "completion_ids": sample.token_ids[split:].tolist(),
         "logprobs": branch.logprobs(split),
         "env_mask": sample.loss_mask[split:],
+        "spans": _spans(branch, temperature),
         "reward": branch.rollout.reward,
+        "rewards": dict(branch.rollout.rewards),
         "group": branch.rollout.group,
         **_key(branch),
     }
@@ -80,7 +84,9 @@ def idle_trl_row(rollout: Rollout) -> Row:
         "completion_ids": [0],
         "logprobs": [0.0],
         "env_mask": [0],
+        "spans": [],
         "reward": rollout.reward,
+        "rewards": dict(rollout.rewards),
         "group": rollout.group,
         "rollout": rollout.id,
         "calls": [],
@@ -96,6 +102,7 @@ def _verl(branch: Branch, temperature: float | None) -> Row:
         "min_global_steps": min(steps),
         "max_global_steps": max(steps),
         "reward_extra_info": _named_rewards(rollout),
+        "spans": _spans(branch, temperature),
     }
     if rollout.group is not None:
         extra["uid"] = rollout.group
@@ -122,6 +129,7 @@ def _step(version: str) -> int:
 def _slime(branch: Branch, temperature: float | None) -> Row:
     sample, rollout, split = branch.sample, branch.rollout, _prompt_length(branch)
     last, metadata = branch.turns[-1], _origin(branch)
+    metadata |= {"rewards": dict(rollout.rewards), "spans": _spans(branch, temperature)}
     cut = last.choice.finish_reason in _CUTS
     row = {
         "tokens": sample.token_ids.tolist(),
@@ -181,12 +189,20 @@ def _prime_rl(branch: Branch, temperature: float | None) -> Row:
 
 
 def _divisor(turn: Turn, default: float | None) -> float:
-    temperature = turn.settings.get("temperature", default)
-    if temperature is None:  # engines take the default from the model, so it need not be 1
+    if default is None and "temperature" not in turn.settings:
+        # Engines take the default from the model, so it need not be 1.
         raise UsageError(
             f"prime-rl needs each token's temperature, and call {turn.segment.call} did not name "
             "one. Give the server's default with --temperature, or temperature= in Python."
         )
+    return _temperature(turn, default)
+
+
+def _temperature(turn: Turn, default: float | None) -> float:
+    """What divides the logits of a turn's tokens."""
+    temperature = temperature_of(turn.record, turn.choice)
+    if default is not None and "temperature" not in turn.settings:
+        temperature = default
     # At 0 an engine takes the likeliest token, and does not scale its logprob. 0 would give NaN.
     return float(temperature) if temperature >= _GREEDY else 1.0
 
@@ -201,7 +217,7 @@ def _nemo_rl(branch: Branch, temperature: float | None) -> Row:
     output: list[Row] = []
     row = {
         "response": {"output": output},
-        "responses_create_params": {"input": []},  # a ledger holds only digests of the messages
+        "responses_create_params": {"input": []},
         "reward": rollout.reward,
         "group": rollout.group,
         **_key(branch),
@@ -233,6 +249,21 @@ def _masks(branch: Branch, notes: Row) -> Masks | None:
     if missing:
         notes["sampling_mask_missing"] = missing
     return masks
+
+
+def _spans(branch: Branch, default_temperature: float | None) -> list[Row]:
+    """How each run of trained tokens was drawn. Positions count from the start of the prompt."""
+    spans = []
+    for turn in branch.turns:
+        if not turn.segment.trained:
+            continue
+        start, temperature = turn.segment.start, _temperature(turn, default_temperature)
+        for version, run in groupby(branch.sample.weight_versions[start : turn.segment.end]):
+            end, step = start + len(list(run)), None if version is None else step_of(version)
+            drawn = {"temperature": temperature, "weight_step": -1 if step is None else step}
+            spans.append({"start": start, "end": end, **drawn})
+            start = end
+    return spans
 
 
 def _prompt_length(branch: Branch) -> int:
@@ -272,13 +303,16 @@ SHAPES = {
         _plain,
         _KEY
         | _EPISODE
-        | _columns(json="labels rewards sampling", string="model", strings="media")
+        | _columns(json="labels rewards sampling spans", string="model", strings="media")
         | _columns(ints="token_ids loss_mask", floats="logprobs", strings="weight_versions"),
         _columns(json="routed_experts", ints="sampling_mask sampling_mask_counts") | _MISSING,
     ),
     "trl": Shape(
         _trl,
-        _columns(ints="prompt_ids completion_ids env_mask", floats="logprobs") | _EPISODE | _KEY,
+        _columns(ints="prompt_ids completion_ids env_mask", floats="logprobs")
+        | _columns(json="rewards spans")
+        | _EPISODE
+        | _KEY,
     ),
     "verl": Shape(
         _verl,

@@ -19,12 +19,16 @@ class Summary(Struct, frozen=True, kw_only=True):
     trainable_tokens: int = 0
     """Those that are unmasked in a sample."""
     episodes: dict[str, int] = {}
-    """Episodes by status."""
+    """Episodes by status, without evaluations."""
     rewards: dict[str, dict[str, float]] = {}
     """The `count`, `mean`, `min` and `max` of finished episodes' rewards, by name.
 
     The unnamed one is `reward`. Those for single calls are together under `name@call`.
     """
+    evaluations: dict[str, int] = {}
+    """Evaluation episodes by status."""
+    evaluation_rewards: dict[str, dict[str, float]] = {}
+    """As `rewards`, for those."""
     statuses: dict[str, int] = {}
     """Calls by status."""
     verdicts: dict[str, int] = {}
@@ -49,6 +53,10 @@ class Summary(Struct, frozen=True, kw_only=True):
     """Sampled tokens that are not trained on, by reason."""
     warnings: dict[str, int] = {}
     """What the ledger suggests and cannot show: how many models, calls or samples, by code."""
+    feed: dict[str, int] = {}
+    """From `audit` with `group_size` or `after`: what is open, what waits and what is ready."""
+    dropped: dict[str, int] = {}
+    """The episodes that the groups which are ready would drop, by reason."""
     damage: tuple[str, ...] = ()
     """A message for each part of the ledger that could not be read."""
 

@@ -13,6 +13,7 @@ from .._ledger.errors import noting_damage
 from .._rollouts import Rollout
 from .batches import Part, batches, rollouts_of
 from .census import Census
+from .decisions import require_one_model
 from .selection import Branch, Policy, select
 from .summary import Summary
 
@@ -33,8 +34,10 @@ def sweep(
     results = ordered_map(partial(_task, policy, render), batches(ledger), executor)
     with noting_damage() as damage, closing(results):
         for rendered, census in results:
-            write(rendered)
             total.merge(census)
+            if render is not None:
+                require_one_model(total.models)
+            write(rendered)
     total.add_damage(damage)
     return total.summary()
 

@@ -103,7 +103,13 @@ def _expect(found: Iterable[Record], expected: list[Record]) -> None:
 
 
 def _plain(id: str, **labels: str) -> Record:
-    choice = Choice(index=0, token_ids=TokenIds([4, 5]), verdict="exact")
+    choice = Choice(
+        index=0,
+        prompt_token_ids=TokenIds([3]),
+        token_ids=TokenIds([4, 5]),
+        verdict="exact",
+        finish_reason="stop",
+    )
     return Record(id=id, labels=labels, status="complete", choices=(choice,), started_at=1.5)
 
 

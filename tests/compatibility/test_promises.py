@@ -93,6 +93,6 @@ def test_its_saved_cursors_go_on_from_where_they_stood(with_episodes):
     assert {group.id: ([one.id for one in group.rollouts], group.dropped) for group in found} == {
         "a": (["half", "open"], {}),
         "b": ([], {"failed": "episode_failed", "disputed": "episode_failed"}),
-        "empty": (["empty"], {}),
+        "empty": ([], {"empty": "no_tokens"}),
     }
     assert streamtap.prune(path, before=found[-1].cursor) == 5

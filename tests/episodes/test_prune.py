@@ -41,6 +41,7 @@ def test_it_takes_nothing_else_and_writers_go_on(ledger, other, path):
     kept = {unlabelled.id: None, "labelled": None, "open": "open", "waits": "finished"}
     assert left_in(path) == kept
     call(other, 9, prompt=[3], rollout="open")
+    still_open.reward(0)
     still_open.finish()
     for cursor in (group.cursor, None):
         (rest,) = groups(path, group_size=2, after=cursor)

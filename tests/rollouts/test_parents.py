@@ -193,7 +193,7 @@ class TestMedia:
 
     def test_equal_placeholder_ids_do_not_make_equal_images(self):
         same = one(*self.turns("QQ==", "QQ==", picture("Qg==")))
-        (sample,) = same.samples()
+        (sample,) = same.samples(include_media=True)
         assert same._media(sample) == list(same.records[1].conversation.media)
         assert len(set(same._media(sample))) == 2
         assert links(*self.turns("QQ==", "Qg=="))[1] == ("drifted", 0, "media_changed")
@@ -218,7 +218,7 @@ class TestMedia:
     def test_each_prompt_of_a_batch_has_its_own(self):
         asked = {"input_ids": [[1], [1]], "image_data": ["x", "y"]}
         rollout = one(record := generate([1], "A", "B", labels=None, asked=asked, findings=()))
-        assert [rollout._media(s) for s in rollout.samples()] == [
+        assert [rollout._media(s) for s in rollout.samples(include_media=True)] == [
             [d] for d in record.conversation.media
         ]
 
@@ -270,7 +270,7 @@ class TestMedia:
             "previous_response_id": first.response_id,
         }
         second = chat(asked, "B", prompt=encode(f"{self.OPENING}A{END}###"))
-        (sample,) = (rollout := one(first, second)).samples()
+        (sample,) = (rollout := one(first, second)).samples(include_media=True)
         assert rollout._media(sample) == [*first.conversation.media, *second.conversation.media]
 
 

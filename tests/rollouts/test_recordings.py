@@ -153,7 +153,7 @@ class TestTiers:
         records = engine, again(engine, SERVED, **hop), again(engine, FROM_OUTER, **hop), outer
         rollout = one(*records)
         assert [(r.id, r.sampling) for r in rollout.records] == [(outer.id, {"temperature": 0.1})]
-        assert copies(*records) == [2] and not rollout.left_out()
+        assert copies(*records) == [2] and not rollout.left_out(include_raw_logprobs=True)
 
     def test_a_clients_copy_of_a_converted_reply_gives_it_the_label(self):
         front = served([HI], "A", labels=SERVED | BARE)

@@ -72,8 +72,11 @@ class TestByContent:
         assert record.choices == (
             replace(source.choices[0], **content, finish_reason="tool_calls"),
         )
-        assert [(s.calls, s.model) for s in rollout.samples()] == [([front.id], "policy")]
-        assert rollout.labels == {"rollout": "r", "role": "policy"} and not rollout.left_out()
+        assert [(s.calls, s.model) for s in rollout.samples(include_raw_logprobs=True)] == [
+            ([front.id], "policy")
+        ]
+        assert rollout.labels == {"rollout": "r", "role": "policy"}
+        assert not rollout.left_out(include_raw_logprobs=True)
         assert (rollout._calls[0].copies, rollout._calls[0].no_upstream) == (0, False)
 
     @pytest.mark.parametrize("order", [1, -1])
@@ -180,7 +183,7 @@ class TestByContent:
         front = served(request(picture("QQ=="), temperature=0.5), "Hello")
         for fields, wanted in [({"conversation": None}, {"temperature": 0.5}), ({}, {})]:
             rollout = one(front, up("Hello", **fields))
-            (sample,) = rollout.samples()
+            (sample,) = rollout.samples(include_media=True, include_raw_logprobs=True)
             assert (
                 rollout._draw(sample.segments[0]).sampling == rollout.records[0].sampling == wanted
             )

@@ -4,6 +4,7 @@ from unittest.mock import ANY
 
 import pyarrow.parquet
 import pytest
+from msgspec.structs import replace
 
 import streamtap
 from streamtap._training.shapes import SHAPES
@@ -17,7 +18,7 @@ from tests.rollouts.agent import ask, user
 def two_turns(path):
     first = record([1], [8, 16], version="3", request={"temperature": 0.5}, rollout="r")
     second = record([1, 8, 16, 4], [24], version="5", finish="length", rollout="r")
-    write(path, [first, second])
+    write(path, [replace(first, logprobs_mode="processed"), second])
     return {
         "rollout": "r",
         "labels": {"rollout": "r"},
@@ -36,6 +37,10 @@ def test_each_trainers_shape(path, two_turns):
     versions = [None, "3", "3", None, "5"]
     key = {name: two_turns[name] for name in ("rollout", "calls", "choices")}
     origin, no_episode = two_turns | {"group": None}, {"reward": None, "group": None}
+    spans = [
+        {"start": 1, "end": 3, "temperature": 0.5, "weight_step": 3},
+        {"start": 4, "end": 5, "temperature": 0.7, "weight_step": 5},
+    ]
     expected = {
         "sample": {
             "token_ids": ids,
@@ -43,6 +48,7 @@ def test_each_trainers_shape(path, two_turns):
             "logprobs": logprobs,
             "media": [],
             "weight_versions": versions,
+            "spans": spans,
             "model": ANY,
             "sampling": [{"temperature": 0.5}, {}],
             "reward": None,
@@ -54,6 +60,8 @@ def test_each_trainers_shape(path, two_turns):
             "completion_ids": ids[1:],
             "logprobs": logprobs[1:],
             "env_mask": mask[1:],
+            "spans": spans,
+            "rewards": {},
             **no_episode,
             **key,
         },
@@ -66,7 +74,7 @@ def test_each_trainers_shape(path, two_turns):
             "metrics": {},
             "reward_score": None,
             "extra_fields": dict(
-                origin, min_global_steps=3, max_global_steps=5, reward_extra_info={}
+                origin, min_global_steps=3, max_global_steps=5, reward_extra_info={}, spans=spans
             ),
         },
         "slime": {
@@ -76,7 +84,7 @@ def test_each_trainers_shape(path, two_turns):
             "rollout_log_probs": logprobs[1:],
             "weight_versions": ["3", "5"],
             "status": "truncated",
-            "metadata": origin,
+            "metadata": origin | {"spans": spans, "rewards": {}},
             "reward": None,
             "rollout_id": ANY,
             "group_index": None,
@@ -103,7 +111,11 @@ def test_parquet_holds_what_json_lines_does(path, two_turns, tmp_path, shape):
     streamtap.export(path, tmp_path / "out.parquet", shape=shape, temperature=1)
     (stored,) = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pylist()
     (row,) = rows(path, shape=shape, temperature=1)
-    nested = [name for name, value in row.items() if isinstance(value, dict) or name == "sampling"]
+    nested = [
+        name
+        for name, value in row.items()
+        if isinstance(value, dict) or name in ("sampling", "spans")
+    ]
     assert stored | {name: json.loads(stored[name]) for name in nested} == row
 
 

@@ -7,6 +7,7 @@ import json
 import numpy
 import pyarrow.parquet
 import pytest
+from msgspec.structs import replace
 
 import streamtap
 from tests.ledger.stores import write
@@ -102,7 +103,9 @@ def test_sglangs_experts_have_no_shape_but_are_cut_into_the_right_rows():
 
 def masked(turn, mask):
     request = {"sampling_params": {"top_k": 3}}
-    return sglang(*turn, request, output_token_sampling_mask=mask)
+    return replace(
+        sglang(*turn, request, output_token_sampling_mask=mask), logprobs_mode="processed"
+    )
 
 
 def test_masks_lie_at_their_tokens_positions(tmp_path):
@@ -135,7 +138,10 @@ def test_a_sample_with_masks_missing_says_so(tmp_path, second):
 def test_a_mask_does_not_make_up_for_what_moves_logits(tmp_path, setting, warned):
     request = {"sampling_params": {"top_k": 3, **setting}}
     write(tmp_path, [sglang(*FIRST, request, output_token_sampling_mask=[[3, 9], [4]])])
-    assert streamtap.audit(tmp_path).warnings.get("filtered_sampling", 0) == warned
+    assert (
+        streamtap.audit(tmp_path, include_raw_logprobs=True).warnings.get("filtered_sampling", 0)
+        == warned
+    )
 
 
 def test_parquet_has_an_optional_column_if_even_the_last_row_does(tmp_path):

@@ -59,8 +59,7 @@ def test_a_sample_row_says_whose_tokens_they_are_and_how_they_were_drawn():
     first = call([1], [2], request={"temperature": 0.5}, rollout="r", role="policy")
     second = call([1, 2], [3], request={"logit_bias": {"3": 9}}, rollout="r", role="policy")
     judge = call([7], [8], model="judge", rollout="r", role="judge")
-    with pytest.warns(UserWarning, match="judge, m"):
-        policy, other = rows(first, second, judge)
+    policy, other = rows(first, second, judge, models=["*"], include_raw_logprobs=True)
     assert (policy["model"], policy["labels"]) == ("m", {"rollout": "r", "role": "policy"})
     assert policy["sampling"] == [{"temperature": 0.5}, {"logit_bias": True}]
     assert (other["model"], other["labels"]["role"], other["media"]) == ("judge", "judge", [])
@@ -69,7 +68,7 @@ def test_a_sample_row_says_whose_tokens_they_are_and_how_they_were_drawn():
 @pytest.mark.parametrize(("asked", "divisor"), [(0.6, 0.6), (0, 1), (None, 0.9)])
 def test_prime_rl_scales_the_logits_that_predict_each_token(asked, divisor):
     record = call([1, 2], [3, 4], request={"temperature": asked})
-    (row,) = rows(record, shape="prime-rl", temperature=0.9)
+    (row,) = rows(record, shape="prime-rl", temperature=0.9, include_raw_logprobs=True)
     assert row["temperatures"] == [1, divisor, divisor, 1]
 
 
@@ -102,7 +101,9 @@ def trl(*records, **options):
 
 def test_trl_gets_the_whole_of_the_branch_that_ends_a_fork():
     records = call([1], [2]), call([1, 2, 3], [4]), call([1, 2, 5], [6])
-    assert trl(*records) == ([1, 2, 5, 6], [2, 6])
+    with pytest.raises(streamtap.Error, match="last_branch=True"):
+        trl(*records)
+    assert trl(*records, last_branch=True) == ([1, 2, 5, 6], [2, 6])
 
 
 def test_trls_branch_follows_links_where_a_clock_is_wrong():
@@ -117,15 +118,22 @@ def test_a_judge_does_not_end_trls_branch():
     assert trl(policy, judge, aside, models=["m"]) == ([1, 2], [2])
 
 
-def test_a_judge_that_would_take_trls_only_row_is_warned_of():
-    with pytest.warns(UserWarning, match="They are judge, m"):
-        trl(call([1], [2]), call([7], [8], model="judge"))
+def test_a_judge_never_takes_trls_only_row():
+    with pytest.raises(streamtap.Error, match="'judge', 'm'"):
+        trl(call([1], [2]), call([7], [8], model="judge"), last_branch=True)
+
+
+def test_trl_keeps_the_only_branch_though_a_call_that_is_left_out_comes_after_it():
+    assert trl(call([1], [2]), call([5], [6], finish_reason="abort")) == ([1, 2], [2])
 
 
 def test_a_last_call_that_is_left_out_gives_way_to_its_parent_and_to_no_other_branch():
     first, helper = call([1], [2]), call([7], [8])
-    assert trl(first, helper, call([1, 2, 3], [4], finish_reason="abort")) == ([1, 2], [2])
-    assert trl(helper, call([5], [6], finish_reason="abort"))[1] == []
+    assert trl(first, helper, call([1, 2, 3], [4], finish_reason="abort"), last_branch=True) == (
+        [1, 2],
+        [2],
+    )
+    assert trl(helper, call([5], [6], finish_reason="abort"), last_branch=True)[1] == []
 
 
 def test_every_episode_keeps_its_place_among_trls_rows(path):
@@ -148,14 +156,17 @@ def test_every_episode_keeps_its_place_among_trls_rows(path):
 def test_collate_pads_every_shape_alike(tmp_path, shape):
     with streamtap.Ledger(tmp_path) as ledger:
         play(ledger, ([1, 2], [8]), ([1, 2, 8, 3], [16]), reward=0.1)
-        play(ledger, ([4], [24]))
+        play(ledger, ([4], [24]), reward=0)
     found = streamtap.rows(streamtap.rollouts(tmp_path), shape=shape, temperature=1)
     expected = {
         "input_ids": [[1, 2, 8, 3, 16], [4, 24, 9, 9, 9]],
         "attention_mask": [[1, 1, 1, 1, 1], [1, 1, 0, 0, 0]],
         "loss_mask": [[0, 0, 1, 0, 1], [0, 1, 0, 0, 0]],
         "logprobs": [[0, 0, -1, 0, -2], [0, -3, 0, 0, 0]],
-        "reward": [0.1, math.nan],
+        "reward": [0.1, 0],
+        "rollout_index": [0, 1],
+        "weight_step": [[-1] * 5] * 2,
+        "temperature": [[1] * 5] * 2,
     }
     numpy.testing.assert_equal(streamtap.collate(found, pad_id=9), expected)
 

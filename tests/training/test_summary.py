@@ -8,7 +8,6 @@ from msgspec.structs import replace
 import streamtap
 from streamtap._training.advice import WARNINGS
 from tests.ledger.stores import write
-from tests.rollouts.agent import ask, user
 
 from .calls import call, captured, exported, main
 
@@ -21,14 +20,15 @@ def test_models_are_counted_and_can_be_chosen(path, capsys):
     assert (row["model"], chosen.left_out, chosen.warnings) == ("policy", {"other_model": 1}, {})
     assert chosen == streamtap.audit(path, models=iter(["policy"]))
     assert chosen.models == summary.models
+    assert len(main(capsys, "export", path, "--model", "*").lines) == 2
     assert len(main(capsys, "export", path, "--model", "policy", "--model", "judge").lines) == 2
     assert "the ledger has policy, judge" in main(capsys, "export", path, "--model", "polcy").err
 
 
-def test_a_judge_beside_a_policy_with_no_name_is_warned_of(tmp_path):
+def test_a_judge_beside_a_policy_with_no_name_is_a_second_model(tmp_path):
     write(tmp_path, [call([1], [2], model=None), call([4], [5], model="judge")])
     assert streamtap.audit(tmp_path).warnings == {"several_models": 2}
-    with pytest.warns(UserWarning, match="judge, one with no name"):
+    with pytest.raises(streamtap.Error, match="'judge', one with no name"):
         streamtap.rows(streamtap.rollouts(tmp_path))
 
 
@@ -45,14 +45,12 @@ def served_without_ids():
     return captured(body, exchange="1", side="served")
 
 
-PICTURE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,Q0FU"}}]
 CAUSES = {
-    "several_models": lambda: [call([1], [2], model="a"), call([3], [4], model="b")],
     "unlabelled_calls": lambda: [call([1], [2], rollout="r"), call([3], [4])],
     "duplicate_calls": lambda: [call([1], [2], id="same") for _ in range(2)],
-    "media_in_prompt": lambda: [replace(ask([user(PICTURE)]), sampling={})],
-    "filtered_sampling": lambda: [call([1], [2], request={"top_p": 0.9})],
-    "logprobs_before_temperature": lambda: [call([1], [2], request={"temperature": 0.6})],
+    "filtered_sampling": lambda: [
+        replace(call([1], [2], request={"top_p": 0.9}), logprobs_mode="processed")
+    ],
     "no_upstream": lambda: [served_without_ids()],
 }
 
@@ -60,7 +58,7 @@ CAUSES = {
 @pytest.mark.parametrize("code", CAUSES)
 def test_each_warning_is_printed_with_its_remedy(tmp_path, capsys, code):
     write(tmp_path, CAUSES[code]())
-    assert streamtap.audit(tmp_path).warnings == {code: 2 if code == "several_models" else 1}
+    assert streamtap.audit(tmp_path).warnings == {code: 1}
     audit, export = (main(capsys, command, tmp_path) for command in ("audit", "export"))
     for printed in (audit.out, export.err, main(capsys, "audit", "--json", tmp_path).err):
         assert code in printed and WARNINGS[code] in printed

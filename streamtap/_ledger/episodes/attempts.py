@@ -79,8 +79,10 @@ def finish_attempt(
     rewards: Mapping[str, float] | None = None,
     failed: bool = False,
     retry: bool = False,
-) -> None:
+) -> bool:
     """Reward and end an episode in one entry. If this raises a `UsageError`, nothing has changed.
+
+    Returns whether this call ended it, and was no repeat.
 
     Raises:
         UnknownEpisode: It has no start and no call.
@@ -94,7 +96,7 @@ def finish_attempt(
         with ledger._reader() as reader:
             if not reader.calls(rollout):
                 raise UnknownEpisode(rollout)
-    Episode(ledger, rollout=rollout)._end_with(given, failed=failed, retry=retry)
+    return Episode(ledger, rollout=rollout)._end_with(given, failed=failed, retry=retry)
 
 
 def _checked_rewards(reward: object, named: object) -> dict[str, float]:

@@ -10,7 +10,6 @@ two steps that race, at least one then sees the other:
 
 import asyncio
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +17,7 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+import sniffio
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -155,7 +155,7 @@ class Episode:
                 except StorageError:
                     self._write(reward).wait_stored()
             queued = latest(reward for reward, _ in self._queued_rewards)
-            is_first = self._end({}, failed=failed, retry=retry)
+            is_first = self._end(failed=failed, retry=retry)
             self._queued_rewards = []
             if self._ended is not None and not is_first:
                 for reward in queued:
@@ -330,12 +330,12 @@ class Episode:
                 return
             # Another process had given this reward before, and ours has to replace it.
 
-    def _end_with(self, rewards: Mapping[str, float], *, failed: bool, retry: bool) -> None:
+    def _end_with(self, rewards: Mapping[str, float], *, failed: bool, retry: bool) -> bool:
         """Reward and end in one entry. If it has ended in another way, raise and change nothing."""
         with self._lock:
             self._open()
             if self._seal_if_open(rewards, failed=failed, retry=retry):
-                return
+                return True
             assert self._ended is not None
             if self._ended.status == "failed" and not failed:
                 raise EpisodeConflict(f"episode {self.id!r} has ended as failed, and stays so")
@@ -343,14 +343,14 @@ class Episode:
                 raise EpisodeConflict(f"episode {self.id!r} has ended, was yielded, and is pruned")
             if not rewards.items() <= self._ended.rewards.items() and not self._forgot_rewards():
                 raise self._too_late()
-            self._end({}, failed=failed, retry=retry)
+            return self._end(failed=failed, retry=retry)
 
     def _forgot_rewards(self) -> bool:
         return any(it.rewards is None for it in bodies(Tombstone, self._entries()))
 
-    def _end(self, rewards: Mapping[str, float], *, failed: bool, retry: bool) -> bool:
+    def _end(self, *, failed: bool, retry: bool) -> bool:
         """True if this end is the one that fixes the calls and rewards."""
-        if self._seal_if_open(rewards, failed=failed, retry=retry):
+        if self._seal_if_open({}, failed=failed, retry=retry):
             return True
         ended = self._ended
         assert ended is not None
@@ -374,11 +374,14 @@ class Episode:
         if state is not None and state.status != "open":
             return False
         given = [self._new_reward(key, value) for key, value in rewards.items()]
+        running = sorted(call for call in calls if not calls[call].finished)
+        lost = self._ledger._writer().lost_ids.copy()
         end = EndEntry(
             failed=failed,
             start=merged_start([self._start, *bodies(StartEntry, entries)]),
             calls=tuple(sorted(call for call in calls if calls[call].finished)),
-            running=tuple(sorted(call for call in calls if not calls[call].finished)),
+            running=tuple(running),
+            lost=tuple(call for call in running if call in lost),
             rewards=latest([*bodies(RewardEntry, entries), *given]),
             retry=retry,
             unlabelled_call=self._has_seen_stray(),
@@ -454,11 +457,10 @@ class Episode:
 
 
 def _on_event_loop() -> bool:
-    with suppress(RuntimeError):
-        return asyncio.get_running_loop() is not None
-    with suppress(RuntimeError):
-        return "trio" in sys.modules and sys.modules["trio"].lowlevel.current_task() is not None
-    return False
+    try:
+        return bool(sniffio.current_async_library())
+    except sniffio.AsyncLibraryNotFoundError:
+        return False
 
 
 async def _in_thread_to_the_end(step: Callable[[], None]) -> None:

@@ -50,6 +50,8 @@ class EndEntry(Struct, frozen=True, kw_only=True, tag="end"):
     start: StartEntry
     calls: tuple[str, ...] = ()
     running: tuple[str, ...] = ()
+    lost: tuple[str, ...] = ()
+    """Those of `running` whose records its own writer has lost, so that nobody waits for them."""
     rewards: tuple[RewardEntry, ...] = ()
     retry: bool = False
     unlabelled_call: bool = False

@@ -43,6 +43,7 @@ class Writer:
     def __init__(self, sink: Sink, *, commit_timeout: float, strict: bool) -> None:
         self.sink = sink
         self.lost = 0
+        self.lost_ids: deque[str] = deque(maxlen=_MAX_OWED_MARKS)
         self._commit_timeout = commit_timeout
         self._strict = strict
         self._queue = JobQueue()
@@ -289,6 +290,7 @@ class Writer:
                 self._lose(job.record, job.commit, failure)
 
     def _lose(self, record: Record, commit: Commit, failure: BaseException) -> None:
+        self.lost_ids.append(record.id)
         if record.id not in self._begun:
             self._owed_marks.append(mark_for(record))
         self._begun.discard(record.id)

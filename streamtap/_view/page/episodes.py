@@ -23,7 +23,7 @@ class Episodes:
     def add(self, rollout: Rollout) -> None:
         if rollout.group is not None and rollout.status is not None:
             self._statuses[rollout.group][rollout.status] += 1
-        if rollout.status != "finished" or rollout.reward is None:
+        if rollout.status != "finished" or rollout.reward is None or not rollout.train:
             return
         if rollout.group is not None:
             self._rewards[rollout.group].append(rollout.reward)

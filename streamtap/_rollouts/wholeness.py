@@ -1,0 +1,119 @@
+"""Whether an episode is whole, and whether its reward is its own.
+
+The end of an episode lists the calls that were stored by then. These rules find what that list
+cannot show by itself. Where they use a clock or an order, it is only ever to doubt an episode.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from .._core.episodes import EpisodeState
+from .._core.labels import is_aside
+from .calls import ABORTS, Call, Draw, client_left, is_hole
+from .links import Link
+
+
+def is_late(call: Call, episode: EpisodeState) -> bool:
+    """By the client's side of it, as a proxy's upstream record may be stored a moment later."""
+    return all(episode.is_after_end(record.id) for record in call.fronts)
+
+
+def is_complete(calls: Sequence[Call], episode: EpisodeState | None) -> bool:
+    """Whether each turn that was served has its record, and is in the episode."""
+    holes = [
+        record.id for call in calls for record in call.sides if record.findings and is_hole(record)
+    ]
+    if episode is None or episode.status == "open":
+        return not holes
+    if episode.missing or any(id in episode.calls or id in episode.running for id in holes):
+        return False
+    return not _end_overtook_a_turn(calls, episode)
+
+
+def _end_overtook_a_turn(calls: Sequence[Call], episode: EpisodeState) -> bool:
+    """A tap waits for a slow disk only so long, and then lets the client have its reply.
+
+    The agent finishes, another process ends the episode, and the last turn is stored after that:
+
+        turn 2 served  ->  end lists only turn 1  ->  turn 2 stored, and looks like a straggler
+
+    Only its time tells it from a true straggler. A time from before the episode began shows
+    nothing but a wrong clock.
+    """
+    late = [call for call in calls if is_late(call, episode)]
+    if not late or episode.ended_at is None:
+        return False
+    in_time = (call.record.started_at for call in calls if not is_late(call, episode))
+    began = min([episode.started_at, *in_time])
+    for call in filter(_was_served_whole, late):
+        ended_at = call.record.ended_at
+        if ended_at is not None and began <= ended_at < episode.ended_at:
+            return True
+    return False
+
+
+def _was_served_whole(call: Call) -> bool:
+    if call.record.status != "complete" or is_aside(call.record.labels):
+        return False
+    return any(draw.delivered for draw in call.draws)
+
+
+def was_interrupted(calls: Sequence[Call], links: Sequence[Link], episode: EpisodeState) -> bool:
+    """Whether the agent had to make do with a reply that the engine aborted.
+
+    Its reward then tells of a weight update, and its earlier turns would take the blame.
+    """
+    own = [
+        (call, link)
+        for call, link in zip(calls, links, strict=True)
+        if not is_late(call, episode) and not is_aside(call.record.labels)
+    ]
+    children: defaultdict[str | None, list[Call]] = defaultdict(list)
+    for call, link in own:
+        children[link.parent].append(call)
+    for at, (call, link) in enumerate(own):
+        if not _was_aborted(call):
+            continue
+        if followers := children[link.call]:
+            is_mended = any(_continues(follower, call) for follower in followers)
+        else:
+            is_mended = any(_asks_again(later, call) for later, _ in own[at + 1 :])
+        if not is_mended:
+            return True
+    return False
+
+
+def _was_aborted(call: Call) -> bool:
+    """By the engine. An agent that stops reading, as at its own timeout, has earned its reward."""
+    if call.is_step or any(map(client_left, call.fronts)):
+        return False
+    if any(draw.delivered and _engine_stopped(draw) for draw in call.draws):
+        return True
+    # A proxy that cannot go on with an aborted reply serves an error in its place.
+    return call.record.status == "error" and any(map(_engine_stopped, call.unserved))
+
+
+def _engine_stopped(draw: Draw) -> bool:
+    """Some APIs have no word for an abort, and end the reply with no reason at all."""
+    reason = draw.choice.finish_reason
+    return reason in ABORTS or (reason is None and draw.record.status == "complete")
+
+
+def _continues(follower: Call, aborted: Call) -> bool:
+    """Whether it goes on with that very reply, with no input in between."""
+    if follower.asked is not None and follower.asked.prefill is not None:
+        return True
+    ends = {
+        len(draw.prompt) + len(draw.choice.token_ids or ()) for draw in aborted.draws if draw.prompt
+    }
+    return len(follower.prompt or ()) in ends
+
+
+def _asks_again(later: Call, aborted: Call) -> bool:
+    """Whether it got an answer to the same request. If that was aborted too, it is judged next."""
+    if not any(draw.delivered for draw in later.draws):
+        return False
+    if later.asked is not None and aborted.asked is not None:
+        first, second = aborted.asked, later.asked
+        return (first.history.content, first.system) == (second.history.content, second.system)
+    return later.prompt is not None and later.prompt == aborted.prompt
