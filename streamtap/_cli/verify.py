@@ -35,9 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--tolerance",
         type=_positive,
-        default=0.1,
         metavar="GAP",
-        help="exit with 1 if a gap is larger (default: 0.1)",
+        help="exit with 1 if a gap is larger (default: what the run's noise explains)",
     )
     add(
         "--share",
@@ -73,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     key = os.environ.get(KEY_VARIABLE, "")
     server = Server(args.url, api_key=key, timeout=args.timeout, max_body=_LARGEST_REPLY)
-    summary = audit(args.ledger)
+    summary = audit(args.ledger, include_raw_logprobs=True)
     several_versions = len(summary.weight_versions) > 1
     assumed = Assumptions(
         args.tolerance, args.model or (), args.raw_logprobs, args.weight_version, several_versions
@@ -89,20 +88,21 @@ def run(args: argparse.Namespace) -> int:
                 progress.advance(1)
             else:
                 found.skipped["not_chosen"] += sum(branch.sample.loss_mask)
+    found.finish()
     found.skipped.update(summary.left_out_tokens)
     if args.json:
-        print(json.dumps(_figures(found) | {"engine": scorer.engine, "tolerance": args.tolerance}))
+        print(json.dumps(_figures(found) | {"engine": scorer.engine}))
     else:
-        print("\n".join(map(visible, _lines(found))))
+        print("\n".join(map(visible, _lines(found, is_fixed=args.tolerance is not None))))
     for message in summary.damage:
         complain(message)
     if found.refusal:
         complain(f"the server would not score a sample: {found.refusal}")
-    if not found.tokens:
+    if not found.gaps.tokens:
         hint = ". Name the engine itself, and not a gateway" if found.refusal else ""
         complain(f"no token could be compared{hint}")
-    elif not found.passed:
-        complain(f"the largest gap is past the tolerance of {args.tolerance:g}")
+    elif not found.agrees:
+        complain(f"the largest gap is past the tolerance of {found.tolerance:.3g}")
     return 0 if found.passed else 1
 
 
@@ -110,36 +110,51 @@ def _branches(ledger: str) -> Iterator[Branch]:
     with noting_damage():  # the audit has it already
         for part in parts(as_path(ledger)):
             for rollout in rollouts_of([part], display=False):
-                yield from select(rollout, policy_of()).branches
+                yield from select(rollout, policy_of(include_raw_logprobs=True)).branches
 
 
 def _figures(found: Verification) -> dict[str, Any]:
     return {
-        "tokens": found.tokens,
-        "largest_gap": found.largest_gap,
-        "mean_gap": found.mean_gap,
-        "worst": [gap._asdict() for gap in found.worst],
+        "tokens": found.gaps.tokens,
+        "largest_gap": found.gaps.largest,
+        "mean_gap": found.gaps.mean,
+        "noise": found.noise.typical_gap(),
+        "tolerance": found.tolerance,
+        "worst": [gap._asdict() for gap in found.gaps.worst],
         "skipped": dict((+found.skipped).most_common()),
         "weight_version": found.weight_version,
-        "unversioned_tokens": found.unversioned_tokens,
+        "unversioned_tokens": found.gaps.unversioned_tokens,
     }
 
 
-def _lines(found: Verification) -> Iterator[str]:
+def _noise(found: Verification, *, is_fixed: bool) -> str:
+    typical, objection = found.noise.typical_gap(), found.noise.objection()
+    if objection is not None and not is_fixed:
+        return f"The tolerance is {found.tolerance:.3g}, as {objection}."
+    measured = (
+        ""
+        if typical is None
+        else f"The noise is {typical:.2g}: the median gap of uncertain tokens. "
+    )
+    return f"{measured}The tolerance is {found.tolerance:.3g}."
+
+
+def _lines(found: Verification, *, is_fixed: bool) -> Iterator[str]:
     weights = f" under weights {found.weight_version}" if found.weight_version else ""
-    yield f"Compared {count(found.tokens, 'token')}{weights}."
-    if found.tokens:
-        yield f"Largest gap {found.largest_gap:.2g}, mean gap {found.mean_gap:.2g}."
-    if worst := [it for it in found.worst[:_WORST_PRINTED] if it.gap]:
+    yield f"Compared {count(found.gaps.tokens, 'token')}{weights}."
+    if found.gaps.tokens:
+        yield f"Largest gap {found.gaps.largest:.2g}, mean gap {found.gaps.mean:.2g}."
+        yield _noise(found, is_fixed=is_fixed)
+    if worst := [it for it in found.gaps.worst[:_WORST_PRINTED] if it.gap]:
         yield ""
         yield f"{'gap':>9} {'recorded':>10} {'scored':>10} {'id':>7}  where"
     for it in worst:
         where = f"call {it.call}, choice {it.choice}, token {it.position}"
         yield f"{it.gap:>9.2g} {it.recorded:>10.4f} {it.scored:>10.4f} {it.id:>7}  {where}"
-    if found.unversioned_tokens or +found.skipped:
+    if found.gaps.unversioned_tokens or +found.skipped:
         yield ""
-    if found.unversioned_tokens:
-        tokens = count(found.unversioned_tokens, "token")
+    if found.gaps.unversioned_tokens:
+        tokens = count(found.gaps.unversioned_tokens, "token")
         yield f"For {tokens}, nothing shows that the weights are still the same."
     for reason, tokens_skipped in (+found.skipped).most_common():
         why = _WHY.get(reason, "they are not trained on")

@@ -6,12 +6,14 @@ temperature or a filter, which are no fault: those tokens are skipped, and count
 
 from collections import Counter
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from heapq import nlargest
 from typing import NamedTuple
 
 from .._probe.scoring import EngineScores, Refused, Scorer
 from .._rollouts import Segment
 from .._wire.sampling import filters
+from .noise import Noise
 from .selection import Branch, Turn
 
 SKIPS = {
@@ -52,7 +54,8 @@ class Gap(NamedTuple):
 class Assumptions(NamedTuple):
     """What the wire does not show, and the user or the whole ledger does."""
 
-    tolerance: float
+    tolerance: float | None
+    """A fixed bound for every gap. Without one, the run's own noise gives it."""
     models: Collection[str] = ()
     """The ledger's names for the model that the server has."""
     raw_logprobs: bool = False
@@ -60,32 +63,71 @@ class Assumptions(NamedTuple):
     several_versions: bool = False
 
 
+@dataclass
+class Gaps:
+    """The figures of some tokens that were compared."""
+
+    tokens: int = 0
+    unversioned_tokens: int = 0
+    """Those compared although the ledger or the server named no version."""
+    total: float = 0.0
+    worst: list[Gap] = field(default_factory=list)
+
+    @property
+    def largest(self) -> float | None:
+        return self.worst[0].gap if self.worst else None
+
+    @property
+    def mean(self) -> float | None:
+        return self.total / self.tokens if self.tokens else None
+
+    def merge(self, other: "Gaps") -> None:
+        self.tokens += other.tokens
+        self.unversioned_tokens += other.unversioned_tokens
+        self.total += other.total
+        self.worst = nlargest(_WORST, [*self.worst, *other.worst])
+
+
 class Verification:
-    """Scores one sample after another, and keeps the figures."""
+    """Scores one sample after another. Its figures are whole after `finish`."""
 
     def __init__(self, scorer: Scorer, assumed: Assumptions) -> None:
         self._scorer = scorer
         self._assumed = assumed
-        self._sum_of_gaps = 0.0
+        self._after_a_change: list[Gaps] = []
         self.weight_version = assumed.weight_version
-        self.tokens = 0
-        self.unversioned_tokens = 0
-        """Those compared although the ledger or the server named no version."""
-        self.worst: list[Gap] = []
+        self.gaps = Gaps()
+        self.noise = Noise()
         self.skipped: Counter[str] = Counter()
         self.refusal: str | None = None
 
     @property
-    def largest_gap(self) -> float | None:
-        return self.worst[0].gap if self.worst else None
+    def tolerance(self) -> float:
+        fixed = self._assumed.tolerance
+        return self.noise.tolerance() if fixed is None else fixed
 
     @property
-    def mean_gap(self) -> float | None:
-        return self._sum_of_gaps / self.tokens if self.tokens else None
+    def agrees(self) -> bool:
+        return self.gaps.largest is not None and self.gaps.largest <= self.tolerance
 
     @property
     def passed(self) -> bool:
-        return self.largest_gap is not None and self.largest_gap <= self._assumed.tolerance
+        """A sample that the engine refuses may be the very one with a wrong id."""
+        return self.agrees and self.refusal is None
+
+    def finish(self) -> None:
+        """After a change of weights in mid-reply, agreement still proves the ids.
+
+        A gap proves nothing, as the tokens before the change may have stayed in the cache as they
+        were. What counts as a gap is known only now.
+        """
+        tolerance = self.tolerance
+        for gaps in self._after_a_change:
+            if (gaps.largest or 0) > tolerance:
+                self.skipped["stale_cache"] += gaps.tokens
+            else:
+                self.gaps.merge(gaps)
+        self._after_a_change = []
 
     def add(self, branch: Branch) -> None:
         if not (segments := list(self._comparable(branch))):
@@ -128,7 +170,7 @@ class Verification:
         versions = set(sample.weight_versions[segment.start : segment.end])
         if self.weight_version is not None and versions.isdisjoint((None, self.weight_version)):
             return "other_weights"
-        if self._assumed.raw_logprobs:
+        if self._assumed.raw_logprobs or turn.record.logprobs_mode == "raw":
             return None
         # Both engines leave the logits as they are when they decode greedily.
         if turn.settings.get("temperature", 1) not in (0, 1):
@@ -148,20 +190,19 @@ class Verification:
                 recorded, where = sample.logprobs[at], (rollout.id, segment.call, segment.choice)
                 token = at - segment.start, sample.token_ids[at]
                 gaps.append(Gap(abs(recorded - scored), *where, *token, recorded, scored))
-        # After a change of weights in mid-reply, agreement still proves the ids. A gap proves
-        # nothing, as the tokens before the change may have stayed in the cache as they were.
-        changed = self.weight_version is not None and versions[segment.start] not in (
-            None,
-            self.weight_version,
+        first_version = versions[segment.start]
+        is_versioned = self.weight_version is not None and first_version is not None
+        found = Gaps(
+            tokens=len(gaps),
+            unversioned_tokens=0 if is_versioned else len(gaps),
+            total=sum(it.gap for it in gaps),
+            worst=nlargest(_WORST, gaps),
         )
-        if changed and gaps and max(gaps).gap > self._assumed.tolerance:
-            self.skipped["stale_cache"] += len(gaps)
-            return
-        self.tokens += len(gaps)
-        if self.weight_version is None or versions[segment.start] is None:
-            self.unversioned_tokens += len(gaps)
-        self._sum_of_gaps += sum(it.gap for it in gaps)
-        self.worst = nlargest(_WORST, [*self.worst, *gaps])
+        if is_versioned and first_version != self.weight_version:
+            self._after_a_change.append(found)
+        else:
+            self.gaps.merge(found)
+            self.noise.add([(it.recorded, it.scored) for it in gaps])
 
     def _other_weights(self, version: str | None) -> str | None:
         if version in (None, self.weight_version):

@@ -1,6 +1,7 @@
 """`streamtap verify`, against a made-up model whose logprob for an id depends on the id before."""
 
 import json
+import random
 from itertools import pairwise
 
 import pytest
@@ -160,9 +161,9 @@ def test_the_user_names_the_weights_of_a_server_that_was_started_from_a_checkpoi
     assert verify([], "--weight-version", "v7")[1]["skipped"] == {"other_weights": 3}
 
 
-def test_an_id_that_the_model_lacks_is_skipped_and_never_reaches_sglang(verify, engine):
+def test_an_id_that_the_model_lacks_fails_the_run_and_never_reaches_sglang(verify, engine):
     status, found = verify([sampled([1], [VOCABULARY]), sampled([2], [5])])
-    assert (status, found["tokens"], found["skipped"]) == (0, 1, {"refused": 1})
+    assert (status, found["tokens"], found["skipped"]) == (1, 1, {"refused": 1})
     assert ([1, VOCABULARY] in engine.scored) == (engine.owner == "vllm")
 
 
@@ -179,6 +180,51 @@ def test_the_report_in_words_says_what_it_skipped_and_why(engine, served, tmp_pa
     out, err = capsys.readouterr()
     assert "Largest gap 0.5, mean gap 0.5." in out and "past the tolerance of 0.1" in err
     assert "Skipped 1 token as temperature: " in out and "--raw-logprobs" in out
+
+
+def noisy(count, scale, *, fault=lambda at, logprob: logprob, first=1):
+    """Samples whose logprobs are rounded up or down by about `scale`, and then given a fault."""
+    draw = random.Random(first)
+    for number in range(first, first + count):
+        made = sampled([number], [draw.randrange(VOCABULARY) for _ in range(100)])
+        (choice,) = made.choices
+        rounded = (it + draw.gauss(0, scale) * (it < -1) for it in choice.logprobs)
+        logprobs = Logprobs([fault(at, it) for at, it in enumerate(rounded)])
+        yield replace(made, choices=(replace(choice, logprobs=logprobs),))
+
+
+@pytest.mark.parametrize("scale", [0.05, 0.2])
+def test_rounding_passes_and_is_measured_and_one_faulty_sample_among_it_fails(verify, scale):
+    status, found = verify(noisy(8, scale))
+    assert status == 0 and 0.1 < found["largest_gap"] < found["tolerance"]
+    assert found["noise"] == pytest.approx(0.6745 * scale, rel=0.25)  # the median of |N(0, 1)|
+    assert verify([], "--tolerance", "0.1")[0] == 1
+    (wrong,) = noisy(1, scale, first=50, fault=lambda at, it: it - 14 * scale * (at == 7))
+    status, found = verify([wrong])
+    assert (status, found["worst"][0]["call"], found["worst"][0]["position"]) == (1, wrong.id, 7)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda at, logprob: logprob - 3 * (at == 7),
+        lambda at, logprob: logprob - 0.15,
+        lambda at, logprob: logprob * 1.04,
+        lambda at, logprob: logprob + (-1) ** at * (logprob < -2),
+    ],
+    ids=["one token", "an offset", "a scale", "every token far off"],
+)
+def test_a_fault_in_every_sample_does_not_pass_as_noise(verify, fault):
+    assert verify(noisy(8, 0.05, fault=fault))[0] == 1
+
+
+def test_a_noisy_sample_among_exact_ones_is_a_fault(verify):
+    assert verify([*noisy(3, 0), *noisy(1, 0.1, first=50)])[0] == 1
+
+
+def test_logprobs_that_are_known_to_be_raw_are_compared_at_any_temperature(verify):
+    call = replace(sampled([1], [5, 6], temperature=0.6), logprobs_mode="raw")
+    assert verify([call])[1]["tokens"] == 2
 
 
 def test_a_server_that_cannot_score_is_named(served, tmp_path, capsys):
