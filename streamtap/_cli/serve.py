@@ -7,6 +7,7 @@ from typing import Any
 from .._core.errors import UsageError
 from .._core.json import Unreadable, loads
 from .._gateway.app import MAX_BODY_BYTES
+from .._live.pending import MAX_SILENCE, MAX_WAIT
 from ._common import say
 
 _SUPPLY = {"on": True, "same_text": "same_text", "off": False}
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--ask",
         default="auto",
         metavar="ENGINE",
-        help="whose token flags to set, or `off` to change no request (default: auto)",
+        help="whose token flags to set, or `off` to ask for no ids (default: auto)",
     )
     parser.add_argument(
         "--supply",
@@ -34,6 +35,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_json_object,
         metavar="JSON",
         help="""settings that override the agent's, such as '{"temperature": 1.0}'""",
+    )
+    parser.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="FIELD",
+        help="let agents send this field too, such as `priority` or `vllm_xargs.NAME`; repeatable",
+    )
+    parser.add_argument(
+        "--max-wait",
+        type=float,
+        default=MAX_WAIT,
+        metavar="SECONDS",
+        help=f"how long a call waits for a paused engine or a slow disk (default: {MAX_WAIT:g})",
+    )
+    parser.add_argument(
+        "--max-silence",
+        type=float,
+        default=MAX_SILENCE,
+        metavar="SECONDS",
+        help=f"fail a call if the engine says nothing for so long (default: {MAX_SILENCE:g})",
     )
     parser.add_argument(
         "--max-body-bytes",
@@ -48,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         from .._gateway.serving import serve
     except ImportError as error:
-        raise UsageError("serve needs uvicorn and aiohttp: install streamtap[serve]") from error
+        raise UsageError(f"serve needs {error.name}: install streamtap[serve]") from error
     if args.workers < 1:
         raise UsageError(f"--workers must be 1 or more, not {args.workers}")
     if not 0 <= args.port <= 65535:
@@ -57,8 +79,9 @@ def run(args: argparse.Namespace) -> int:
     supply = _SUPPLY[args.supply or ("on" if ask else "off")]
     if supply and not ask:
         raise UsageError("--supply needs the token flags, so it cannot go with --ask off")
-    options = {"ask": ask, "supply": supply, "max_body_bytes": args.max_body_bytes}
-    options["sampling"] = args.sampling
+    options = {"ask": ask, "supply": supply}
+    for name in ("sampling", "allow", "max_wait", "max_silence", "max_body_bytes"):
+        options[name] = getattr(args, name)
     address = (args.host, args.port)
     serve(
         args.url, args.ledger, options, address=address, workers=args.workers, on_listening=_greet

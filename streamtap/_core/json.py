@@ -6,6 +6,7 @@ standard library reads those, so it is the fallback. Everything here fails with 
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -29,6 +30,26 @@ def loads(data: bytes | str) -> Any:
         return orjson.loads(data)
     except orjson.JSONDecodeError:
         return _loads_leniently(data)
+
+
+def dumps(value: Any) -> bytes:
+    """Compact JSON. NaN and the infinities become null."""
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:  # a lone surrogate, or an integer of over 64 bits
+        return _dumps_leniently(value)
+
+
+def loads_to_rewrite(data: bytes) -> tuple[Any, Callable[[Any], bytes]]:
+    """Parsed JSON, and a way to write it again that keeps its odd values, such as -Infinity."""
+    try:
+        return orjson.loads(data), orjson.dumps
+    except orjson.JSONDecodeError:
+        return _loads_leniently(data), _dumps_leniently
+
+
+def _dumps_leniently(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:

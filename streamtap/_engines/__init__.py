@@ -11,9 +11,11 @@ prompt_ids    the fields in which engines take ids
 supply        when a parent's ids may be sent
 stand_ins     the conversations that show where a template ends a turn
 splice        the arithmetic on their ids
+aborts        continues a reply that the engine aborted
 through_chat  Messages and Responses, generated through Chat
 """
 
+from .error_events import error_event
 from .flags import with_token_flags
 from .needs import CallFailed, Fetch, FindEpisode, FindPrefix, SideReply, SideRequest, Wait
 from .plan import Plan
@@ -34,6 +36,7 @@ __all__ = [
     "Steering",
     "Wait",
     "error_body",
+    "error_event",
     "prompt_ids_field",
     "with_token_flags",
 ]

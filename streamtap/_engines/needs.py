@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from .._core.episodes import EpisodeState
 from .._core.json import Unreadable, loads
-from .._ledger import Ledger
-from .._ledger.episodes.state import episode_from
+from .._ledger import Intake, Ledger
+from .._ledger.episodes.attempts import episode_state
 from .._rollouts.prefix import Match, PrefixSearch
 
 T = TypeVar("T")
@@ -34,7 +34,10 @@ class SideReply(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """Send these, together if you can. Answer each with a `SideReply`, or `None` if it failed."""
+    """Send these, together if you can. Answer each with a `SideReply`, or `None` if it failed.
+
+    In a rollout, the host waits out a trouble that passes, or fails the call: see `_live.steered`.
+    """
 
     requests: tuple[SideRequest, ...]
     timeout: float = SIDE_TIMEOUT
@@ -50,7 +53,7 @@ class FindPrefix(NamedTuple):
     def look_up(self, ledger: Ledger, rollout: str | None) -> Match:
         """It reads the ledger, so on an event loop run it in a thread."""
         search = PrefixSearch(self.request, engine_strips_billing=self.engine_strips_billing)
-        return ledger._match(search, rollout)
+        return Intake(ledger).find_prefix(search, rollout)
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,7 @@ class FindEpisode:
 
     def look_up(self, ledger: Ledger, rollout: str | None) -> EpisodeState | None:
         """It reads the ledger, so on an event loop run it in a thread."""
-        if rollout is None:
-            return None
-        with ledger._reader() as reader:
-            return episode_from(reader.episode_entries(rollout), ())
+        return episode_state(ledger, rollout)
 
 
 class Wait(NamedTuple):

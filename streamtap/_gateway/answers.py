@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 
-import orjson
-
+from .._core.json import Unreadable, loads
 from .._engines import error_body
-from .._live.served import Send
+from .._live.asgi import Send
 
 JSON = b"application/json"
 
@@ -35,17 +34,6 @@ async def answer_error(send: Send, path: str, status: int, message: str) -> None
     await answer(send, status, error_body(path, status, message), headers=challenge)
 
 
-def error_event(path: str, message: str) -> bytes:
-    """For a stream that has begun, and so has its status already."""
-    body = error_body(path, 502, message)
-    if path.endswith("/responses"):
-        # Its own event is flat, but the openai SDK raises only for one that has an `error`.
-        flat = {"type": "error", "code": "server_error", "message": message, "param": None}
-        body = orjson.dumps(orjson.loads(body) | flat)
-    name = b"" if path.endswith("/completions") else b"event: error\n"
-    return b"%sdata: %s\n\n" % (name, body)
-
-
 def in_dialect(path: str, status: int, body: bytes) -> bytes:
     """An engine's error as the client's SDK reads it. One that is so already stays as it is.
 
@@ -53,8 +41,8 @@ def in_dialect(path: str, status: int, body: bytes) -> bytes:
     `{"detail": ...}`, `{"error": "Unauthorized"}`, or a page of HTML.
     """
     try:
-        parsed = orjson.loads(body)
-    except orjson.JSONDecodeError:
+        parsed = loads(body)
+    except Unreadable:
         parsed = None
     fields = parsed if isinstance(parsed, dict) else {}
     error = fields.get("error")

@@ -1,55 +1,90 @@
-"""`start` and `finish`: the trainer's routes. An agent that could call them would reward itself."""
+"""The trainer's routes. An agent that could call them would reward itself."""
 
 import hmac
+import secrets
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
+from urllib.parse import quote
 
 import anyio.to_thread
-import orjson
 
 from .._core.errors import Error, UsageError
+from .._core.json import dumps
 from .._ledger import Ledger
-from .._ledger.episodes.attempts import UnknownEpisode, finish_attempt, start_attempt
+from .._ledger.episodes.attempts import (
+    UnknownEpisode,
+    episode_progress,
+    episode_state,
+    finish_attempt,
+    start_attempt,
+)
 from .._ledger.episodes.episode import EpisodeConflict
-from .._live.served import Receive, Scope, Send, header
-from .admission import checked_rollout, parse_object, read_body
+from .._live.asgi import Receive, Scope, Send, header
 from .answers import Refusal, answer
+from .endings import Endings
+from .requests import checked_rollout, parse_object, read_body
 
-_FIELDS = {"start": ("group",), "finish": ("reward", "failed")}
+Fields = dict[str, Any]
+
+_FIELDS = {
+    "start": ("group", "labels", "sampling", "train"),
+    "finish": ("reward", "rewards", "failed", "retry"),
+}
 _MAX_BODY_BYTES = 1 << 16
 
 
 class Control:
-    """It keeps nothing but the key. An episode lives in the ledger, so any worker can end it."""
+    """An episode lives in the ledger and nowhere else, so any worker can end it."""
 
-    def __init__(self, ledger: Ledger, key: str | None) -> None:
+    def __init__(
+        self, ledger: Ledger, key: str | None, endings: Endings, counts: Counter[tuple[str, str]]
+    ) -> None:
         self._ledger = ledger
         self._key = key.encode() if key else None
+        self._endings = endings
+        self._counts = counts
 
-    async def serve(
-        self, action: str, rollout: str, scope: Scope, receive: Receive, send: Send
-    ) -> None:
+    async def start(self, rollout: str | None, scope: Scope, receive: Receive, send: Send) -> None:
+        """With no `rollout`, it makes an id that no other agent can guess."""
+        fields = await self._fields("start", scope, receive)
+        rollout = secrets.token_hex(16) if rollout is None else checked_rollout(rollout)
+        was_known = await _in_thread(self._step, start_attempt, rollout, fields) is not None
+        self._counts["episodes", "started"] += not was_known
+        base_url = f"{_url_of(scope)}/rollouts/{quote(rollout, safe='')}"
+        await answer(send, 200, dumps({"id": rollout, "rollout": rollout, "base_url": base_url}))
+
+    async def finish(self, rollout: str, scope: Scope, receive: Receive, send: Send) -> None:
+        fields = await self._fields("finish", scope, receive)
+        before = await _in_thread(self._step, finish_attempt, checked_rollout(rollout), fields)
+        self._endings.stop(rollout)
+        if before in (None, "open"):
+            self._counts["episodes", "failed" if fields.get("failed") else "finished"] += 1
+        await answer(send, 200, dumps({"id": rollout, "rollout": rollout}))
+
+    async def show(self, rollout: str, scope: Scope, send: Send) -> None:
+        self._check_key(scope)
+        state, calls = await _in_thread(episode_progress, self._ledger, checked_rollout(rollout))
+        shown = {"status": state.status, "group": state.group, "rewards": state.rewards}
+        await answer(send, 200, dumps({"id": rollout, **shown, "calls": calls}))
+
+    def _step(self, step: Callable[..., object], rollout: str, fields: Fields) -> str | None:
+        """Returns the episode's status before it, by which a repeated step is counted once."""
+        before = episode_state(self._ledger, rollout)
+        step(self._ledger, rollout, **fields)
+        return None if before is None else before.status
+
+    async def _fields(self, action: str, scope: Scope, receive: Receive) -> Fields:
         self._check_key(scope)
         if scope["method"] != "POST":
             raise Refusal(405, f"{action} takes only POST")
         fields = parse_object(await read_body(scope, receive, _MAX_BODY_BYTES) or b"{}")
         # A misspelt `reward` would otherwise end the episode, for good, with none.
         if unknown := fields.keys() - _FIELDS[action]:
-            known = " and ".join(_FIELDS[action])
-            raise Refusal(400, f"{action} takes {known}, not {min(unknown)!r}")
+            raise Refusal(400, f"{action} takes {', '.join(_FIELDS[action])}, not {min(unknown)!r}")
         if scope.get("query_string"):
             raise Refusal(400, f"{action} takes its fields in a JSON body, not in the query")
-        act = self._start if action == "start" else self._finish
-        try:
-            await anyio.to_thread.run_sync(act, checked_rollout(rollout), fields)
-        except UnknownEpisode as error:
-            raise Refusal(404, str(error)) from error
-        except EpisodeConflict as error:
-            raise Refusal(409, str(error)) from error
-        except UsageError as error:
-            raise Refusal(400, str(error)) from error
-        except Error as error:
-            raise Refusal(503, str(error)) from error
-        await answer(send, 200, orjson.dumps({"rollout": rollout}))
+        return {name: value for name, value in fields.items() if value is not None}
 
     def _check_key(self, scope: Scope) -> None:
         if self._key is None:
@@ -58,11 +93,22 @@ class Control:
         if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), self._key):
             raise Refusal(401, "This route needs `Authorization: Bearer` with the control key")
 
-    def _start(self, rollout: str, fields: dict[str, Any]) -> None:
-        start_attempt(self._ledger, rollout, group=fields.get("group"))
 
-    def _finish(self, rollout: str, fields: dict[str, Any]) -> None:
-        reward, failed = fields.get("reward"), fields.get("failed")
-        if not isinstance(failed, bool | None):
-            raise UsageError(f"failed must be true or false, not {failed!r}")
-        finish_attempt(self._ledger, rollout, reward=reward, failed=bool(failed))
+async def _in_thread(work: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return await anyio.to_thread.run_sync(work, *arguments)
+    except UnknownEpisode as error:
+        raise Refusal(404, str(error)) from error
+    except EpisodeConflict as error:
+        raise Refusal(409, str(error)) from error
+    except UsageError as error:
+        raise Refusal(400, str(error)) from error
+    except (Error, OSError) as error:
+        raise Refusal(503, str(error)) from error
+
+
+def _url_of(scope: Scope) -> str:
+    """The gateway's, as the trainer reached it."""
+    host = header(scope.get("headers", ()), b"host")
+    host = host or ":".join(map(str, scope.get("server") or ("localhost",)))
+    return f"{scope.get('scheme', 'http')}://{host}{quote(scope.get('root_path', '').rstrip('/'))}"

@@ -5,11 +5,15 @@ worker that gets the next turn finds it there.
 """
 
 import logging
+import multiprocessing
 import os
+import shutil
+import signal
 import socket
 import tempfile
+import threading
+import time
 from asyncio import CancelledError
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,14 +21,17 @@ from typing import Any
 
 import msgspec
 import uvicorn
+from msgspec.structs import replace
 
 from .._ledger import Ledger
-from .._ledger.prometheus import as_text
-from .._ledger.writer.stats import Stats
-from .._live.served import Receive, Scope, Send
+from .._live.asgi import Receive, Scope, Send
 from .app import Gateway
+from .metrics import Share
+
+logger = logging.getLogger("streamtap")
 
 _SETTINGS = "_STREAMTAP_SERVE"  # uvicorn starts a worker afresh, and gives it only the environment
+_GLANCE_SECONDS = 0.5
 _UVICORN: dict[str, Any] = {
     "log_level": "warning",
     "access_log": False,
@@ -59,7 +66,9 @@ def serve(
                 settings = [upstream, path, options, shared]
                 os.environ[_SETTINGS] = msgspec.json.encode(settings).decode()
                 app = f"{__name__}:{Worker.__name__}"
-                uvicorn.run(app, factory=True, fd=listener.fileno(), workers=workers, **_UVICORN)
+                _log_deaths()
+                many: dict[str, Any] = _UVICORN | {"workers": workers, "log_level": "info"}
+                uvicorn.run(app, factory=True, fd=listener.fileno(), **many)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -78,6 +87,17 @@ def _hide_cancellations() -> None:
     )
 
 
+def _log_deaths() -> None:
+    """uvicorn starts a worker in place of one that died, and says so only among its chatter."""
+
+    def is_worth_saying(entry: logging.LogRecord) -> bool:
+        if entry.levelno < logging.WARNING and entry.getMessage().endswith(" died"):
+            logger.error("%s. Its calls were cut, and a new worker starts", entry.getMessage())
+        return entry.levelno >= logging.WARNING
+
+    logging.getLogger("uvicorn.error").addFilter(is_worth_saying)
+
+
 class Worker(Gateway):
     """One of several. A scrape reaches any of them, so each leaves its counts for the others."""
 
@@ -85,7 +105,10 @@ class Worker(Gateway):
         upstream, path, options, shared = msgspec.json.decode(os.environ[_SETTINGS])
         super().__init__(upstream, Ledger(path), **options)
         self._counts_file = Path(shared, f"{os.getpid()}.json")
+        self._sharing = threading.Lock()
+        logging.getLogger("uvicorn.error").setLevel(logging.WARNING)  # see `_log_deaths`
         _hide_cancellations()
+        threading.Thread(target=self._follow_parent, daemon=True).start()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -93,22 +116,30 @@ class Worker(Gateway):
         finally:
             self._share_counts()
 
+    def _follow_parent(self) -> None:
+        """A worker that outlived a killed parent would keep its port from the next gateway."""
+        parent = multiprocessing.parent_process()
+        while parent is None or parent.is_alive():
+            time.sleep(_GLANCE_SECONDS)
+            self._share_counts()  # held calls change with no request ending
+        shutil.rmtree(self._counts_file.parent, ignore_errors=True)
+        os.kill(os.getpid(), signal.SIGTERM)  # so that its calls are stored
+
     def _share_counts(self) -> None:
-        with suppress(OSError):
+        with suppress(OSError), self._sharing:
             draft = self._counts_file.with_suffix(".tmp")
-            draft.write_bytes(msgspec.json.encode(self._ledger.stats()))
+            draft.write_bytes(msgspec.json.encode(super()._shares()[0]))
             draft.replace(self._counts_file)
 
-    def _metrics(self) -> str:
+    def _shares(self) -> list[Share]:
         others = set(self._counts_file.parent.glob("*.json")) - {self._counts_file}
-        shares = [msgspec.json.decode(file.read_bytes(), type=Stats) for file in others]
-        return as_text(_total([self._ledger.stats(), *shares]))
+        return [*super()._shares(), *map(_share_in, others)]
 
 
-def _total(shares: list[Stats]) -> Stats:
-    total: dict[str, Any] = {}
-    for name in Stats.__struct_fields__:
-        values = [getattr(share, name) for share in shares]
-        is_table = isinstance(values[0], dict)
-        total[name] = dict(sum(map(Counter, values), Counter())) if is_table else sum(values)
-    return Stats(**total)
+def _share_in(file: Path) -> Share:
+    """A worker that has died keeps its totals, but holds nothing any more."""
+    share = msgspec.json.decode(file.read_bytes(), type=Share)
+    if time.time() - file.stat().st_mtime < 20 * _GLANCE_SECONDS:
+        return share
+    totals = [count for count in share.counts if count[0] != ("held", "")]
+    return Share(replace(share.stats, queued=0, queued_bytes=0), totals)

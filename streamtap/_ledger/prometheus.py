@@ -1,6 +1,7 @@
-"""A ledger's `Stats` as Prometheus metrics: in the text format, or through `prometheus_client`."""
+"""A ledger's `Stats` as Prometheus metrics."""
 
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from .._core.errors import UsageError
@@ -32,7 +33,6 @@ _METRICS = (
     _Metric("streamtap_queue_records", "Records that wait to be stored.", "queued"),
     _Metric("streamtap_queue_bytes", "Roughly the memory that they hold.", "queued_bytes"),
 )
-_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 class LedgerCollector:
@@ -45,32 +45,24 @@ class LedgerCollector:
         if not isinstance(ledger, Ledger):
             raise UsageError(f"LedgerCollector takes a Ledger, not {type(ledger).__name__}")
         try:
-            import prometheus_client.core
+            import_module("prometheus_client")
         except ImportError as error:
             raise UsageError(
                 "LedgerCollector needs prometheus_client: pip install 'streamtap[prometheus]'"
             ) from error
-        self._core = prometheus_client.core
         self._ledger = ledger
 
     def collect(self) -> Iterator[Any]:
         """The metric families, as they stand. The registry calls this at each scrape."""
-        stats, core = self._ledger.stats(), self._core
-        for metric in _METRICS:
-            kind = core.CounterMetricFamily if metric.is_counter else core.GaugeMetricFamily
-            family = kind(metric.name, metric.help, labels=[metric.label] if metric.label else [])
-            for labels, value in metric.values(stats):
-                family.add_metric(labels, value)
-            yield family
+        return families_of(self._ledger.stats())
 
 
-def as_text(stats: Stats) -> str:
-    """The same metrics in Prometheus's text format, with no need of the extra."""
-    lines = []
+def families_of(stats: Stats) -> Iterator[Any]:
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
     for metric in _METRICS:
-        lines.append(f"# HELP {metric.name} {metric.help}")
-        lines.append(f"# TYPE {metric.name} {'counter' if metric.is_counter else 'gauge'}")
-        for keys, value in metric.values(stats):
-            label = "".join(f'{{{metric.label}="{key.translate(_ESCAPES)}"}}' for key in keys)
-            lines.append(f"{metric.name}{label} {value}")
-    return "\n".join(lines) + "\n"
+        kind = CounterMetricFamily if metric.is_counter else GaugeMetricFamily
+        family = kind(metric.name, metric.help, labels=[metric.label] if metric.label else [])
+        for labels, value in metric.values(stats):
+            family.add_metric(labels, value)
+        yield family

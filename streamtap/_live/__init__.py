@@ -3,13 +3,15 @@ only by `ask=` and `supply=`.
 
 call                  One call on its way to the ledger. Every tap is a thin carrier around it.
 batch                 Lets its capture read several events at once.
-pending, steering     The call before its response: its request, and the I/O of steering it.
+pending               The call before its response: its host's settings, and its request.
+steered/              Carries out a steered call, for `attach`, the middleware and the gateway.
 recording             `Recording`, for a host that pushes chunks.
 tapping, taps         `tap`, and its iterators around any source of chunks.
 attaching, attachment `attach`, and which of a client's calls it records.
 httpx_*, aiohttp_*    How it reaches each library's requests and responses.
 middleware, served    `TapMiddleware`, and one call that its app serves.
 lifespan              Its hook at the server's shutdown.
+asgi                  ASGI's types.
 """
 
 from .attaching import attach

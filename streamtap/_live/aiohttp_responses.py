@@ -12,47 +12,32 @@ from contextlib import suppress
 from typing import Any
 
 import aiohttp
-from multidict import CIMultiDict, CIMultiDictProxy
 
-from .._engines import Plan
 from .call import LiveCall
-from .steering import OUTDATED_HEADERS, Rewriter, rewriter_for
 
 
-def tap_response(
-    response: aiohttp.ClientResponse, call: LiveCall, plan: Plan | None, *, is_compressed: bool
-) -> None:
+def tap_response(response: aiohttp.ClientResponse, call: LiveCall, *, is_compressed: bool) -> None:
     """Record the body as it is read, or at once if it has been read."""
-    headers, body = response.headers, response._body  # a client middleware may have read it
-    encoding = headers.get("content-encoding", "") if is_compressed else ""
+    body = response._body  # a client middleware may have read it
+    encoding = response.headers.get("content-encoding", "") if is_compressed else ""
     call.start_response(response.status, encoding)
-    rewriter = rewriter_for(plan, response.status, headers.get("content-type", ""), encoding)
-    if rewriter is not None:
-        _drop_outdated_headers(response)
     if body is not None or response.content.at_eof():
         call.feed(body or b"")
         call.end()
-        if rewriter is not None:
-            response._body = rewriter.feed(body or b"") + rewriter.close()
     else:
-        response.content = _TappedReader(response.content, call, rewriter, failed=not response.ok)
+        response.content = _TappedReader(response.content, call, failed=not response.ok)
+    wait_on_close(response, call)
+
+
+def wait_on_close(response: aiohttp.ClientResponse, call: LiveCall) -> None:
+    """Have the end of `async with` wait until the record is stored."""
     vars(response)["wait_for_close"] = _waiting_for(call, weakref.ref(response))
-
-
-def _drop_outdated_headers(response: aiohttp.ClientResponse) -> None:
-    kept = [pair for pair in response.headers.items() if pair[0].lower() not in OUTDATED_HEADERS]
-    response._headers = CIMultiDictProxy(CIMultiDict(kept))
-    response._raw_headers = tuple(
-        pair for pair in response._raw_headers if pair[0].decode().lower() not in OUTDATED_HEADERS
-    )
-    for name in ("headers", "raw_headers"):
-        response._cache.pop(name, None)
 
 
 def _waiting_for(
     call: LiveCall, response: "weakref.ref[aiohttp.ClientResponse]"
 ) -> Callable[[], Awaitable[None]]:
-    """The end of `async with`. With a cycle, an unread response would be sealed only late."""
+    """With a cycle, an unread response would be sealed only late."""
 
     async def wait_for_close() -> None:
         if (own := response()) is not None:
@@ -62,7 +47,7 @@ def _waiting_for(
     return wait_for_close
 
 
-class _NoFlowControl:
+class NoFlowControl:
     """In place of a protocol. The first reader pauses the socket; the second holds one chunk."""
 
     connected = True
@@ -76,16 +61,14 @@ class _TappedReader(aiohttp.StreamReader):
         self,
         source: aiohttp.StreamReader,
         call: LiveCall,
-        rewriter: Rewriter | None,
         *,
         failed: bool,
     ) -> None:
-        no_protocol: Any = _NoFlowControl()
+        no_protocol: Any = NoFlowControl()
         limit, _ = source.get_read_buffer_limits()
         super().__init__(no_protocol, limit, loop=asyncio.get_running_loop())
         self._source = source
         self._call = call
-        self._rewriter = rewriter
         self._failed = failed
         self._held: tuple[bytes, bool] | None = None  # while it waits for the ledger
         self.begin_http_chunk_receiving()
@@ -135,8 +118,6 @@ class _TappedReader(aiohttp.StreamReader):
 
     def _release(self, chunk: bytes, ends_http_chunk: bool) -> None:
         is_last = self._source.at_eof()
-        if self._rewriter is not None:
-            chunk = self._rewriter.feed(chunk) + (self._rewriter.close() if is_last else b"")
         self.feed_data(chunk)
         if ends_http_chunk:
             self.end_http_chunk_receiving()

@@ -7,22 +7,16 @@ be a call of its own.
 
 import io
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
-from functools import partial
 from typing import Any
 
 import aiohttp
-from multidict import CIMultiDict
 from yarl import URL
 
-from .._engines import SideReply, SideRequest
 from .aiohttp_responses import tap_response
 from .attachment import Attachment
 from .pending import PendingCall
-from .steering import BODY_HEADERS, JSON_HEADERS
-
-Options = dict[str, Any]
-
-_BODY_OPTIONS = ("data", "json", "compress", "chunked", "expect100", "upload_tracker")
+from .steered.aiohttp_calls import Options, decompresses, send_steered
+from .steered.choosing import is_steered_async
 
 
 def attach_aiohttp(session: aiohttp.ClientSession, attachment: Attachment) -> None:
@@ -53,56 +47,43 @@ class _SessionSender:
         if pending is None:
             return await self.untapped(method, target, **options)
         try:
-            if self._attachment.settings.steering:
+            steered = url.absolute and await is_steered_async(pending)
+            if steered:
                 await _gather_body(options)
-            if self._copy_body(options, pending):
-                if self._attachment.settings.steering and url.absolute:
-                    send = partial(self._send_aside, url, options)
-                    await pending.steer_async(str(url.origin()), send)
-                pending.begin()
-            while (response := await self._send(url, options, pending)) is None:
-                pass
+            is_whole = self._copy_body(options, pending)
+            if not (steered and pending.readable_body()):
+                if is_whole:
+                    pending.begin()
+                return await self._send_tapped(url, options, pending)
         except BaseException as error:
-            pending.settle().end(error)
+            pending.begin().end(error)
             if isinstance(error, Exception):
                 await pending.begin().wait_shielded()
             raise
+        response = await send_steered(self._session, self.untapped, url, options, pending)
+        await self._check_status(response, options)
         return response
 
-    async def _send(
+    async def _send_tapped(
         self, url: URL, options: Options, pending: PendingCall
-    ) -> aiohttp.ClientResponse | None:
-        """The tapped response, or `None` if another plan is to be tried."""
-        if (plan := pending.changed) is not None:
-            url, options = _at(url, plan.path), _with_body(options, plan.body)
-        check = options.get("raise_for_status")
-        check = self._session.raise_for_status if check is None else check
-        is_compressed = not _first_given(
-            options.get("auto_decompress"), self._session.auto_decompress
-        )
-        refused = False
+    ) -> aiohttp.ClientResponse:
+        is_compressed = not decompresses(self._session, options)
 
         # aiohttp calls this with the last response, before it can raise for the status.
         async def tap_and_check(response: aiohttp.ClientResponse) -> None:
-            nonlocal refused
-            if refused := pending.fall_back(response.status):
-                response.release()
-                return
-            tap_response(response, pending.settle(), pending.plan, is_compressed=is_compressed)
+            tap_response(response, pending.begin(), is_compressed=is_compressed)
             await pending.begin().wait_async()  # if the body was empty, or has been read
-            if callable(check):
-                await check(response)
-            elif check:
-                response.raise_for_status()
+            await self._check_status(response, options)
 
-        response = await self.untapped("POST", url, **options | {"raise_for_status": tap_and_check})
-        return None if refused else response
+        return await self.untapped("POST", url, **options | {"raise_for_status": tap_and_check})
 
-    async def _send_aside(self, url: URL, options: Options, side: SideRequest) -> SideReply:
-        options = _with_body(options, side.body)
-        options |= {"raise_for_status": False, "allow_redirects": False, "auto_decompress": True}
-        async with await self.untapped(side.method, _at(url, side.path), **options) as response:
-            return SideReply(response.status, await response.read())
+    async def _check_status(self, response: aiohttp.ClientResponse, options: Options) -> None:
+        check = options.get("raise_for_status")
+        check = self._session.raise_for_status if check is None else check
+        if callable(check):
+            await check(response)
+        elif check:
+            response.raise_for_status()
 
     def _copy_body(self, options: Options, pending: PendingCall) -> bool:
         """Return whether the body is whole. If it is not, it is copied as it is sent."""
@@ -119,10 +100,6 @@ class _SessionSender:
             return False
         pending.add(_bytes_in(data._value if isinstance(data, aiohttp.Payload) else data))
         return True
-
-
-def _first_given(own: bool | None, default: bool) -> bool:
-    return default if own is None else own
 
 
 def _bytes_in(data: Any) -> object:
@@ -150,17 +127,3 @@ async def _copied(parts: AsyncIterable[bytes], pending: PendingCall) -> AsyncIte
         pending.add(part)
         yield part
     pending.begin()
-
-
-def _at(url: URL, path: str) -> URL:
-    return url if path == url.path else url.with_path(path).with_query(url.query)
-
-
-def _with_body(options: Options, body: bytes | None) -> Options:
-    """The options for a request with the caller's credentials and a body of ours."""
-    own = CIMultiDict(options.get("headers") or {}).items()
-    headers = [(name, value) for name, value in own if name.lower() not in BODY_HEADERS]
-    kept = {name: value for name, value in options.items() if name not in _BODY_OPTIONS}
-    # As a file: aiohttp warns that it could hold the event loop while it sends large bytes.
-    data = None if body is None else io.BytesIO(body)
-    return kept | {"data": data, "headers": [*headers, *JSON_HEADERS.items()]}

@@ -9,7 +9,7 @@ from .._wire.dialects import DialectOption
 from ..stages._capture import StagesHook
 from .attachment import Attachment
 from .httpx_clients import attach_httpx, is_httpx_client
-from .pending import settings_for
+from .pending import MAX_WAIT, settings_for
 
 Client = TypeVar("Client")
 
@@ -22,6 +22,7 @@ def attach(
     *,
     ask: str | None = None,
     supply: bool | Literal["same_text"] = False,
+    max_wait: float = MAX_WAIT,
     dialect: DialectOption = None,
     stages: StagesHook | None = None,
     strict: bool = False,
@@ -39,6 +40,8 @@ def attach(
             caller gets no event or field that it did not ask for.
         supply: Send the very ids of the call that a request continues, so that it cannot drift.
             With `"same_text"`, only where their text equals the engine's own rendering.
+        max_wait: For how many seconds a steered call in a rollout waits out a trouble that passes,
+            such as a paused engine or a slow disk, before it fails.
         dialect: A `Dialect` of your own. Calls to its paths are recorded too, and read with it.
         stages: As for `Capture`.
         strict: Raise for streamtap's own faults, which otherwise become findings.
@@ -46,7 +49,16 @@ def attach(
     Warns:
         NotRecordedWarning: The client calls an API that streamtap does not read.
     """
-    attachment = Attachment(settings_for(ledger, ask, supply, dialect, stages, strict))
+    settings = settings_for(
+        ledger,
+        ask=ask,
+        supply=supply,
+        dialect=dialect,
+        stages=stages,
+        strict=strict,
+        max_wait=max_wait,
+    )
+    attachment = Attachment(settings)
     http = _http_client_of(client)
     if http is None:
         raise UsageError(

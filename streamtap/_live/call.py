@@ -12,7 +12,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakValueDictionary
@@ -25,14 +24,15 @@ from .._core.errors import CaptureError, Error, UsageError
 from .._core.findings import CAPTURE_FAULT
 from .._core.record import Record
 from .._engines import Plan
-from .._ledger import Commit, Ledger, RawCall
+from .._ledger import Commit, Intake, Ledger, RawCall
 from .._ledger.errors import StorageError
 from .._wire.codings import Decode, Undecodable, decoder_for
 from .._wire.dialects import DialectOption
 from .._wire.request import Request
+from ..stages._call import new_record_id
 from ..stages._capture import Capture, StagesHook
 from .batch import Batch
-from .findings import BODY_UNDECODABLE, CHUNK_NOT_BYTES, STREAM_INTERRUPTED
+from .findings import BODY_UNDECODABLE, CHUNK_NOT_BYTES, CLIENT_LEFT, STREAM_INTERRUPTED
 
 RequestBody = Request | Mapping[str, Any] | bytes | str | None
 
@@ -62,23 +62,27 @@ class LiveCall:
     ) -> None:
         self.ledger = ledger
         self.record: Record | None = None
-        self._strict = strict or (ledger is not None and ledger._strict)
+        self._intake = intake = None if ledger is None else Intake(ledger)
+        self._strict = strict or (intake is not None and intake.strict)
         self._request, self._dialect, self._stages = request, dialect, stages
         self._capture = self._new_capture(labels, http_status)
         self._plan: Plan | None = None
         self._batch = Batch(self._capture)
-        keep_raw = ledger is not None and ledger._keep_raw
+        keep_raw = intake is not None and intake.keep_raw
         self._raw_request = _serialised(request) if keep_raw else None
         self._raw_body = bytearray() if keep_raw else None
         self._plain = not keep_raw  # chunks need no decoding and no copy
         self._decode: Decode | None = None
-        self._commit: Commit | None = None
+        self.commit: Commit | None = None
+        """The record's, until someone has waited for it."""
+        self.marked: Commit | None = None
+        """The begin mark's."""
         self._lock = threading.RLock()  # `Ledger.close` may seal from any thread
         self._pid = os.getpid()
         self._open = True
-        if ledger is not None:
-            ledger._track(self)
-            ledger._begin(self._capture._begin_mark)
+        if intake is not None:
+            intake.track(self)
+            self.marked = intake.begin(self._capture._begin_mark)
         if (running := calls_of_app.get()) is not None:
             running[self._capture._begin_mark.id] = self
 
@@ -89,6 +93,11 @@ class LiveCall:
     def follow(self, plan: Plan) -> None:
         """Have the record say what came of the way in which the request was steered."""
         self._plan = plan
+        if self._open and plan.request is not self._request:  # it is not the first that was made
+            mark, self._request = self._capture._begin_mark, plan.request
+            self._capture = self._new_capture(mark.labels, mark.http_status)
+            self._capture._change_begin_mark(id=mark.id, started_at=mark.started_at)
+            self._batch = Batch(self._capture)
         self._capture._amend_with(plan.finish)
         for fault in plan.faults:
             self.add_fault(fault)
@@ -116,8 +125,8 @@ class LiveCall:
             self._capture._change_begin_mark(
                 id=mark.id, started_at=mark.started_at, labels=dict(labels)
             )
-            if self.ledger is not None and self.labels != mark.labels:
-                self.ledger._begin(self._capture._begin_mark)
+            if self._intake is not None and self.labels != mark.labels:
+                self._intake.begin(self._capture._begin_mark)
 
     def start_response(self, http_status: int, content_encoding: str = "") -> None:
         self._capture._change_begin_mark(http_status=int(http_status))
@@ -172,29 +181,38 @@ class LiveCall:
             finally:
                 self._store()
 
+    def take_back(self) -> None:
+        """The record says that the reply is whole, but the caller was never given its end.
+
+        A stored record does not change. So this stores a second recording of the same call, and a
+        call counts as served only if none of its recordings shows otherwise.
+        """
+        if self._intake is not None and (record := self.record) is not None:
+            left = CLIENT_LEFT.finding("The reply was not served, as storing it took too long")
+            again = replace(record, id=new_record_id(), findings=(*record.findings, left))
+            self.commit = self._intake.commit(again)
+
     def wait(self) -> None:
         """Return when the record is stored or lost, or `commit_timeout` has passed."""
-        if (commit := self._commit) is not None:
-            with suppress(StorageError):
-                commit.wait()
-            self._waited_for(commit)
+        if (commit := self.commit) is not None:
+            commit.wait_up_to(commit.timeout)
+            self.stop_waiting()
 
     async def wait_async(self) -> None:
-        if (commit := self._commit) is not None:
-            with suppress(StorageError):
-                await commit.wait_async()
-            self._waited_for(commit)
+        if (commit := self.commit) is not None:
+            await commit.wait_up_to_async(commit.timeout)
+            self.stop_waiting()
 
     async def wait_shielded(self) -> None:
         """Wait during clean-up, where a cancellation must not replace the exception in flight."""
-        if self._commit is not None:
+        if self.commit is not None:
             with anyio.CancelScope(shield=True):
                 await self.wait_async()
 
-    def _waited_for(self, commit: Commit) -> None:
-        """A loss is raised here, once, as a tap can be strict where its ledger is not."""
-        self._commit = None
-        if self._strict and (failure := commit.failure) is not None:
+    def stop_waiting(self, *, quietly: bool = False) -> None:
+        """A loss is raised here, once, if the call is strict and has no better way to tell it."""
+        commit, self.commit = self.commit, None
+        if self._strict and not quietly and commit and (failure := commit.failure) is not None:
             raise StorageError(f"a record was lost: {failure}") from failure
 
     def _new_capture(self, labels: Mapping[str, str] | None, http_status: int | None) -> Capture:
@@ -233,12 +251,12 @@ class LiveCall:
 
     def _store(self) -> None:
         body, self._raw_body, self._request = self._raw_body, None, None
-        if self.ledger is not None and self.record is not None:
+        if self._intake is not None and self.record is not None:
             raw = None if body is None else RawCall(self._raw_request, bytes(body))
             try:
-                self._commit = self.ledger._commit(self.record, raw=raw)
+                self.commit = self._intake.commit(self.record, raw=raw)
             finally:
-                self.ledger._untrack(self)
+                self._intake.untrack(self)
 
     def seal(self) -> None:
         """End an abandoned call. A forked child leaves those it inherited to its parent.

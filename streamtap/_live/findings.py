@@ -9,6 +9,7 @@ STREAM_INTERRUPTED = FindingKind(
 CLIENT_LEFT = FindingKind(
     "client_left", "Raise the client's timeout, or stop generating when it leaves."
 )
+CLIENT_DISCONNECTED = STREAM_INTERRUPTED.fault("The client disconnected")
 CHUNK_NOT_BYTES = FindingKind(
     "chunk_not_bytes", "Tap the body's bytes, before they are decoded or parsed.", "partial"
 )

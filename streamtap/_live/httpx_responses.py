@@ -11,9 +11,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from .._engines import Plan
 from .call import LiveCall
-from .steering import OUTDATED_HEADERS, Rewriter, rewriter_for
 
 
 def library_of(value: object, class_name: str) -> ModuleType | None:
@@ -25,35 +23,28 @@ def library_of(value: object, class_name: str) -> ModuleType | None:
     return None
 
 
-def tap_response(response: Any, call: LiveCall, plan: Plan | None = None) -> None:
+def tap_response(response: Any, call: LiveCall) -> None:
     """Record the body as it is read, or at once if it has been read."""
     is_read = hasattr(response, "_content")  # by an event hook or a mock transport; it is decoded
-    status, headers = response.status_code, response.headers
-    encoding = "" if is_read else headers.get("content-encoding", "")
-    call.start_response(status, encoding)
-    rewriter = rewriter_for(plan, status, headers.get("content-type", ""), encoding)
-    if rewriter is not None:
-        for name in OUTDATED_HEADERS:
-            headers.pop(name, None)
+    encoding = "" if is_read else response.headers.get("content-encoding", "")
+    call.start_response(response.status_code, encoding)
     if is_read:
         call.feed(response.content)
         call.end()
-        if rewriter is not None:
-            _replace_content(response, rewriter.feed(response.content) + rewriter.close())
     elif response.is_closed or response.is_stream_consumed:
         call.end()
     else:
-        response.stream = wrap_stream(response, _SyncBody, _AsyncBody, call, rewriter)
+        response.stream = wrap_stream(response, _SyncBody, _AsyncBody, call)
 
 
-def _replace_content(response: Any, content: bytes) -> None:
-    library: Any = library_of(response, "Response")
-    response._content, response.stream = content, library.ByteStream(content)
-    vars(response).pop("_text", None)
+def response_in(error: BaseException) -> Any:
+    """The response, if `error` comes from an event hook that called `raise_for_status`."""
+    response = getattr(error, "response", None)
+    return response if library_of(response, "Response") else None
 
 
 def call_of(response: Any) -> LiveCall | None:
-    return response.stream._call if isinstance(response.stream, _Body) else None
+    return response.stream.live_call if isinstance(response.stream, RecordedBody) else None
 
 
 def wrap_stream(message: Any, sync: type, asynchronous: type, *arguments: object) -> Any:
@@ -64,19 +55,24 @@ def wrap_stream(message: Any, sync: type, asynchronous: type, *arguments: object
         bases += (sync, library.SyncByteStream)
     if isinstance(message.stream, library.AsyncByteStream):
         bases += (asynchronous, library.AsyncByteStream)
-    return _joined(bases)(message.stream, *arguments)
+    return stream_class(bases)(message.stream, *arguments)
 
 
 @cache
-def _joined(bases: tuple[type, ...]) -> type:
+def stream_class(bases: tuple[type, ...]) -> type:
     return type("TappedStream", bases, {})
 
 
-class _Body:
-    def __init__(self, stream: Any, call: LiveCall, rewriter: Rewriter | None) -> None:
+class RecordedBody:
+    """The stream of a response that has a record on its way."""
+
+    live_call: LiveCall
+
+
+class _Body(RecordedBody):
+    def __init__(self, stream: Any, call: LiveCall) -> None:
         self._stream = stream
-        self._call = call
-        self._rewriter = rewriter
+        self.live_call = call
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)  # httpx2 keeps `elapsed` on the stream
@@ -89,43 +85,35 @@ class _Body:
 
 class _SyncBody(_Body):
     def __iter__(self) -> Iterator[bytes]:
-        call, rewriter = self._call, self._rewriter
+        call = self.live_call
         try:
             for chunk in self._stream:
                 if call.feed(chunk):
                     call.wait()
-                if rewriter is None:
-                    yield chunk
-                elif rewritten := rewriter.feed(chunk):
-                    yield rewritten
+                yield chunk
         except BaseException as error:
             call.end(error)
             raise
         call.end()
         call.wait()
-        if rewriter is not None and (rest := rewriter.close()):
-            yield rest
 
     def close(self) -> None:
         try:
-            self._call.end()
+            self.live_call.end()
         finally:
             self._stream.close()
-        self._call.wait()
+        self.live_call.wait()
 
 
 class _AsyncBody(_Body):
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        call, rewriter = self._call, self._rewriter
+        call = self.live_call
         chunks = aiter(self._stream)
         try:
             async for chunk in chunks:
                 if call.feed(chunk):
                     await call.wait_async()
-                if rewriter is None:
-                    yield chunk
-                elif rewritten := rewriter.feed(chunk):
-                    yield rewritten
+                yield chunk
         except BaseException as error:
             call.end(error)
             raise
@@ -134,12 +122,10 @@ class _AsyncBody(_Body):
                 await chunks.aclose()
         call.end()
         await call.wait_async()
-        if rewriter is not None and (rest := rewriter.close()):
-            yield rest
 
     async def aclose(self) -> None:
         try:
-            self._call.end()
+            self.live_call.end()
         finally:
             await self._stream.aclose()
-        await self._call.wait_shielded()
+        await self.live_call.wait_shielded()

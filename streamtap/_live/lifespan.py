@@ -1,9 +1,13 @@
 """Does something at an ASGI server's shutdown, whether or not the app knows of the lifespan."""
 
 from collections.abc import Awaitable, Callable
+from weakref import WeakValueDictionary
 
-from .call import logger
-from .served import App, Message, Receive, Scope, Send
+from .._core.errors import Error
+from .._ledger import Intake, Ledger
+from .asgi import App, Message, Receive, Scope, Send
+from .call import LiveCall, logger
+from .findings import STREAM_INTERRUPTED
 
 
 async def run_lifespan(
@@ -42,3 +46,18 @@ async def run_lifespan(
             if phase not in asked:
                 await app_receive()
             await app_send({"type": f"{phase}.complete"})
+
+
+async def store_everything(ledger: Ledger, running: WeakValueDictionary[str, LiveCall]) -> None:
+    """uvicorn raises SIGTERM again after the shutdown, so neither `with` nor `atexit` will run.
+
+    The ledger stays open, and so do its other calls: it may be shared, or the app run again.
+    """
+    calls = [call for reference in running.valuerefs() if (call := reference())]
+    for call in calls:
+        call.end(STREAM_INTERRUPTED.fault("The server shut down"))
+    for each in {ledger, *(call.ledger for call in calls if call.ledger)}:
+        try:
+            await Intake(each).flush().wait_stored_async()
+        except Error as error:
+            logger.error("At shutdown: %s", error)

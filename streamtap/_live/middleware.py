@@ -2,22 +2,29 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 from .._core.deltas import Fault
-from .._core.errors import Error, UsageError
-from .._core.labels import _ambient, current_labels
+from .._core.errors import UsageError
+from .._core.labels import current_labels, only_labels
 from .._ledger import Ledger
 from .._wire.dialects import DialectOption
 from .._wire.paths import is_generation
 from ..stages._call import new_record_id
 from ..stages._capture import StagesHook
+from .asgi import App, Message, Receive, Scope, Send, header, task_group
 from .call import LiveCall, calls_of_app, logger
-from .findings import LABELS_FAILED, STREAM_INTERRUPTED
-from .lifespan import run_lifespan
-from .pending import PendingCall, settings_for
-from .served import App, Receive, Scope, Send, ServedCall, header
+from .findings import LABELS_FAILED
+from .lifespan import run_lifespan, store_everything
+from .pending import MAX_REQUEST_BYTES, MAX_WAIT, PendingCall, settings_for
+from .served import ServedCall
+from .steered.call import SteeredCall
+from .steered.choosing import is_steered_async
+from .steered.drivers import AsyncDriver
+from .steered.own_app import OwnApp
+from .steered.responding import Responder
 
 _TAPPED_BY = "streamtap.settings"  # in the scope, so that wrapping an app twice records once
 _SUPPLY_WORDS = {"": False, "0": False, "false": False, "1": True, "true": True}
@@ -48,7 +55,7 @@ class TapMiddleware:
         labels: Callable[[Scope], Mapping[str, str | None] | None] | None = None,
         ask: str | None = None,
         supply: bool | Literal["same_text"] | None = None,
-        sampling: dict[str, Any] | None = None,
+        max_wait: float = MAX_WAIT,
         dialect: DialectOption = None,
         stages: StagesHook | None = None,
         strict: bool = False,
@@ -61,7 +68,13 @@ class TapMiddleware:
             supply = _supply_of_environment() if supply is None else supply
         self.app = app
         self._settings = settings_for(
-            ledger, ask, supply or False, dialect, stages, strict, sampling
+            ledger,
+            ask=ask,
+            supply=supply or False,
+            dialect=dialect,
+            stages=stages,
+            strict=strict,
+            max_wait=max_wait,
         )
         self._labels = labels
         self._calls: WeakValueDictionary[str, LiveCall] = WeakValueDictionary()
@@ -71,7 +84,8 @@ class TapMiddleware:
         token = calls_of_app.set(self._calls)
         try:
             if scope["type"] == "lifespan":
-                await run_lifespan(self.app, scope, receive, send, self._store_everything)
+                store = partial(store_everything, self._settings.ledger, self._calls)
+                await run_lifespan(self.app, scope, receive, send, store)
             elif self._should_record(scope):
                 await self._record(scope, receive, send)
             else:
@@ -84,22 +98,43 @@ class TapMiddleware:
         labels = current_labels({"exchange": new_record_id(), **own, "side": "served"})
         encoding = header(scope.get("headers", ()), b"content-encoding")
         pending = PendingCall(self._settings, scope["path"], labels, encoding)
-        call = ServedCall(pending, receive, send, fault)
+        pending.faults += [fault] if fault else []
         scope[_TAPPED_BY] = self._settings
-        token = _ambient.set({**labels, "side": "upstream"})
         try:
-            if self._settings.steering:
-                await call.run_steered(self.app, scope)
-            else:
+            if not await is_steered_async(pending):
+                return await self._tap(pending, scope, receive, send)
+            request = await _read_request(receive)
+            if request[-1].get("more_body") or request[-1]["type"] != "http.request":
+                return await self._tap(pending, scope, _replaying(request, receive), send)
+            return await self._steer(pending, request, scope, receive, send)
+        finally:
+            scope.pop(_TAPPED_BY, None)
+
+    async def _tap(self, pending: PendingCall, scope: Scope, receive: Receive, send: Send) -> None:
+        call = ServedCall(pending, receive, send, current_labels())
+        try:
+            with only_labels({**pending.labels, "side": "upstream"}):
                 await self.app(scope, call.receive, call.send)
         except BaseException as error:
             await call.finish(error)
             raise
-        else:
-            await call.finish(None)
-        finally:
-            _ambient.reset(token)
-            scope.pop(_TAPPED_BY, None)
+        await call.finish(None)
+
+    async def _steer(
+        self,
+        pending: PendingCall,
+        request: list[Message],
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        for message in request:
+            pending.add(message.get("body"))
+        labels = {**pending.labels, "side": "upstream"}
+        async with task_group() as tasks:
+            app = OwnApp(self.app, scope, request, labels, tasks, self._settings.max_silence)
+            await Responder(AsyncDriver(SteeredCall(pending, ""), app), receive, send).respond()
+            await app.close()
 
     def _should_record(self, scope: Scope) -> bool:
         own, method, path = self._settings, scope.get("method", ""), scope.get("path", "")
@@ -124,19 +159,23 @@ class TapMiddleware:
             return {}, fault
         return labels, None
 
-    async def _store_everything(self) -> None:
-        """uvicorn raises SIGTERM again after this, so neither `with` nor `atexit` will run.
 
-        The ledger stays open, and so do its other calls: it may be shared, or the app run again.
-        """
-        calls = [call for reference in self._calls.valuerefs() if (call := reference())]
-        for call in calls:
-            call.end(STREAM_INTERRUPTED.fault("The server shut down"))
-        for ledger in {self._settings.ledger, *(call.ledger for call in calls if call.ledger)}:
-            try:
-                await ledger._flush().wait_stored_async()
-            except Error as error:
-                logger.error("At shutdown: %s", error)
+async def _read_request(receive: Receive) -> list[Message]:
+    """All its messages, unless it is too large to steer, or its client leaves first."""
+    messages, size = [await receive()], 0
+    while messages[-1].get("more_body") and size <= MAX_REQUEST_BYTES:
+        size += len(messages[-1].get("body", b""))
+        messages.append(await receive())
+    return messages
+
+
+def _replaying(messages: list[Message], receive: Receive) -> Receive:
+    unread = messages[::-1]
+
+    async def receive_again() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return receive_again
 
 
 def _ledger_of_environment() -> Ledger:

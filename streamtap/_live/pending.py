@@ -1,51 +1,88 @@
-"""A call until its response begins: its request on the way, and the plan for steering it."""
+"""A call until its response begins: its host's settings, and its request on the way."""
 
+import threading
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import anyio
+
+from .._core.deltas import Fault
+from .._core.errors import UsageError
 from .._core.findings import REQUEST_UNREADABLE
-from .._engines import CallFailed, FindEpisode, FindPrefix, Plan, Steering, error_body
-from .._ledger import Ledger
+from .._core.json import Unreadable, loads
+from .._engines import Steering
+from .._ledger import Intake, Ledger
 from .._wire.codings import TooLarge, Undecodable, decoder_for
 from .._wire.dialects import DialectOption
 from .._wire.paths import dialect_to_force
 from ..stages._capture import StagesHook, check_options, checked_stages
-from .call import LiveCall, check_ledger, logger
-from .steering import SendAsync, SendSync, run_async, run_sync
+from .call import LiveCall, RequestBody, check_ledger
 
 MAX_REQUEST_BYTES = 64 << 20
-_REFUSALS = (400, 413, 422)  # 413: ids can double a body, past the limit of a proxy on the way
+MAX_WAIT = 600.0
+"""Seconds. Longer than a weight update, and as long as the SDKs wait by default."""
+MAX_SILENCE = 3600.0
+"""Seconds. An engine says nothing while it makes a whole reply, which can take most of this."""
+STEERING_AT_ONCE = 16
+"""How many calls of one host may be looking something up, or waiting for renders."""
 
 
-@dataclass(frozen=True)
+class Turns:
+    def __init__(self) -> None:
+        self.on_threads = threading.Semaphore(STEERING_AT_ONCE)
+        self.on_loop = anyio.Semaphore(STEERING_AT_ONCE)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What `attach` or a `TapMiddleware` was given, for each of its calls."""
+    """What `attach`, a `TapMiddleware` or a `Gateway` was given, and what its calls share."""
 
     ledger: Ledger
     strict: bool
     dialect: DialectOption
     stages: StagesHook | None
     steering: Steering
+    max_wait: float
+    max_silence: float
+    is_gateway: bool
+    turns: Turns = field(default_factory=Turns)
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """For the gateway's metrics: by name, and the value of that metric's one label."""
 
 
 def settings_for(
     ledger: Ledger,
+    *,
     ask: str | None,
     supply: Any,
-    dialect: DialectOption,
     stages: StagesHook | None,
     strict: bool,
+    max_wait: float,
+    max_silence: float = MAX_SILENCE,
+    dialect: DialectOption = None,
     sampling: dict[str, Any] | None = None,
+    is_gateway: bool = False,
 ) -> Settings:
     """Check the options now, so that no call fails for them later."""
     check_ledger(ledger)
     check_options(dialect=dialect, stages=stages)
-    stages = stages and partial(_run_checked, stages)
-    strict = strict or ledger._strict
-    steering = Steering(ask, supply, strict=strict, sampling=sampling)
-    return Settings(ledger, strict, dialect, stages, steering)
+    for name, seconds in (("max_wait", max_wait), ("max_silence", max_silence)):
+        if type(seconds) not in (int, float) or not 0 < seconds <= threading.TIMEOUT_MAX:
+            raise UsageError(f"{name} must be a finite number of seconds above 0, not {seconds!r}")
+    strict = strict or Intake(ledger).strict
+    return Settings(
+        ledger=ledger,
+        strict=strict,
+        dialect=dialect,
+        stages=stages and partial(_run_checked, stages),
+        steering=Steering(ask, supply, strict=strict, sampling=sampling),
+        max_wait=max_wait,
+        max_silence=max_silence,
+        is_gateway=is_gateway,
+    )
 
 
 def _run_checked(hook: StagesHook, default: list[Any]) -> list[Any]:
@@ -55,113 +92,68 @@ def _run_checked(hook: StagesHook, default: list[Any]) -> list[Any]:
 
 
 class PendingCall:
-    """Copies a request body as it passes, plans how to steer it, and begins its `LiveCall`."""
+    """Copies a request body as it passes, and begins its `LiveCall`."""
 
     def __init__(
         self, settings: Settings, path: str, labels: Mapping[str, str], content_encoding: str
     ) -> None:
-        self.plan: Plan | None = None
-        self.failure: tuple[int, bytes] | None = None
-        """The status and body to answer with, if the plan failed the call."""
-        self._settings = settings
-        self._path = path
-        self._labels = labels
+        self.settings = settings
+        self.path = path
+        self.labels = labels
+        self.call: LiveCall | None = None
+        self.faults: list[Fault] = []
+        """For the record, once the call begins."""
         self._content_encoding = content_encoding
         self._parts: list[bytes] = []
         self._size = 0
-        self._call: LiveCall | None = None
-        self._settled = False
 
     @property
     def is_too_large(self) -> bool:
         return self._size > MAX_REQUEST_BYTES
 
-    @property
-    def changed(self) -> Plan | None:
-        """The plan, if it sends something else than the caller's own request."""
-        return self.plan if self.plan is not None and self.plan.changed else None
-
     def add(self, part: object) -> None:
-        if self._call is None and isinstance(part, bytes | bytearray | memoryview):
+        if self.call is None and isinstance(part, bytes | bytearray | memoryview):
             self._size += len(part)
             if not self.is_too_large:
                 self._parts.append(bytes(part))
 
-    def steer_sync(self, server: str, send: SendSync) -> None:
-        """Make the plan. The whole body has been added."""
-        if body := self._body_to_steer():
-            steps = self._settings.steering.plan(server, self._path, body, labels=self._labels)
-            try:
-                self.plan = run_sync(steps, self._look_up, send)
-            except CallFailed as failure:
-                self._fail(failure)
-
-    async def steer_async(self, server: str, send: SendAsync) -> None:
-        if body := self._body_to_steer():
-            steps = self._settings.steering.plan(server, self._path, body, labels=self._labels)
-            try:
-                self.plan = await run_async(steps, self._look_up, send)
-            except CallFailed as failure:
-                self._fail(failure)
-
-    def _fail(self, failure: CallFailed) -> None:
-        self.failure = failure.status, error_body(self._path, failure.status, str(failure))
-
-    def fall_back(self, status: int) -> bool:
-        """Whether the engine refused what steering added, and a plainer plan has taken its place.
-
-        The refusal is no attempt of the caller's, so it is neither recorded nor shown.
-        """
-        if self.plan is None or self.plan.fallback is None or status not in _REFUSALS:
-            return False
-        self.plan = self.plan.fallback
-        return True
-
-    def begin(self) -> LiveCall:
-        """The call, begun now if it was not yet, with as much of the request as has come."""
-        if self._call is None:
-            try:
-                self._call = self._new_call(self.plan.request if self.plan else self._body())
-            except Undecodable as reason:
-                self._call = self._new_call(None)
-                fault = REQUEST_UNREADABLE.fault(f"The request is unreadable: {reason}")
-                self._call.add_fault(fault)
-            self._parts.clear()
-        return self._call
-
-    def settle(self) -> LiveCall:
-        """The call, once it is known that no other plan will be tried."""
-        call = self.begin()
-        if self.plan is not None and not self._settled:
-            self._settled = True
-            call.follow(self.plan)
-        return call
-
-    def _new_call(self, request: Mapping[str, object] | bytes | None) -> LiveCall:
-        settings = self._settings
-        return LiveCall(
-            settings.ledger,
-            request=request,
-            labels=self._labels,
-            dialect=dialect_to_force(self._path, settings.dialect),
-            strict=settings.strict,
-            stages=settings.stages,
-        )
-
-    def _look_up(self, need: FindPrefix | FindEpisode) -> object:
-        try:
-            return need.look_up(self._settings.ledger, self._labels.get("rollout"))
-        except Exception as error:
-            if self._settings.strict:
-                raise
-            logger.error("No prefix could be looked up; the call goes on", exc_info=error)
-            return None
-
-    def _body_to_steer(self) -> bytes | None:
+    def readable_body(self) -> bytes | None:
         try:
             return self._body()
         except Undecodable:
             return None  # `begin` makes a finding of it
+
+    def asks_for_stream(self) -> bool:
+        try:
+            request = loads(self.readable_body() or b"")
+        except Unreadable:
+            return False
+        return isinstance(request, dict) and bool(request.get("stream"))
+
+    def begin(self, request: RequestBody = None) -> LiveCall:
+        """The call, begun now if it was not yet: with `request`, or as much as has come."""
+        if self.call is None:
+            try:
+                self.call = self._new_call(self._body() if request is None else request)
+            except Undecodable as reason:
+                self.call = self._new_call(None)
+                self.faults.append(REQUEST_UNREADABLE.fault(f"The request is unreadable: {reason}"))
+            for fault in self.faults:
+                self.call.add_fault(fault)
+            if request is None:  # a steered call may have to be planned again
+                self._parts.clear()
+        return self.call
+
+    def _new_call(self, request: RequestBody) -> LiveCall:
+        settings = self.settings
+        return LiveCall(
+            settings.ledger,
+            request=request,
+            labels=self.labels,
+            dialect=dialect_to_force(self.path, settings.dialect),
+            strict=settings.strict,
+            stages=settings.stages,
+        )
 
     def _body(self) -> bytes | None:
         if self.is_too_large:

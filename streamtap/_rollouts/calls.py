@@ -133,11 +133,11 @@ def is_hole(record: Record) -> bool:
 
 
 def client_left(record: Record) -> bool:
-    """Whether a server's connection to its client ended before the reply did."""
-    if not record.findings or side_of(record) != "served":
+    """Whether the reply's client had gone before the reply was over."""
+    if not record.findings:
         return False
     broke_off = record.status != "complete" and _has_finding(record, "stream_interrupted")
-    return broke_off or _has_finding(record, "client_left")
+    return (broke_off and side_of(record) == "served") or _has_finding(record, "client_left")
 
 
 def began(record: Record) -> tuple[float, str]:

@@ -20,6 +20,8 @@ def call_of(same: Sequence[Record]) -> Call:
         call.record = replace(call.record, labels=_labels(same))
         call.fronts = call.sides = tuple(same)
         call.copies = len(same) - 1
+        if any(map(client_left, same)):
+            _undeliver(call)
     return call
 
 

@@ -4,7 +4,6 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 import streamtap
-from streamtap._ledger.prometheus import as_text
 from tests.records import record
 
 from .stores import write_to
@@ -43,7 +42,6 @@ def test_prometheus_gets_the_same_with_the_client_and_without():
         registry.register(streamtap.LedgerCollector(ledger))
         write_to(ledger, [EXACT, EMPTY])
     scraped = samples(prometheus_client.generate_latest(registry).decode())
-    assert scraped == samples(as_text(ledger.stats()))
     assert scraped == {
         ("streamtap_calls_total", "exact"): 1,
         ("streamtap_calls_total", "absent"): 1,

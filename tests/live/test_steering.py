@@ -15,10 +15,9 @@ from starlette.middleware.gzip import GZipMiddleware
 from starlette.responses import JSONResponse
 
 import streamtap
-from streamtap._engines import Fetch
 from streamtap.testing import StubEngine, StubReply
 
-from .engine import ASK, CHAT, crashing, hanging
+from .engine import ASK, CHAT, hanging
 from .streams import SECRET
 
 pytestmark = pytest.mark.anyio
@@ -145,11 +144,8 @@ async def test_supply_prevents_drift_and_stages_see_what_came_of_it(
     assert noted[1] == ("supplied" if supply else None)
 
 
-@pytest.mark.parametrize("render", [hanging, crashing, JSONResponse({"token_ids": "?"})])
-async def test_a_render_that_fails_or_is_slow_does_not_fail_the_call(
-    host, engine, store, monkeypatch, render
-):
-    monkeypatch.setattr(Fetch.__new__, "__defaults__", (0.05,))
+@pytest.mark.parametrize("render", [JSONResponse({}, 404), JSONResponse({"token_ids": "?"})])
+async def test_a_render_that_will_never_work_does_not_fail_the_call(host, engine, store, render):
     engine.reset(DRIFTING)
     engine.instead = lambda path, body: None if path in (CHAT, "/v1/models") else render
     async with host(ask="vllm", supply=True) as call:

@@ -1,15 +1,15 @@
-"""What an agent may send. Whatever is not listed here never reaches the engine.
+"""Which requests are taken. Whatever is not listed here never reaches the engine.
 
 An engine serves its controls on the same port as its generations: one POST can pause it or load
 other weights. And an id outside the vocabulary ends an SGLang server.
 """
 
+import hashlib
 from typing import Any
 
 from .._core.json import Unreadable, loads
-from .._engines import prompt_ids_field
+from .._live.asgi import Receive, Scope, header
 from .._live.pending import count_json_marks, decode_request
-from .._live.served import Receive, Scope, header
 from .._wire.codings import TooLarge, Undecodable
 from .answers import Refusal
 
@@ -22,16 +22,11 @@ ROUTES = {
     "/v1/responses/input_tokens": "POST",
     "/v1/models": "GET",
 }
-# These make an engine connect to another host, or run code that the request brings.
-_CONTROL_FIELDS = (
-    *("kv_transfer_params", "ec_transfer_params", "bootstrap_host", "bootstrap_port"),
-    *("custom_logit_processor", "logits_processors"),
-)
-# vLLM takes tensors as parts of a message too, and knows such a part by its type or by its key.
-_EMBEDDING_PARTS = ("prompt_embeds", "image_embeds", "audio_embeds", "video_embeds")
 # Engines take orders in headers too, such as which replica to use.
 _HEADERS = (b"authorization", b"x-api-key", b"api-key", b"accept", b"user-agent")
 _HEADER_FAMILIES = (b"anthropic-", b"openai-")
+# vllm-router and sglang-router keep the calls that share these on one replica, with their cache.
+_AFFINITY_HEADERS = ("x-session-id", "x-smg-routing-key")
 
 _MAX_ROLLOUT_LENGTH = 512
 # Each value costs time on the event loop, which all agents share.
@@ -42,16 +37,20 @@ class ClientLeft(Exception):
     """The connection closed before the request was whole."""
 
 
-def check_route(method: str, path: str) -> None:
-    if path not in ROUTES:
-        raise Refusal(404, f"This gateway relays only {', '.join(ROUTES)}")
+def check_method(method: str, path: str) -> None:
     if method != ROUTES[path]:
         raise Refusal(405, f"{path} takes only {ROUTES[path]}")
 
 
-def relayed_headers(scope: Scope) -> list[tuple[bytes, bytes]]:
-    headers = ((name.lower(), value) for name, value in scope.get("headers", ()))
-    return [pair for pair in headers if pair[0] in _HEADERS or pair[0].startswith(_HEADER_FAMILIES)]
+def relayed_headers(scope: Scope, rollout: str | None) -> list[tuple[str, str]]:
+    own = ((name.lower(), value) for name, value in scope.get("headers", ()))
+    kept = [pair for pair in own if pair[0] in _HEADERS or pair[0].startswith(_HEADER_FAMILIES)]
+    headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in kept]
+    if rollout is not None:
+        # A digest, as an id need not fit in a header, and whoever knows it can join its episode.
+        digest = hashlib.sha256(rollout.encode()).hexdigest()[:32]
+        headers += [(name, digest) for name in _AFFINITY_HEADERS]
+    return headers
 
 
 def rollout_of(scope: Scope, in_path: str | None) -> str | None:
@@ -69,6 +68,11 @@ def checked_rollout(rollout: str) -> str:
     # Bytes that are not UTF-8 all become U+FFFD, which would join two rollouts.
     if len(rollout) > _MAX_ROLLOUT_LENGTH or not rollout.isprintable() or "\ufffd" in rollout:
         raise Refusal(400, f"A rollout's id is up to {_MAX_ROLLOUT_LENGTH} printable characters")
+    # A base URL that ends in /v1, where the SDK or the trainer adds that, names no other rollout.
+    if rollout.endswith("/v1"):
+        raise Refusal(404, f"Leave out /v1: routes are added to /rollouts/{rollout[:-3]}")
+    if not {".", ".."}.isdisjoint(rollout.split("/")):
+        raise Refusal(404, "A rollout's id has no part `.` or `..`, which clients take out of URLs")
     return rollout
 
 
@@ -104,26 +108,3 @@ def parse_object(body: bytes) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise Refusal(400, "The request must be a JSON object")
     return parsed
-
-
-def check_request(body: bytes) -> None:
-    """What cannot be read here is refused too: the engine's parser might find ids in it."""
-    request = parse_object(body)
-    if field := prompt_ids_field(request) or _embedding_part(request):
-        raise Refusal(400, f"This gateway takes prompts only as text; leave out `{field}`")
-    if field := next((name for name in _CONTROL_FIELDS if request.get(name)), None):
-        raise Refusal(400, f"This gateway relays no order to the engine; leave out `{field}`")
-
-
-def _embedding_part(request: dict[str, Any]) -> str | None:
-    for item in _objects_in(request, "messages", "input"):
-        for part in _objects_in(item, "content", "output"):
-            for name in _EMBEDDING_PARTS:
-                if name in part or part.get("type") == name:
-                    return name
-    return None
-
-
-def _objects_in(fields: dict[str, Any], *names: str) -> list[dict[str, Any]]:
-    lists = (value for name in names if isinstance(value := fields.get(name), list))
-    return [entry for value in lists for entry in value if isinstance(entry, dict)]
