@@ -344,7 +344,7 @@ def _saw_the_same(parent: GivenReply, call: Call) -> bool | None:
         return True
     if parent.answers is None or call.asked is None:
         return None if earlier or later else True
-    # The first release kept no digests of media, but they are a part of its digests of messages.
+    # A record with no digests of media still has them as a part of its digests of messages.
     asked, turns = call.asked, _turns_between(parent, call)
     before = (
         asked.before_echo if turns == 1 else asked.history if asked.prefill and turns == 0 else None

@@ -7,6 +7,7 @@ cannot show by itself. Where they use a clock or an order, it is only ever to do
 from collections import defaultdict
 from collections.abc import Sequence
 
+from .._core.digests import Conversation
 from .._core.episodes import EpisodeState
 from .._core.labels import is_aside
 from .calls import ABORTS, Call, Draw, client_left, is_hole
@@ -94,9 +95,12 @@ def _was_aborted(call: Call) -> bool:
 
 
 def _engine_stopped(draw: Draw) -> bool:
-    """Some APIs have no word for an abort, and end the reply with no reason at all."""
-    reason = draw.choice.finish_reason
-    return reason in ABORTS or (reason is None and draw.record.status == "complete")
+    """Not every API has a word for an abort.
+
+    vLLM's Messages ends the reply with no reason at all, and SGLang's Responses calls it failed.
+    """
+    reason, status = draw.choice.finish_reason, draw.record.status
+    return reason in ABORTS or status == "error" or (reason is None and status == "complete")
 
 
 def _continues(follower: Call, aborted: Call) -> bool:
@@ -114,6 +118,9 @@ def _asks_again(later: Call, aborted: Call) -> bool:
     if not any(draw.delivered for draw in later.draws):
         return False
     if later.asked is not None and aborted.asked is not None:
-        first, second = aborted.asked, later.asked
-        return (first.history.content, first.system) == (second.history.content, second.system)
+        return _question(later.asked) == _question(aborted.asked)
     return later.prompt is not None and later.prompt == aborted.prompt
+
+
+def _question(asked: Conversation) -> tuple[object, ...]:
+    return asked.history.content, asked.system, asked.model, asked.previous_response_id

@@ -64,6 +64,14 @@ def test_a_call_that_lost_its_labels_drops_each_episode_that_was_open(ledger, pa
     assert exported(path, include_incomplete=True)[1].left_out == {"aside": 1}
 
 
+def test_so_does_one_in_a_block_that_another_writer_ends(ledger, other, path):
+    unlabelled = record([1], [6])
+    with ledger.episode(rollout="r"):
+        call(ledger, 5), ledger.write(unlabelled)
+        other.episode(rollout="r").finish()
+    assert dropped(path) == {"r": "unlabelled_call"}
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_so_does_one_in_a_forked_worker(ledger, path):
     unlabelled = record([1], [6])
@@ -113,6 +121,14 @@ def test_an_abort_spoils_the_reward_unless_it_was_mended(ledger, path, turns, is
     assert dropped(path) == ({"r": "interrupted"} if is_interrupted else {})
     assert bool(exported(path)[0]) != is_interrupted
     assert exported(path, include_aborted=True)[0]
+
+
+@pytest.mark.parametrize("change", [{"status": "error"}, {}], ids=["an error", "no reason"])
+def test_so_does_an_abort_that_the_api_has_no_word_for(ledger, path, change):
+    with ledger.episode(rollout="r"):
+        call(ledger, 5)
+        ledger.write(replace(record([7], [8], finish=None), **{"status": "complete"} | change))
+    assert dropped(path) == {"r": "interrupted"}
 
 
 @pytest.mark.parametrize("closes", ["before the end", "after the end"])

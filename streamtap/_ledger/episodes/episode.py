@@ -355,11 +355,19 @@ class Episode:
         ended = self._ended
         assert ended is not None
         turns_failed = failed and ended.status == "finished"
-        if turns_failed or (retry and not ended.retry and not ended.pruned):
+        gives_up_place = retry and not ended.retry
+        tells_of_stray = self._has_seen_stray() and not ended.unlabelled_call
+        if turns_failed or ((gives_up_place or tells_of_stray) and not ended.pruned):
             # It lists no calls, so those of the first end stand.
-            end = EndEntry(failed=True, retry=retry, start=self._start, at=time.time())
+            end = EndEntry(
+                failed=failed,
+                retry=retry,
+                unlabelled_call=tells_of_stray,
+                start=self._start,
+                at=time.time(),
+            )
             self._write(end).wait_stored()
-            self._ended = replace(ended, status="failed", retry=retry)
+            self._remember_state(self._entries())
         return False
 
     def _seal_if_open(self, rewards: Mapping[str, float], *, failed: bool, retry: bool) -> bool:
@@ -393,6 +401,7 @@ class Episode:
             status="failed" if failed else "finished",
             rewards={reward.key: reward.value for reward in end.rewards},
             retry=retry,
+            unlabelled_call=end.unlabelled_call,
         )
         return True
 
