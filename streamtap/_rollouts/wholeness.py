@@ -98,9 +98,14 @@ def _engine_stopped(draw: Draw) -> bool:
     """Not every API has a word for an abort.
 
     vLLM's Messages ends the reply with no reason at all, and SGLang's Responses calls it failed.
+    An error before any output is no abort: the agent may have earned it, with a prompt too long.
     """
-    reason, status = draw.choice.finish_reason, draw.record.status
-    return reason in ABORTS or status == "error" or (reason is None and status == "complete")
+    choice, status = draw.choice, draw.record.status
+    if choice.finish_reason in ABORTS:
+        return True
+    if status == "error":
+        return bool(choice.token_ids or choice.text or choice.reasoning or choice.tool_calls)
+    return status == "complete" and choice.finish_reason is None
 
 
 def _continues(follower: Call, aborted: Call) -> bool:

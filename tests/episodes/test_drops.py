@@ -131,6 +131,13 @@ def test_so_does_an_abort_that_the_api_has_no_word_for(ledger, path, change):
     assert dropped(path) == {"r": "interrupted"}
 
 
+def test_an_agent_whose_request_was_refused_keeps_its_reward(ledger, path):
+    with ledger.episode():
+        call(ledger, 5)
+        ledger.write(replace(record([7], [], finish=None), status="error"))
+    assert dropped(path) == {}
+
+
 @pytest.mark.parametrize("closes", ["before the end", "after the end"])
 def test_an_agent_that_timed_out_keeps_its_low_reward(ledger, path, closes):
     following = streamtap.follow(path, timeout=0)
