@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import streamtap
-from streamtap._ledger.store import Store
+from tests.ledger.stores import caches_of, limited
 from tests.records import record
 
 CALLS = st.tuples(
@@ -37,21 +37,18 @@ class LedgerMachine(RuleBasedStateMachine):
         self.folder = self.root / "0"
         self.committed = []
         self.names = map(str, count())
-        self.options = {}
+        self.limits = {}
         self.ledger = None
-        self.patch = pytest.MonkeyPatch()
-        # So that these few records make an index, and would overflow the queue.
-        self.patch.setattr("streamtap._ledger.folder.output._WORTH_AN_INDEX", 0)
-        self.patch.setattr("streamtap._ledger.folder.output._UNINDEXED_ENTRIES", 4)
-        self.patch.setattr("streamtap._ledger.folder.catalog._UNSAVED_ENTRIES", 6)
-        self.patch.setattr("streamtap._ledger.writer.thread.QUEUE_BYTES", 1)
+        self.store = None
 
     @property
     def path(self):
         return self.folder / self.name
 
     def open(self):
-        self.ledger = streamtap.Ledger(self.path, strict=True, commit_timeout=0, **self.options)
+        # These few records would overflow such a queue, if a healthy disk's had a bound.
+        self.store = limited(self.path, queue_bytes=1, **self.limits)
+        self.ledger = streamtap.Ledger(self.store, strict=True, commit_timeout=0)
 
     def queue(self, rollout, parent, keep, added):
         """Its prompt shares some of an earlier one, so that prompts come to borrow from others."""
@@ -70,7 +67,7 @@ class LedgerMachine(RuleBasedStateMachine):
     @rule(calls=st.lists(CALLS, min_size=2, max_size=5), close=st.booleans())
     def write_to_a_slow_disk(self, calls, close):
         """No write ends until all have been queued, and then each takes a moment."""
-        all_queued, write = threading.Event(), Store.write
+        all_queued, write = threading.Event(), self.store.write
 
         def slowly(*arguments):
             all_queued.wait()
@@ -78,7 +75,7 @@ class LedgerMachine(RuleBasedStateMachine):
             write(*arguments)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Store, "write", slowly)
+            patch.setattr(self.store, "write", slowly)
             for call in calls:
                 self.queue(*call)
             all_queued.set()
@@ -107,7 +104,6 @@ class LedgerMachine(RuleBasedStateMachine):
     def teardown(self):
         if self.ledger is not None:
             self.ledger.close()
-        self.patch.undo()
         shutil.rmtree(self.root)
 
 
@@ -116,7 +112,7 @@ class JsonLinesMachine(LedgerMachine):
 
     @initialize(size=st.sampled_from([None, 1, 4000]))
     def start(self, size):
-        self.options = {"max_file_bytes": size}
+        self.limits = {"file_bytes": size} if size else {}
         self.open()
 
     def read(self, rollout):
@@ -151,7 +147,7 @@ class JsonLinesMachine(LedgerMachine):
             file.touch()
             return
         other.write_bytes(gzip.compress(content) if way == "compress" else content)
-        if not self.options["max_file_bytes"]:  # else the writer may close it, and watch no more
+        if not self.limits:  # else the writer may close it, and watch no more
             self.write(meanwhile)
         os.utime(other, (0, 0))
         {"replace": other.replace, "compress": os.unlink}.get(way, lambda f: os.truncate(f, 0))(
@@ -161,8 +157,9 @@ class JsonLinesMachine(LedgerMachine):
             self.write(meanwhile[:1])
 
     @rule()
-    def remove_the_index(self):
-        shutil.rmtree(self.path / ".streamtap-index", ignore_errors=True)
+    def remove_the_cache(self):
+        for cache in caches_of(self.path):
+            shutil.rmtree(cache)
 
 
 class SqliteMachine(LedgerMachine):
@@ -171,7 +168,7 @@ class SqliteMachine(LedgerMachine):
     @initialize()
     def start(self):
         # A checkpoint during a copy would make it no copy of any one moment.
-        self.patch.setattr("streamtap._ledger.writer.thread._REST_SECONDS", 600)
+        self.limits = {"rest_seconds": 600}
         self.rotated = []
         self.open()
 

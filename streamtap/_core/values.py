@@ -67,6 +67,20 @@ def from_json(tree: Any, shape: type[T]) -> T:
     return msgspec.convert(_untag(tree), shape, builtin_types=(bytes,), dec_hook=_as_packed)
 
 
+def encode_json(value: Any) -> bytes:
+    """`to_json(value)` as text, for structs whose numbers are finite. The inverse of `decode_json`.
+
+    Most values need no tag, and msgspec writes those thirty times as fast.
+    """
+    try:
+        text = msgspec.json.encode(value)
+        if b'"$' not in text:  # else a key could pass for a tag
+            return text
+    except (UnicodeEncodeError, TypeError):  # a lone surrogate, a subclass of `str`, or packed ids
+        pass
+    return msgspec.json.encode(to_json(value))
+
+
 def decode_json(text: bytes, shape: type[T]) -> T:
     """`from_json(loads(text), shape)`, several times as fast for an ordinary record.
 

@@ -10,7 +10,6 @@ silence     How long an episode has been silent, with no clock that hosts share.
 cursor      What a follower must remember, and its form as a string.
 prune_mark  What `prune` has taken, and so which cursors still work.
 pruning     `prune`.
-tombstones  Keeps what many prunes leave behind in few files.
 """
 
 from .following import Group, follow

@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from .._core.errors import UsageError
-from .._core.values import MALFORMED, from_json, to_json
+from .._core.values import MALFORMED, decode_json, encode_json
 from .._ledger.format.episode_entries import EpisodeEntry
 
 _PREFIX = "stc1."
@@ -28,28 +28,34 @@ class CursorError(UsageError):
     """A cursor cannot be used with this ledger."""
 
 
-class Passed(Struct, frozen=True):
+class Passed(Struct, frozen=True, omit_defaults=True):
     """The numbers of one stream that have been passed: all up to `last`, but for the gaps."""
 
     last: int = 0
     gaps: tuple[tuple[int, int], ...] = ()
     """The numbers strictly between each pair were not there. Their file may yet arrive."""
+    entry: str | None = None
+    """The id of the entry at `last`, in a store that could give that number to another."""
 
     def __contains__(self, number: int) -> bool:
         return number <= self.last and not any(low < number < high for low, high in self.gaps)
 
-    def passing(self, number: int, *, mind_gaps: bool) -> "Passed":
+    def passing(self, entry: EpisodeEntry, *, in_order: bool) -> "Passed":
+        number = entry.number
+        if in_order:
+            return Passed(number, entry=entry.id)
         if number > self.last:
-            skips = mind_gaps and number > self.last + 1
+            skips = number > self.last + 1
             return Passed(number, (*self.gaps, (self.last, number)) if skips else self.gaps)
         gaps: list[tuple[int, int]] = []
         for low, high in self.gaps:
             gaps += [(low, number), (number, high)] if low < number < high else [(low, high)]
         return Passed(self.last, tuple((low, high) for low, high in gaps if high - low > 1))
 
-    def up_to(self, number: int) -> "Passed":
-        """`number` must be one that has been passed."""
-        return Passed(number, tuple(gap for gap in self.gaps if gap[1] <= number))
+    def up_to(self, number: int, entry: str | None) -> "Passed":
+        """`number` must be one that has been passed, and `entry` the id of its entry."""
+        gaps = tuple(gap for gap in self.gaps if gap[1] <= number)
+        return Passed(number, gaps, self.entry and entry)
 
     def covers(self, other: "Passed") -> bool:
         """Whether all that `other` has passed has been passed here."""
@@ -73,6 +79,8 @@ class Cursor(Struct, kw_only=True):
     """By stream. One that is not here stands where the prunes have left it, or at its start."""
     prunes: int = 0
     """How many of the ledger's prunes this cursor is known not to be older than."""
+    prune_id: str | None = None
+    """The id of the last of those."""
     waiting: dict[str, Silence | None] = {}
     """The episodes that are open, or whose calls are in files that have not arrived."""
     filling: dict[str, list[str]] = {}
@@ -92,6 +100,16 @@ class Cursor(Struct, kw_only=True):
         for members in self.filling.values():
             yield from members
 
+    def forget(self, episode: str) -> None:
+        """Give up an episode's place. It has one only if a restore took it from the ledger."""
+        for group, members in list(self.filling.items()):
+            if episode in members:
+                members.remove(episode)
+                if not members:
+                    del self.filling[group]
+        if episode in self.alone:
+            self.alone.remove(episode)
+
     def belong_to(self, ledgers: Iterable[str]) -> None:
         self.ledgers = sorted({*self.ledgers, *ledgers})
 
@@ -106,10 +124,7 @@ class Cursor(Struct, kw_only=True):
 
     def encode(self) -> str:
         """Safe in a shell, a URL, a file's name and JSON."""
-        try:
-            data = b"j" + msgspec.json.encode(self)
-        except UnicodeEncodeError:  # a label has a lone surrogate, which only the slow way keeps
-            data = b"t" + msgspec.json.encode(to_json(self))
+        data = b"t" + encode_json(self)
         text = _PREFIX + urlsafe_b64encode(zlib.compress(data, 1)).decode().rstrip("=")
         return text + _check(text)
 
@@ -124,9 +139,9 @@ class Cursor(Struct, kw_only=True):
         try:
             if body.startswith(_PREFIX) and check == _check(body):
                 data = zlib.decompress(urlsafe_b64decode(body.removeprefix(_PREFIX) + "=="))
-                if data.startswith(b"j"):
+                if data.startswith(b"j"):  # plain JSON, in which a group may be named `$x`
                     return msgspec.json.decode(data[1:], type=cls)
-                return from_json(msgspec.json.decode(data[1:]), cls)
+                return decode_json(data[1:], cls)
         except MALFORMED:
             pass
         raise CursorError(

@@ -127,6 +127,7 @@ class Follower:
                 is_a(Tombstone, n) or cursor.has_passed(n) for n in reader.episode_entries(episode)
             ):
                 return  # it is over: in a group that is filling, or in one that was handed out
+            cursor.forget(episode)
             cursor.waiting[episode] = None
         if is_a(EndEntry, entry) or self._abandon_after is not None:
             self._settle(reader, cursor, episode, at_its_end=is_a(EndEntry, entry))

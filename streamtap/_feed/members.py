@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from .._core.episodes import EpisodeState
 from .._core.record import Record
-from .._ledger.episodes.state import episode_from
+from .._ledger.episodes.state import StartEntry, episode_from, is_a
 from .._ledger.errors import warn
 from .._ledger.format.episode_entries import EpisodeEntry
 from .._ledger.format.marks import is_mark
@@ -17,7 +17,7 @@ from .._rollouts import Rollout, is_random, mark_repeats, rollouts
 from .._rollouts.calls import has_ids, side_of
 from .._rollouts.keys import exchange_key
 from .cursor import Cursor
-from .prune_mark import older_than_prune
+from .prune_mark import ahead_of_ledger, older_than_prune
 
 # A stub may give every response one id, so a look-up by id has to stop somewhere.
 _FEW_RECORDINGS = 4
@@ -45,6 +45,8 @@ def load_members(reader: Reader, cursor: Cursor, members: Sequence[str]) -> list
     for episode in members:
         if not (entries := reader.episode_entries(episode)):
             warn(f"episode {episode!r} is no longer in the ledger: was one of its files removed?")
+        if _is_another_attempt(cursor, entries):
+            raise ahead_of_ledger()
         records = list(reader.records(episode))
         state = state_of(episode, entries, _finished(records))
         unlabelled, elsewhere = _kin_of(reader, episode, records)
@@ -57,6 +59,12 @@ def load_members(reader: Reader, cursor: Cursor, members: Sequence[str]) -> list
         to_come.remove(episode)
         loaded.append(rollout)
     return loaded
+
+
+def _is_another_attempt(cursor: Cursor, entries: Sequence[EpisodeEntry]) -> bool:
+    """A restore took the episode that the cursor met, and its id has been used again since."""
+    starts = [entry for entry in entries if entry.number and is_a(StartEntry, entry)]
+    return bool(starts) and not any(map(cursor.has_passed, entries))
 
 
 def _finished(records: Iterable[Record]) -> set[str]:

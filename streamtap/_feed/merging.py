@@ -38,7 +38,7 @@ class Merge:
         _, stream = heapq.heappop(self._turns)
         entries = self._ahead[stream]
         progress = cursor.passed.get(stream, Passed())
-        progress = progress.passing(entries.popleft().number, mind_gaps=not reader.in_order)
+        progress = progress.passing(entries.popleft(), in_order=reader.in_order)
         cursor.passed[stream] = progress
         if entries:
             heapq.heappush(self._turns, (_time_of(entries[0]), stream))

@@ -1,28 +1,26 @@
-"""Stores records, and reads them back. `docs/ledger.md` specifies the format.
+"""Stores records, and reads them back. `docs/ledger-format.md` specifies the format.
 
-Writing
-    ledger, writer, jobs, commit    The queue and its thread, in front of any `sink`.
-    store, *_store                  The two built-in sinks: a folder of JSON Lines, and SQLite.
-    jsonl_output, sqlite_moves      What each does when its file is taken away.
-    episode, episode_state, notes   Episodes, and the entries that they leave.
-    stats, prometheus               Counts.
-Reading
-    reading, reader                 `read`, and look-ups in a ledger of any kind.
-    parents, shelves, removal       What `prefix`, `export` and `prune` need.
-    source, *_source                The entries of each store.
-    tags, jsonl_index, _catalog     Indexes. Each is a cache.
-The format
-    entries, codec                  A record as a checksummed line of JSON.
-    bases, prompts                  Prompts as deltas: the writer's side and the reader's.
+There are two interfaces: a `Store` is written to, and gives a `Reader`.
+
+    ledger, intake, writer/     The `Ledger`, and the queue and thread in front of its store.
+    store, reader               The two interfaces.
+    folder/, sqlite/            The two stores at a path. `permissions` says who may read them.
+    sink, sink_store            A user's own store, and its adapter.
+    index/, decoding            One set of tables and queries for both stores; entries to calls.
+    format/                     A record as a checksummed line of JSON.
+    episodes/                   Episodes, and the state that their entries add up to.
+    reading, parents, by_rollout, removal
+                                What `read`, `prefix`, `export` and `prune` need.
 """
 
-from .by_rollout import RolloutEntries, index, load_rollouts
+from .by_rollout import load_rollouts
 from .episodes.episode import Episode
 from .errors import LedgerWarning
 from .format.codec import RawCall
 from .intake import Intake
 from .ledger import Ledger
 from .prometheus import LedgerCollector
+from .reader import RolloutEntries
 from .reading import is_ledger, open_reader, read, read_raw
 from .sink import Sink
 from .writer.commit import Commit
@@ -39,7 +37,6 @@ __all__ = [
     "RolloutEntries",
     "Sink",
     "Stats",
-    "index",
     "is_ledger",
     "load_rollouts",
     "open_reader",

@@ -4,7 +4,7 @@ import errno
 import logging
 import sqlite3
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -14,7 +14,7 @@ from .._core.findings import FindingKind
 
 FORMAT_VERSION = 1
 
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 log = logging.getLogger("streamtap")
 
@@ -37,6 +37,10 @@ class PartlyStored(StorageError):
 
 class Damaged(Exception):
     """A stored entry cannot be trusted. The message completes "damaged: ..."."""
+
+
+class Moved(Exception):
+    """A file was renamed, replaced, cut or removed after it was listed. Look again."""
 
 
 class LedgerWarning(UserWarning):
@@ -65,6 +69,34 @@ def noting_damage() -> Iterator[list[str]]:
         yield noted
     finally:
         _damage.reset(token)
+
+
+_on_indexing: ContextVar[Callable[[int, int], object] | None] = ContextVar(
+    "streamtap.indexing", default=None
+)
+
+
+def report_indexing(done: int, total: int) -> None:
+    if (callback := _on_indexing.get()) is not None:
+        callback(done, total)
+
+
+@contextmanager
+def watching_indexing(callback: Callable[[int, int], object]) -> Iterator[None]:
+    """While a look in this block reads much of a folder, say how many bytes of how many."""
+    token = _on_indexing.set(callback)
+    try:
+        yield
+    finally:
+        _on_indexing.reset(token)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """SQLite reports some writes that found no room as I/O errors."""
+    if isinstance(error, OSError):
+        return error.errno in _DISK_FULL
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 
 
 def describe(error: BaseException | None) -> str:

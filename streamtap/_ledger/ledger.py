@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Protocol, Self
 
 from .._core.errors import Error, UsageError
@@ -13,15 +14,16 @@ from .._rollouts.prefix import Match, Prefix, PrefixSearch
 from .episodes.episode import Episode
 from .episodes.strays import Strays
 from .errors import log
-from .folder.store import MAX_FILE_BYTES, FolderStore
+from .folder.store import FolderStore
 from .format.codec import RawCall
 from .format.episode_entries import draft_entry
 from .parents import find_parent
 from .reader import Reader
-from .reading import StrPath, as_path, check_label, open_reader
-from .sink import EpisodeSink, Sink
+from .reading import StrPath, as_path, check_label
+from .sink import Sink
+from .sink_store import NoSink, SinkReader, as_store
 from .sqlite.store import SqliteStore
-from .store import Store
+from .store import Limits, Store
 from .writer import lifetime
 from .writer.commit import Commit
 from .writer.stats import Stats
@@ -62,7 +64,7 @@ class Ledger:
     ) -> None:
         if not isinstance(commit_timeout, int | float) or not commit_timeout >= 0:
             raise UsageError(f"commit_timeout must be 0 or more seconds, not {commit_timeout!r}")
-        self._sink = _open_sink(path, fsync=fsync, keep_raw=keep_raw, max_bytes=max_file_bytes)
+        self._store = _open_store(path, fsync=fsync, keep_raw=keep_raw, max_bytes=max_file_bytes)
         self._commit_timeout = commit_timeout
         self._strict = strict
         self._keep_raw = keep_raw
@@ -173,7 +175,7 @@ class Ledger:
                 await anyio.to_thread.run_sync(self.__exit__, kind, error, traceback)
 
     def __repr__(self) -> str:
-        return f"Ledger({str(self._sink.path) if isinstance(self._sink, Store) else self._sink!r})"
+        return f"Ledger({self._store!r})"
 
     def __reduce__(self) -> Any:
         raise UsageError("a Ledger cannot be pickled; pass its path, and open one in each process")
@@ -196,16 +198,14 @@ class Ledger:
     def _check_holds_episodes(self) -> None:
         if self._closed:
             raise UsageError("this ledger is closed")
-        if not isinstance(self._sink, Store | EpisodeSink):
+        if not self._store.holds_episodes:
             raise UsageError(
-                f"the sink {type(self._sink).__name__} cannot hold episodes: "
+                f"the sink {self._store!r} cannot hold episodes: "
                 "it needs the methods write_episodes and read_episodes"
             )
 
     def _may_have_episodes(self) -> bool:
-        if isinstance(self._sink, Store):
-            return self._sink.path.exists()  # one that was taken away is back with the next write
-        return isinstance(self._sink, EpisodeSink)
+        return self._store.holds_episodes
 
     def _wait_for_queued_start(self) -> None:
         """An episode that is opened on an event loop does not wait for its start to be stored."""
@@ -221,7 +221,7 @@ class Ledger:
         return self._running.queued() if self._running else []
 
     def _reader(self) -> Reader:
-        return open_reader(self._sink)
+        return SinkReader(NoSink()) if self._store.is_gone() else self._store.reader()
 
     def _track(self, tap: Sealable) -> None:
         """Have `close` seal `tap`, which is held weakly."""
@@ -235,8 +235,8 @@ class Ledger:
         """`prefix`, with what a splice must know of the parent."""
         check_label(rollout)
         rollout = current_labels().get("rollout") if rollout is None else rollout
-        if not search.keys or (isinstance(self._sink, Store) and not self._sink.path.exists()):
-            return search.match(())  # a ledger that was taken away is back with the next write
+        if not search.keys:
+            return search.match(())
         queued = self._queued()
         with self._reader() as reader:
             return find_parent(search, rollout, reader, queued)
@@ -254,7 +254,7 @@ class Ledger:
                 if self._running is None:
                     lifetime.drain_when_worker_exits()
                     self._running = Writer(
-                        self._sink, commit_timeout=self._commit_timeout, strict=self._strict
+                        self._store, commit_timeout=self._commit_timeout, strict=self._strict
                     )
         return self._running
 
@@ -269,8 +269,7 @@ class Ledger:
     def _forked(self) -> None:
         """The queue, the open taps and the file are the parent's to finish."""
         self._reset()
-        if isinstance(self._sink, Store):
-            self._sink = self._sink.for_child()
+        self._store = self._store.for_child()
 
 
 def check_record(record: object) -> None:
@@ -279,7 +278,9 @@ def check_record(record: object) -> None:
     current_labels(record.labels)  # raises unless they are strings
 
 
-def _open_sink(path: StrPath | Sink, *, fsync: bool, keep_raw: bool, max_bytes: int | None) -> Sink:
+def _open_store(
+    path: StrPath | Sink, *, fsync: bool, keep_raw: bool, max_bytes: int | None
+) -> Store:
     if max_bytes is not None:
         if type(max_bytes) is not int or max_bytes < 1:
             raise UsageError(f"max_file_bytes must be a whole number above 0, not {max_bytes!r}")
@@ -288,11 +289,12 @@ def _open_sink(path: StrPath | Sink, *, fsync: bool, keep_raw: bool, max_bytes: 
     if isinstance(path, Sink):
         if fsync or keep_raw:
             raise UsageError("fsync and keep_raw apply to a ledger at a path, not to your own Sink")
-        return path
-    store: Store
-    if (found := as_path(path)).suffix == ".db":
-        store = SqliteStore(found, fsync=fsync)
-    else:
-        store = FolderStore(found, fsync=fsync, max_bytes=max_bytes or MAX_FILE_BYTES)
+        return as_store(path)
+    limits = Limits() if max_bytes is None else Limits(file_bytes=max_bytes)
+    return store_at(as_path(path), limits, fsync=fsync)
+
+
+def store_at(path: Path, limits: Limits, *, fsync: bool = False) -> Store:
+    store = (SqliteStore if path.suffix == ".db" else FolderStore)(path, limits, fsync=fsync)
     store.create()
     return store

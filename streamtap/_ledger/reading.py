@@ -2,10 +2,10 @@
 
 import os
 import sqlite3
-from collections import OrderedDict
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
 from pathlib import Path
+
+from cachetools import LRUCache
 
 from .._core.episodes import EpisodeState, with_episode
 from .._core.errors import UsageError
@@ -14,12 +14,12 @@ from .episodes.state import episode_from
 from .errors import StorageError, noting_damage, storage_errors
 from .folder.files import ledger_files
 from .folder.reader import FolderReader
-from .reader import Reader, SinkReader, SourceReader
+from .index.reader import IndexedReader
+from .reader import Reader
 from .sink import Sink
-from .source import Source
+from .sink_store import as_store
 from .sqlite.connection import APPLICATION_ID, application_of
 from .sqlite.reader import SqliteReader
-from .store import Store
 
 StrPath = str | os.PathLike[str]
 
@@ -37,15 +37,15 @@ def read(path: StrPath | Sink, rollout: str | None = None) -> Iterator[Record]:
         Error: `path` is missing, is not a ledger, or is in a newer format.
     """
     check_label(rollout)
-    if isinstance(path, Sink) and not isinstance(path, Store):
-        return Calls(SinkReader(path), rollout)
-    return Calls(SourceReader(_unopened(path)), rollout)
+    return Calls(_unasked(path), rollout)
 
 
-def _unopened(path: StrPath | Store) -> Source:
-    """The path is checked at once, but the ledger is seen as it is when the first call is read."""
-    with closing(open_source(path.path if isinstance(path, Store) else path, indexed=True)) as it:
-        return type(it)(it.path)
+def _unasked(path: StrPath | Sink) -> Reader:
+    """A path is checked at once, but the ledger is seen as it is when the first call is read."""
+    if isinstance(path, Sink):
+        return open_reader(path)
+    with _checked(as_path(path)) as reader:
+        return type(reader)(reader.path)
 
 
 class Calls(Iterator[Record]):
@@ -71,7 +71,7 @@ class Calls(Iterator[Record]):
 
 
 def _with_episodes(reader: Reader, rollout: str | None) -> Generator[Record, None, None]:
-    known: OrderedDict[str, EpisodeState | None] = OrderedDict()
+    known: LRUCache[str, EpisodeState | None] = LRUCache(_REMEMBERED_EPISODES)
     with reader:
         for record in reader.read(rollout):
             if (label := record.labels.get("rollout")) is None:
@@ -79,17 +79,15 @@ def _with_episodes(reader: Reader, rollout: str | None) -> Generator[Record, Non
                 continue
             if label not in known:
                 known[label] = _episode(reader, label)
-                if len(known) > _REMEMBERED_EPISODES:
-                    known.popitem(last=False)
             yield with_episode(record, known[label])
 
 
 def _episode(reader: Reader, rollout: str) -> EpisodeState | None:
     with noting_damage():  # the read itself warns of each damaged line, once
-        if not (notes := reader.episode_entries(rollout)):
+        if not (entries := reader.episode_entries(rollout)):
             return None
         finished = {id for id, call in reader.calls(rollout).items() if call.finished}
-    return episode_from(notes, finished)
+    return episode_from(entries, finished)
 
 
 def read_raw(
@@ -97,41 +95,38 @@ def read_raw(
 ) -> Iterator[tuple[Record, bytes | None, bytes]]:
     """Like `read`, but yield `(record, request, body)` for each call stored with `keep_raw`."""
     check_label(rollout)
-    if isinstance(path, Sink) and not isinstance(path, Store):
-        raise UsageError("a Sink holds no raw calls: keep_raw applies to a ledger at a path")
-    source = _unopened(path)
+    reader = _unasked(path)
+    found = reader.raw_calls(rollout)
 
     def calls() -> Iterator[tuple[Record, bytes | None, bytes]]:
-        with storage_errors("read", source.path), closing(source):
-            for record, raw in source.raw_calls(source.read(rollout)):
+        with reader:
+            for record, raw in found:
                 yield record, raw.request, raw.body
 
     return calls()
 
 
 def open_reader(path: StrPath | Sink) -> Reader:
-    if isinstance(path, Store):
-        return path.reader()
-    if isinstance(path, Sink):
-        return SinkReader(path)
-    return SourceReader(open_source(path, indexed=True))
+    return as_store(path).reader() if isinstance(path, Sink) else _checked(as_path(path))
 
 
-def open_source(path: StrPath, *, indexed: bool) -> Source:
-    found = as_path(path)
-    with storage_errors("read", found):
-        if not found.exists():
-            raise StorageError(f"there is no ledger at {found}: no such file or directory")
-        if not (found.is_dir() or found.is_file()):
-            raise StorageError(f"{found} is not a streamtap ledger: it is not a regular file")
-        is_sqlite = found.is_file() and application_of(found) is not None
-        source = (SqliteReader if is_sqlite else FolderReader)(found)
+def _checked(path: Path) -> IndexedReader:
+    with storage_errors("read", path):
+        if not path.exists():
+            raise StorageError(f"there is no ledger at {path}: no such file or directory")
+        if not (path.is_dir() or path.is_file()):
+            raise StorageError(f"{path} is not a streamtap ledger: it is not a regular file")
+        reader = SqliteReader(path) if is_database(path) else FolderReader(path)
         try:
-            source.check(indexed=indexed)
+            reader.check()
         except BaseException:
-            source.close()
+            reader.close()
             raise
-    return source
+    return reader
+
+
+def is_database(path: Path) -> bool:
+    return path.is_file() and application_of(path) is not None
 
 
 def is_ledger(path: StrPath) -> bool:

@@ -1,4 +1,4 @@
-"""The protocol between a `Ledger` and the place where its records go."""
+"""The protocol for a store of the user's own."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol, runtime_checkable

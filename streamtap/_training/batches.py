@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._core.record import Record
 from .._core.workers import batched
-from .._ledger import RolloutEntries, Sink, index, load_rollouts
+from .._ledger import RolloutEntries, Sink, load_rollouts, open_reader
 from .._rollouts import Rollout, rollouts
 from .partition import Partition
 
@@ -47,15 +47,15 @@ def _calls_in(part: Part) -> int:
 
 def parts(ledger: Path | Sink) -> Iterator[Part]:
     """Those with a label in the order of its first use, and then the others."""
-    with closing(Partition()) as partition:
-        stored_rollouts, waiting = index(ledger), dict[int, list[RolloutEntries]]()
+    with open_reader(ledger) as reader, closing(Partition()) as partition:
+        reader.report_skipped()
+        for record in reader.records(None):
+            partition.add_unlabelled(record)
+        stored_rollouts, waiting = reader.by_rollout(), dict[int, list[RolloutEntries]]()
         for stored in stored_rollouts:
-            if stored.rollout is None:  # it comes first
-                for record in stored.records():
-                    partition.add_unlabelled(record)
-            elif stored.shared or partition.has_unnamed_kin:
+            if stored.shared or partition.has_unnamed_kin:
                 for root, kin in _by_kin([stored, *stored_rollouts], partition).items():
-                    labelled = (record for member in kin for record in member.records())
+                    labelled = (record for own, _ in load_rollouts(kin) for record in own)
                     if (records := partition.take(root, labelled)) is None:
                         waiting[root] = kin
                     else:

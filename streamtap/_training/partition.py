@@ -19,7 +19,7 @@ from zlib import crc32
 from .._core.packed import TokenIds
 from .._core.record import Record
 from .._core.sharing import SharedPrompts
-from .._ledger.source import scratch_database
+from .._ledger.scratch import scratch_database
 from .._rollouts.exchanges import calls_of
 from .._rollouts.keys import content_keys, kin_keys
 from .._rollouts.recordings import recording_keys

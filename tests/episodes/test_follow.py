@@ -9,8 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 import streamtap
-from streamtap._ledger.reader import SourceReader
-from tests.ledger.stores import damage
+from tests.ledger.stores import bytes_read, damage
 from tests.records import record
 
 from .playing import call, groups, members, play, running_call, trained
@@ -69,17 +68,18 @@ def test_an_episode_with_a_hole_is_dropped(ledger, path):
     ]
 
 
-def test_an_unlabelled_side_comes_with_its_episode_and_no_read_of_all(ledger, path, monkeypatch):
+def test_an_unlabelled_side_comes_with_its_episode_and_no_read_of_all(ledger, path):
+    ledger.write(replace(record(range(500_000), [1]), response_id="unrelated"))
     upstream = call(ledger, 5, 6, text="hi", exchange="x", side="upstream")
     with ledger.episode():
         call(ledger, text="hi", exchange="x", side="served")
     with ledger.episode():  # as the middleware records an engine
         call(ledger, 7, exchange="y", side="served")
-    asked, records = [], SourceReader.records
-    monkeypatch.setattr(SourceReader, "records", lambda *a: asked.append(a[1]) or records(*a))
+    groups(path)
+    before = bytes_read()
     (proxied,), (direct,) = (group.rollouts for group in groups(path))
     assert proxied.records[0].choices[0].token_ids == upstream.choices[0].token_ids
-    assert (trained(direct), set(asked)) == ([7], {proxied.id, direct.id})
+    assert trained(direct) == [7] and bytes_read() - before < 1_000_000
 
 
 def test_tokens_are_found_behind_two_proxies_that_label_nothing(ledger, path):

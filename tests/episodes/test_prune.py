@@ -1,10 +1,14 @@
+import os
 import shutil
+import sqlite3
+import warnings
+from contextlib import ExitStack, suppress
 
 import pytest
 
 import streamtap
 from streamtap._cli import main
-from streamtap._feed import follower, pruning, tombstones
+from tests.ledger.stores import bytes_read, compress
 from tests.records import chain
 
 from .playing import call, groups, members, only, play, reasons, trained
@@ -120,18 +124,35 @@ def test_so_is_one_whose_half_filled_group_was_pruned(ledger, path):
         streamtap.follow(path, group_size=2, after=by_twos.cursor)
 
 
-def test_a_prune_in_the_middle_of_a_step_hides_no_group(ledger, path, monkeypatch):
-    play(ledger, "a"), play(ledger, "b")
-    cursors, look_again = [groups(path)[0].cursor], follower.Merge.look_again
+@pytest.mark.parametrize("queries", range(0, 16, 3))
+def test_a_prune_in_the_middle_of_a_step_hides_no_group_and_spoils_no_cursor(
+    tmp_path, monkeypatch, queries
+):
+    def prune_at_that_query(_):
+        if next(countdown, None) == 0:
+            countdown.close()
+            streamtap.prune(path, before=first.cursor)
 
-    def prune_first(*arguments):
-        if cursors:
-            streamtap.prune(path, before=cursors.pop())
-        look_again(*arguments)
+    def connect(name, **options):
+        (connection := real_connect(name, **options)).set_trace_callback(prune_at_that_query)
+        return connection
 
-    monkeypatch.setattr(follower.Merge, "look_again", prune_first)
-    with pytest.raises(streamtap.Error, match="older than a prune"):
-        groups(path)
+    real_connect = sqlite3.connect
+    with streamtap.Ledger(original := tmp_path / "runs.db") as ledger:
+        play(ledger, "a"), play(ledger, "b")
+    first, _ = groups(original)
+    for after in (None, first.cursor):
+        path = shutil.copy(original, tmp_path / f"{bool(after)}.db")
+        with streamtap.Ledger(path) as ledger, monkeypatch.context() as patch:
+            play(ledger, "c")
+            following = streamtap.follow(path, after=after, timeout=0)
+            countdown = (n for n in range(queries, -1, -1))
+            patch.setattr(sqlite3, "connect", connect)
+            if after:
+                assert members(following) == [["b"], ["c"]]
+            else:
+                with pytest.raises(streamtap.Error, match="older than a prune"):
+                    list(following)
 
 
 def test_cursors_forget_the_writers_that_were_pruned(tmp_path):
@@ -158,15 +179,14 @@ def test_writers_that_began_at_once_are_one_ledger_after_a_prune(tmp_path):
         assert members(groups(path, after=group.cursor)) == [[second]]
 
 
-def test_many_prunes_leave_few_files_and_forget_no_episode(tmp_path, monkeypatch):
-    monkeypatch.setattr(tombstones, "_PRUNES_BETWEEN_GATHERINGS", 2)
-    monkeypatch.setattr(tombstones, "_ENOUGH_FOR_A_FILE", 4)
+def test_many_prunes_leave_few_files_and_forget_no_episode(tmp_path):
     with streamtap.Ledger(tmp_path) as ledger:
         for step in range(6):
+            streamtap.Ledger(tmp_path).close()  # a writer that stores nothing
             play(ledger, str(step), failed=step == 4)
             (group,) = groups(tmp_path)
             assert streamtap.prune(tmp_path, before=group.cursor) == 1
-        assert len(list(tmp_path.glob("*.jsonl*"))) == 2  # of four tombstones, and of two
+            assert len(list(tmp_path.iterdir())) == 2  # the tombstones, and the prune's mark
         for step in range(6):
             call(ledger, 5, rollout=str(step))
             ledger.episode(rollout=str(step)).finish()
@@ -174,21 +194,75 @@ def test_many_prunes_leave_few_files_and_forget_no_episode(tmp_path, monkeypatch
     assert left_in(tmp_path) == {str(n): "failed" if n == 4 else "finished" for n in range(6)}
 
 
-def test_a_prune_that_was_cut_short_is_safe_and_can_be_finished(ledger, path, monkeypatch):
-    play(ledger, "r", failed=True)
-    (group,) = groups(path)
-    remove = pruning.remove
+def test_tombstones_that_were_compressed_or_torn_are_left_as_they_are(tmp_path):
+    def tear(file):
+        file.write_bytes(file.read_bytes() + b'{"crc32":"12')
+        os.utime(file, (0, 0))
 
-    def remove_only_the_notes(path, doomed):
-        remove(path, lambda head: doomed(head) and head.kind == "episode" and not head.number)
-        raise KeyboardInterrupt
+    for name, meddle in {"a": compress, "b": tear, "c": bool}.items():
+        with streamtap.Ledger(tmp_path) as ledger:
+            play(ledger, name)
+        with warnings.catch_warnings(action="ignore"):
+            streamtap.prune(tmp_path, before=groups(tmp_path)[-1].cursor)
+        meddle(max(tmp_path.glob("tombstones*.jsonl")))
+    with streamtap.Ledger(tmp_path) as ledger:
+        for name in "abc":
+            with pytest.raises(streamtap.Error, match="has ended"):
+                ledger.episode(rollout=name).reward(5)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(pruning, "remove", remove_only_the_notes)
-        streamtap.prune(path, before=group.cursor)
-    assert (trained(only(path)), groups(path)) == ([], [])
-    streamtap.prune(path, before=group.cursor)
-    assert list(streamtap.read(path)) == []
+
+def test_a_prune_that_is_cut_short_anywhere_is_safe_and_can_be_finished(tmp_path, monkeypatch):
+    with streamtap.Ledger(original := tmp_path / "runs", max_file_bytes=1) as ledger:
+        play(ledger, "r", failed=True), play(ledger, "kept")
+    cursor, rename = groups(original)[0].cursor, os.rename
+    for steps in range(5):
+        path, left = shutil.copytree(original, tmp_path / str(steps)), iter(range(steps, -1, -1))
+        with monkeypatch.context() as patch, suppress(ZeroDivisionError):
+            patch.setattr(os, "rename", lambda *names, left=left: (rename(*names), 1 / next(left)))
+            streamtap.prune(path, before=cursor)
+        assert [trained(r) for r in streamtap.rollouts(path) if r.id == "r"] in ([], [[]])
+        assert members(groups(path)) == [["kept"]]
+        streamtap.prune(path, before=cursor)
+        assert left_in(path) == {"kept": "finished"}
+
+
+def test_it_reads_only_the_files_that_it_changes(tmp_path):
+    with streamtap.Ledger(tmp_path, max_file_bytes=400_000) as ledger:
+        for number in range(40):
+            play(ledger, str(number), size=20_000)
+    cursor, size, before = groups(tmp_path)[0].cursor, size_of(tmp_path / "any"), bytes_read()
+    assert streamtap.prune(tmp_path, before=cursor) == 1
+    assert bytes_read() - before < 0.3 * size
+
+
+def test_what_each_look_reads_does_not_grow_with_the_writers_that_were_pruned(tmp_path):
+    sizes, cursors = [], []
+    for _ in range(12):
+        with ExitStack() as stack:
+            for _ in range(3):
+                stack.enter_context(streamtap.Ledger(tmp_path)).episode().finish()
+        cursors.append(groups(tmp_path)[-1].cursor)
+        streamtap.prune(tmp_path, before=cursors[-1])
+        sizes.append(sum(file.stat().st_size for file in tmp_path.glob("ledger*")))
+    assert sizes[-1] < 1.2 * sizes[2] and len(cursors[-1]) < 1.2 * len(cursors[2])
+    for old in cursors[:-1]:
+        with pytest.raises(streamtap.Error, match="older than a prune"):
+            groups(tmp_path, after=old)
+
+
+def test_a_cursor_that_is_ahead_works_after_prunes_that_it_never_saw(ledger, other, path):
+    play(other, "early")
+    for name in "abcd":
+        play(ledger, name)
+    ahead = groups(path)[-1].cursor
+    for _ in range(4):
+        streamtap.prune(path, before=groups(path)[0].cursor)
+    play(other, "back")
+    for cursor, expected in [(ahead, [["back"]]), (None, [["d"], ["back"]])]:
+        assert members(found := groups(path, after=cursor)) == expected
+    assert streamtap.prune(path, before=found[-1].cursor) == 2
+    play(other, "last")
+    assert members(groups(path, after=found[-1].cursor)) == [["last"]]
 
 
 def test_a_bad_cursor_takes_nothing(ledger, path):

@@ -2,9 +2,25 @@
 
 import gzip
 import sqlite3
+import subprocess
+import sys
+import tempfile
 from contextlib import closing
+from pathlib import Path
+
+import pytest
 
 import streamtap
+from streamtap._ledger.ledger import store_at
+from streamtap._ledger.sink_store import SinkStore
+from streamtap._ledger.store import Limits
+
+
+def limited(where, **limits):
+    """The store of a path or a sink, with other limits. A `Ledger` takes it in their place."""
+    if isinstance(where, Path):
+        return store_at(where, Limits(**limits))
+    return SinkStore(where, Limits(**limits))
 
 
 def opened(path, **options):
@@ -43,3 +59,32 @@ def damage(path, record):
     else:
         with closing(sqlite3.connect(path)) as database, database:
             database.execute("UPDATE entries SET line = replace(line, ?, ?)", (old, new))
+
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def program(text, path):
+    opening = (
+        "import os, sys, streamtap\nfrom tests.records import chain, record\npath = sys.argv[1]"
+    )
+    return python("-c", f"{opening}\n{text}", path)
+
+
+def bytes_read():
+    """By this process, so far."""
+    if not (counters := Path("/proc/self/io")).exists():
+        pytest.skip("this system does not count what a process reads")
+    return int(counters.read_text().split()[1])
+
+
+def caches_of(folder):
+    links = Path(tempfile.gettempdir()).glob("streamtap-*/*/ledger")
+    return [link.parent for link in links if link.readlink() == folder]

@@ -1,13 +1,9 @@
 """Kills, forks, exits, and disks that fill up or stall."""
 
 import importlib.util
-import subprocess
-import sys
 import threading
 import time
 import warnings
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -15,24 +11,8 @@ import streamtap
 from tests.corpus import codes
 from tests.records import chain, record
 
-from .stores import write, write_to
+from .stores import limited, program, python, write, write_to
 from .writer import prompt_of
-
-ROOT = Path(__file__).parents[2]
-
-
-def python(*arguments):
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done
-
-
-def program(text, path):
-    opening = (
-        "import os, sys, streamtap\nfrom tests.records import chain, record\npath = sys.argv[1]"
-    )
-    return python("-c", f"{opening}\n{text}", path)
 
 
 def test_three_writers_killed_100_times_lose_no_released_call(path):
@@ -125,22 +105,32 @@ class StalledSink:
         pass
 
 
-def test_the_queue_before_a_stalled_disk_is_bounded_and_what_it_drops_shows(monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.writer.thread.QUEUE_BYTES", 5000)
-    monkeypatch.setattr("streamtap._ledger.writer.thread.STALL_SECONDS", 0)
-    ledger = streamtap.Ledger(sink := StalledSink(), commit_timeout=0)
-    write_to(ledger, chain(20))
-    monkeypatch.undo()
+class Clock:
+    """Only the writer's clock jumps: an event loop in another thread would sleep for that long."""
+
+    ahead = 0
+
+    def __call__(self):
+        return time.monotonic() + self.ahead
+
+
+def test_the_queue_before_a_stalled_disk_is_bounded_and_what_it_drops_shows():
+    sink, clock = StalledSink(), Clock()
+    ledger = streamtap.Ledger(limited(sink, queue_bytes=5000, clock=clock), commit_timeout=0)
+    for call in chain(20):
+        ledger.write(call)
+        clock.ahead += 60
     sink.gate.set()
+    while not sink.stored:
+        time.sleep(0.01)
     with pytest.raises(streamtap.Error, match="behind"):
         ledger.close()
     holes = [record for record in streamtap.read(sink) if not record.choices]
     assert len(sink.stored) == 20 and 10 < len(holes) == ledger.lost < 20
 
 
-def test_close_gives_up_on_a_disk_that_never_answers(monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.writer.thread.STALL_SECONDS", 0.05)
-    ledger = streamtap.Ledger(sink := StalledSink(), commit_timeout=0)
+def test_close_gives_up_on_a_disk_that_never_answers():
+    ledger = streamtap.Ledger(limited(sink := StalledSink(), stall_seconds=0.05), commit_timeout=0)
     ledger.write(*chain(1))
     with pytest.raises(streamtap.Error, match=r"1 record was lost.*did not answer"):
         ledger.close()
@@ -155,48 +145,39 @@ class SlowSink(StalledSink):
         self.stored |= {record.id: record for record in records}
 
 
-def test_a_slow_sink_loses_nothing_however_long_the_queue_and_the_close(monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.writer.thread.QUEUE_BYTES", 5000)
-    monkeypatch.setattr("streamtap._ledger.writer.thread.STALL_SECONDS", 1.0)
+def test_a_slow_sink_loses_nothing_however_long_the_queue_and_the_close():
+    store = limited(sink := SlowSink(), queue_bytes=5000, stall_seconds=1.0)
     records = [record([1], [2]) for _ in range(90)]
-    with streamtap.Ledger(sink := SlowSink(), commit_timeout=0) as ledger:
+    with streamtap.Ledger(store, commit_timeout=0) as ledger:
         write_to(ledger, records)
         assert ledger.stats().queued_bytes > 5000
     assert sink.read() == records
 
 
-def test_a_burst_far_beyond_the_queues_bound_is_kept_on_a_healthy_disk(path, monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.writer.thread.QUEUE_BYTES", 1)
-    write(path, records := list(chain(50)), commit_timeout=0)
+def test_a_burst_far_beyond_the_queues_bound_is_kept_on_a_healthy_disk(path):
+    write(limited(path, queue_bytes=1), records := list(chain(50)), commit_timeout=0)
     assert list(streamtap.read(path)) == records
 
 
-def set_clock_ahead(monkeypatch, seconds):
-    """Only the writer's clock jumps: an event loop in another thread would sleep for that long."""
-    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + seconds)
-    monkeypatch.setattr("streamtap._ledger.writer.thread.time", clock)
-
-
-def test_a_quiet_spell_is_no_stall(monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.writer.thread.QUEUE_BYTES", 1)
-    records = list(chain(4))
-    with streamtap.Ledger(sink := StalledSink(), commit_timeout=0) as ledger:
+def test_a_quiet_spell_is_no_stall():
+    records, sink, clock = list(chain(4)), StalledSink(), Clock()
+    with streamtap.Ledger(limited(sink, queue_bytes=1, clock=clock), commit_timeout=0) as ledger:
         sink.gate.set()
         ledger.write(records[0])  # the writer starts with its first record
         ledger._flush().wait_stored()
         sink.gate.clear()
         for seconds, call in zip((3600, 3602, 3604), records[1:], strict=True):
-            set_clock_ahead(monkeypatch, seconds)
+            clock.ahead = seconds
             ledger.write(call)
         sink.gate.set()
     assert sink.stored == {call.id: call for call in records}
 
 
-def test_a_process_that_was_suspended_has_not_stalled(monkeypatch):
-    call = record([1], [2])
-    with streamtap.Ledger(sink := StalledSink(), commit_timeout=0) as ledger:
+def test_a_process_that_was_suspended_has_not_stalled():
+    call, sink, clock = record([1], [2]), StalledSink(), Clock()
+    with streamtap.Ledger(limited(sink, clock=clock), commit_timeout=0) as ledger:
         ledger.write(call)
-        set_clock_ahead(monkeypatch, 3600)
+        clock.ahead = 3600
         threading.Timer(0.3, sink.gate.set).start()
         ledger._flush().wait_stored()
     assert sink.read() == [call]
@@ -233,3 +214,50 @@ def test_writing_resumes_after_a_read_only_spell(tmp_path, monkeypatch):
     with pytest.raises(streamtap.Error, match="Read-only"):
         ledger.close()
     assert [codes(record) for record in streamtap.read(tmp_path)] == [[], ["record_missing"]]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+class FullSink(StalledSink):
+    is_full = True
+
+    def write(self, marks, records):
+        if self.is_full:
+            raise OSError(28, "No space left on device")
+        self.stored |= {r.id: r for r in (*marks, *records)}
+
+
+def test_the_mark_of_a_lost_call_is_stored_when_a_sink_is_back_with_no_call_to_prompt_it():
+    ledger = streamtap.Ledger(sink := FullSink(), commit_timeout=60)
+    ledger.write(record([1], [2]))
+    time.sleep(0.15)  # the first retry fails too
+    sink.is_full = False
+    wait_for(sink.read)
+    assert [codes(hole) for hole in sink.read()] == [["record_missing"]]
+    with pytest.raises(streamtap.Error, match="1 record was lost"):
+        ledger.close()
+
+
+OWED = """
+import resource, signal, time
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+ledger = streamtap.Ledger(path, commit_timeout=60)
+ledger.write(record([1], [2]))
+unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
+resource.setrlimit(resource.RLIMIT_FSIZE, (1, unlimited[1]))
+ledger.write(record([1], [3]))
+resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
+while len(list(streamtap.read(path))) < 2:
+    time.sleep(0.05)
+os._exit(0)
+"""
+
+
+def test_and_when_a_disk_is_back(path):
+    program(OWED, path)
+    assert [codes(call) for call in streamtap.read(path)] == [[], ["record_missing"]]

@@ -1,12 +1,12 @@
 """Which files of a folder are read, and that nothing else is skipped in silence."""
 
 import bz2
-import errno
 import gzip
 import lzma
 import shutil
+import tempfile
 import warnings
-from io import FileIO
+from pathlib import Path
 
 import pytest
 import zstandard
@@ -14,7 +14,7 @@ import zstandard
 import streamtap
 from tests.records import chain, record
 
-from .stores import compress, write
+from .stores import compress, program, write
 
 CALLS = list(chain(6, step=200, rollout="7"))
 
@@ -89,18 +89,25 @@ def test_what_may_hold_records_and_is_not_read_is_reported(folder, add):
     assert summary.calls == 6 and "odd" in repr(summary)
 
 
-def test_a_file_that_is_indexed_but_forbidden_is_reported(folder, monkeypatch):
-    def refuse(path):
-        if path == str(forbidden):
-            raise PermissionError(errno.EACCES, "Permission denied")
-        return FileIO(path)
+FORBIDDEN = """
+import os, pathlib, warnings
+list(streamtap.read(path, "7"))
+min(pathlib.Path(path).iterdir()).chmod(0)
+if os.getuid() == 0:
+    os.seteuid(1)
+for rollout in (None, "7"):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        print(len(list(streamtap.read(path, rollout))))
+    print(sum("Permission denied" in str(warning.message) for warning in caught))
+"""
 
-    (forbidden,) = folder.iterdir()
-    write(folder, later := [record([1], [2], rollout="7")])
-    assert read(folder, "7") == (CALLS + later, "")
-    monkeypatch.setattr("streamtap._ledger.folder.files.FileIO", refuse)
-    for records, said in (read(folder), read(folder, "7")):
-        assert records == later and said.count("Permission denied") == 1
+
+def test_a_file_that_is_indexed_but_forbidden_is_reported():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        Path(folder).chmod(0o755)
+        write(folder, CALLS)
+        write(folder, [record([1], [2], rollout="7")])
+        assert program(FORBIDDEN, folder).stdout.split() == ["1"] * 4
 
 
 def test_a_compressed_file_that_is_cut_gives_what_it_can(folder):

@@ -1,27 +1,22 @@
 """Look-ups read what they ask for and no more, and an index never changes an answer.
 
-The cost is counted in entries parsed, which does not depend on the machine.
+The cost is counted in bytes read, which does not depend on the machine's speed.
 """
 
+import os
 import shutil
 import sqlite3
-import sys
-import threading
-from contextlib import closing
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 
 import pytest
 from msgspec.structs import replace
 
 import streamtap
-from streamtap._ledger import reader
-from streamtap._ledger.folder import catalog as jsonl_catalog
-from streamtap._ledger.format import entries
-from streamtap._ledger.sqlite.schema import LOOKUP_KEYS
 from tests.records import record
 
-from .stores import compress, opened, write, write_to
-
-INDEX = ".streamtap-index"
+from .stores import bytes_read, caches_of, compress, opened, program, size_of, write, write_to
 
 
 def messages(name, turns):
@@ -45,27 +40,11 @@ UNLABELLED = {n: list(conversation(n, 3)) for n in range(40, 60)}
 CALLS = [calls[turn] for turn in range(3) for calls in (ROLLOUTS | UNLABELLED).values()]
 
 
-def forget():
-    """As in a new process."""
-    jsonl_catalog.catalog_of.cache_clear()
-    reader._recent_pieces.__init__()
-
-
-@pytest.fixture(autouse=True)
-def small_index(monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.folder.output._WORTH_AN_INDEX", 0)
-    monkeypatch.setattr("streamtap._ledger.folder.output._UNINDEXED_ENTRIES", 16)
-    monkeypatch.setattr("streamtap._ledger.folder.catalog._UNSAVED_ENTRIES", 20)
-    monkeypatch.setattr("streamtap._ledger.folder.catalog._ENTRIES_IN_MEMORY", 150)
-
-
-@pytest.fixture
-def parsed(monkeypatch):
-    lines, parse = [], entries.parse_entry
-    for name, module in list(sys.modules.items()):
-        if name.startswith("streamtap._ledger") and hasattr(module, "parse_entry"):
-            monkeypatch.setattr(module, "parse_entry", lambda *a: lines.append(1) or parse(*a))
-    return lines
+@contextmanager
+def reading_under(limit):
+    before = bytes_read()
+    yield
+    assert bytes_read() - before < limit
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +61,6 @@ def fill(written, tmp_path_factory):
             written[path.suffix] = tmp_path_factory.mktemp("full") / path.name
             write(written[path.suffix], CALLS, commit_timeout=0)
         (shutil.copy if path.suffix else shutil.copytree)(written[path.suffix], path)
-        forget()
         return path
 
     return fill
@@ -98,30 +76,30 @@ def check_answers(path):
         assert ledger.prefix(messages(9, 3)).reason == "parent_not_found"
 
 
-def test_a_new_process_reads_only_what_it_asks_for(path, fill, parsed):
-    fill(path)
-    parsed.clear()
-    check_answers(path)
-    assert 0 < len(parsed) < 20 < len(CALLS)
+NEW_PROCESS = """
+from tests.ledger.stores import bytes_read
+streamtap.read, streamtap.Ledger
+before = bytes_read()
+assert len(list(streamtap.read(path, "7"))) == 1
+print(bytes_read() - before)
+"""
 
 
-def test_many_small_writers_leave_few_segments(tmp_path, parsed):
-    for calls in (ROLLOUTS | UNLABELLED).values():
-        write(tmp_path, calls, commit_timeout=0)
-    forget()
-    check_answers(tmp_path)
-    assert len(parsed) < 20 and len(list((tmp_path / INDEX).iterdir())) < 8
+def test_a_new_process_reads_only_what_it_asks_for(path):
+    write(path, (record(range(n, n + 20_000), [2], rollout=str(n)) for n in range(60)))
+    assert list(streamtap.read(path, "8"))
+    assert int(program(NEW_PROCESS, path).stdout) < size_of(path) / 10
 
 
-def test_the_next_turns_prefix_does_not_read_the_earlier_turns_again(path, parsed):
-    *earlier, last = conversation(1, 30, rollout="r")
-    with opened(path) as ledger:
+def test_the_next_turns_prefix_does_not_read_the_earlier_turns_again(tmp_path):
+    *earlier, last = conversation(1, 60, rollout="r")
+    with opened(tmp_path) as ledger:
         write_to(ledger, earlier)
-        assert ledger.prefix(messages(1, 29), rollout="r").parent == earlier[-1].id
+        for turn in (58, 59):
+            assert ledger.prefix(messages(1, turn), rollout="r").parent == earlier[turn - 1].id
         ledger.write(last)
-        parsed.clear()
-        assert ledger.prefix(messages(1, 30), rollout="r").parent == last.id
-    assert len(parsed) < 20
+        with reading_under(size_of(tmp_path) / 4):
+            assert ledger.prefix(messages(1, 60), rollout="r").parent == last.id
 
 
 def test_a_look_up_sees_what_another_writer_has_just_stored(path):
@@ -132,16 +110,17 @@ def test_a_look_up_sees_what_another_writer_has_just_stored(path):
             assert asking.prefix(messages(1, turn)).parent == call.id
 
 
-def test_a_copy_beside_the_file_being_written_does_not_slow_look_ups(tmp_path, parsed, monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.folder.output._UNINDEXED_ENTRIES", 1000)
+@pytest.mark.parametrize("meddle", [shutil.copy, os.rename])
+def test_a_copied_or_renamed_file_is_not_read_again_and_again(tmp_path, meddle):
     with opened(tmp_path) as ledger:
-        write_to(ledger, CALLS[:60])
-        shutil.copy(*tmp_path.glob("*.jsonl"), tmp_path / "backup")
-        for name in range(4):
+        write_to(ledger, [*CALLS[:60], record(range(100_000), [2])])
+        meddle(*tmp_path.glob("*.jsonl"), tmp_path / "backup")
+        assert ledger.prefix(messages(1, 1), rollout="1")
+        for name in range(1, 5):
             ledger.write(ROLLOUTS[name][1])
-            parsed.clear()
-            assert ledger.prefix(messages(name, 2), rollout=str(name))
-    assert len(parsed) < 20
+            (tmp_path / f"backup{name - 1 or ''}").rename(tmp_path / f"backup{name}")
+            with reading_under((tmp_path / f"backup{name}").stat().st_size / 4):
+                assert ledger.prefix(messages(name, 2), rollout=str(name))
 
 
 def test_look_ups_follow_a_ledger_that_was_removed(path):
@@ -153,55 +132,105 @@ def test_look_ups_follow_a_ledger_that_was_removed(path):
             shutil.rmtree(path.parent / "run")
 
 
-def test_no_rollout_waits_for_another(path, fill, monkeypatch):
-    inside, go, rebuild = threading.Event(), threading.Event(), reader.PromptReader.rebuild
-
-    def held_up(*arguments):
-        if threading.current_thread() is slow:
-            inside.set()
-            go.wait(60)
-        return rebuild(*arguments)
-
-    with opened(fill(path)) as ledger:
-        slow = threading.Thread(target=lambda: ledger.prefix(messages(1, 3), rollout="1"))
-        monkeypatch.setattr(reader.PromptReader, "rebuild", held_up)
-        slow.start()
-        assert inside.wait(60) and ledger.prefix(messages(2, 3), rollout="2") and slow.is_alive()
-        go.set()
-        slow.join()
+def test_a_reader_that_is_in_the_middle_of_a_rollout_holds_up_no_other(path, fill):
+    next(slow := streamtap.read(fill(path), "1"))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(check_answers, path).result(60)
+    assert list(slow) == ROLLOUTS[1][1:]
 
 
-def flip_bytes(segment):
-    data = bytearray(segment.read_bytes())
-    for at in range(3, len(data) * 9 // 10, 24):
-        data[at] ^= 1
-    segment.write_bytes(data)
+def scramble(cache):
+    for file in cache.glob("index.db*"):
+        if not file.name.endswith("-shm"):
+            with file.open("r+b") as opened_file:
+                opened_file.seek(min(4096, file.stat().st_size))
+                opened_file.write(b"\xa5" * max(file.stat().st_size - 4096, 0))
 
 
-@pytest.mark.parametrize(
-    "spoil",
-    [flip_bytes, lambda s: s.unlink(), lambda s: s.write_bytes(s.read_bytes()[:5])],
-    ids=["flipped", "removed", "cut"],
-)
-@pytest.mark.parametrize("warm", [False, True], ids=["new process", "in use"])
-def test_a_spoilt_index_changes_no_answer_and_is_made_again(tmp_path, fill, parsed, spoil, warm):
-    folder = fill(tmp_path / "runs")
-    if warm:
+def in_sql(statement):
+    def run(cache):
+        with closing(sqlite3.connect(cache / "index.db")) as database, database:
+            database.execute(statement)
+
+    return run
+
+
+SPOILERS = {
+    "scrambled": scramble,
+    "no database": lambda cache: (cache / "index.db").write_bytes(b"x" * 5000),
+    "cut": lambda cache: os.truncate(cache / "index.db", 5000),
+    "removed": shutil.rmtree,
+    "its log left": lambda cache: (cache / "index.db").unlink(),
+    "wrong places": in_sql("UPDATE entries SET start = start + 1"),
+    "no table": in_sql("DROP TABLE entries"),
+    "bad state": in_sql("UPDATE files SET state = x'00'"),
+}
+
+
+@pytest.mark.filterwarnings("error::streamtap.LedgerWarning")
+def test_a_spoilt_cache_changes_no_answer_and_is_made_again(tmp_path, fill):
+    folders = {name: fill(tmp_path / name) for name in SPOILERS}
+    program("import pathlib\nfor it in pathlib.Path(path).iterdir(): streamtap.audit(it)", tmp_path)
+    for name, folder in folders.items():
+        SPOILERS[name](*caches_of(folder))
         check_answers(folder)
-    for segment in (folder / INDEX).iterdir():
-        spoil(segment)
-    check_answers(folder)
-    assert list(streamtap.read(folder)) == CALLS
-    forget()
-    parsed.clear()
-    check_answers(folder)
-    assert len(parsed) < 40
+        assert list(streamtap.read(folder)) == CALLS
+        (cache,) = caches_of(folder)
+        with closing(sqlite3.connect(cache / "index.db")) as database:
+            assert database.execute("PRAGMA quick_check").fetchall() == [("ok",)]
+            assert database.execute("SELECT count(*) FROM entries").fetchone() == (2 * len(CALLS),)
 
 
-def test_a_folder_that_cannot_hold_an_index_is_read_all_the_same(tmp_path, fill):
-    shutil.rmtree((folder := fill(tmp_path / "runs")) / INDEX)
-    (folder / INDEX).touch()
+@pytest.mark.parametrize("spoil", ["removed", "its log left", "wrong places", "no table"])
+def test_also_while_it_is_in_use(tmp_path, fill, spoil):
+    first = next(reading := streamtap.read(folder := fill(tmp_path / "runs"), "7"))
+    SPOILERS[spoil](*caches_of(folder))
     check_answers(folder)
+    assert [first, *reading] == ROLLOUTS[7]
+
+
+def test_a_cache_goes_when_its_ledger_has(tmp_path, fill):
+    check_answers(gone := fill(tmp_path / "gone"))
+    assert caches_of(gone)
+    shutil.rmtree(gone)
+    check_answers(kept := fill(tmp_path / "kept"))
+    assert caches_of(kept) and not caches_of(gone)
+
+
+@pytest.mark.parametrize("obstacle", ["a file", "an open folder"])
+def test_a_host_that_can_keep_no_cache_reads_all_the_same(tmp_path, fill, monkeypatch, obstacle):
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    home = temporary / f"streamtap-{os.geteuid()}"
+    home.touch() if obstacle == "a file" else home.mkdir()
+    home.chmod(0o777)
+    check_answers(fill(tmp_path / "runs"))
+    assert list(temporary.rglob("*")) == [home]
+
+
+def test_reading_puts_nothing_in_the_folder_and_ignores_an_index_that_is_there(tmp_path, fill):
+    ((folder := fill(tmp_path / "runs")) / ".streamtap-index").mkdir()
+    (folder / ".streamtap-index" / "0.v1k1").write_bytes(b"junk")
+    before = sorted(folder.rglob("*"))
+    assert streamtap.audit(folder).calls == len(CALLS) and not streamtap.audit(folder).damage
+    assert list(streamtap.read(folder, "7")) == ROLLOUTS[7] and sorted(folder.rglob("*")) == before
+
+
+RACE = """
+import multiprocessing
+def work(name):
+    with streamtap.Ledger(path, commit_timeout=60, max_file_bytes=20_000) as ledger:
+        for count, call in enumerate(chain(40, step=50, rollout=name), 1):
+            ledger.write(call)
+            assert len(list(streamtap.read(path, name))) == count
+with multiprocessing.get_context("fork").Pool(4) as pool:
+    pool.map(work, "abcd")
+"""
+
+
+def test_processes_share_one_cache_and_each_sees_what_it_has_written(tmp_path):
+    program(RACE, tmp_path)
+    assert len(caches_of(tmp_path)) == 1 and len(list(streamtap.read(tmp_path))) == 160
 
 
 @pytest.mark.parametrize(
@@ -216,26 +245,31 @@ def test_a_file_that_changes_after_it_was_indexed_is_indexed_again(tmp_path, fil
 def test_a_line_that_is_damaged_and_then_repaired(tmp_path, fill):
     (file,) = (folder := fill(tmp_path / "runs")).glob("*.jsonl")
     sound, lost = file.read_bytes(), ROLLOUTS[7][1].id.encode()
+    check_answers(folder)
     file.write_bytes(sound.replace(b'record","id":"' + lost, b'recorx","id":"' + lost))
-    for indexed in ("by the writer's index", "by a new one"):
+    for _ in range(2):
         with pytest.warns(streamtap.LedgerWarning, match="checksum"):
             assert [bool(r.choices) for r in streamtap.read(folder, "7")] == [True, True, False]
-        if indexed == "by the writer's index":
-            shutil.rmtree(folder / INDEX)
     file.write_bytes(sound)
     check_answers(folder)
 
 
-def test_a_database_without_its_clues_gives_the_same_answers_and_regains_them(
-    tmp_path, fill, parsed
-):
+def test_a_database_without_its_lookup_keys_gives_the_same_answers_and_regains_them(tmp_path, fill):
+    def keys():
+        query = "SELECT name FROM sqlite_master WHERE name LIKE 'lookup_keys%'"
+        ((table,),) = database.execute(query).fetchall()
+        return table, set(database.execute(f"SELECT * FROM {table}"))
+
     with closing(sqlite3.connect(path := fill(tmp_path / "runs.db"))) as database:
-        database.execute(f"DROP TABLE {LOOKUP_KEYS}")
+        table, before = keys()
+        database.execute(f"DROP TABLE {table}")
+    assert list(streamtap.read(path, rollout="7")) == ROLLOUTS[7]
+    with opened(path) as ledger:
+        assert ledger.prefix(messages(9, 3), rollout="9").parent == ROLLOUTS[9][-1].id
+        ledger.write(record([1], [2]))
     check_answers(path)
-    write(path, [record([1], [2])])
-    parsed.clear()
-    check_answers(path)
-    assert len(parsed) < 20
+    with closing(sqlite3.connect(path)) as database:
+        assert keys()[1] > before
 
 
 def test_a_response_id_that_two_rollouts_have_names_neither(path):

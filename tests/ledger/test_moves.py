@@ -10,15 +10,23 @@ from contextlib import closing
 import pytest
 
 import streamtap
-from streamtap._ledger import index
+from streamtap._ledger import load_rollouts, open_reader
 from tests.records import chain
 
-from .stores import compress, opened, write, write_to
+from .stores import compress, limited, write, write_to
+from .stores import opened as opened_as_usual
 
 pytestmark = pytest.mark.filterwarnings("error::streamtap.LedgerWarning")
 
 CALLS = list(chain(15, step=200, rollout="7"))  # from the third on, prompts borrow
 FIRST, SECOND, THIRD = CALLS[:5], CALLS[5:10], CALLS[10:]
+
+
+def opened(path, **options):
+    """A database's writers never rest, so the last commits are always in the log alone."""
+    is_database = getattr(path, "suffix", None) == ".db"
+    store = limited(path, rest_seconds=600, checkpoint_seconds=600) if is_database else path
+    return opened_as_usual(store, **options)
 
 
 def read(path):
@@ -88,9 +96,8 @@ def test_a_write_that_lands_just_after_a_truncation_keeps_its_prompt(tmp_path, m
     assert read(folder) == (THIRD if copy == "shipped" else CALLS)
 
 
-def test_what_a_truncation_destroys_for_good_is_counted_as_lost(tmp_path, monkeypatch):
-    monkeypatch.setattr("streamtap._ledger.folder.output._RECENT_BYTES", 0)
-    write_to(ledger := opened(tmp_path), FIRST)
+def test_what_a_truncation_destroys_for_good_is_counted_as_lost(tmp_path):
+    write_to(ledger := opened(limited(tmp_path, recent_bytes=0)), FIRST)
     (file,) = tmp_path.iterdir()
     shutil.copy(file, tmp_path / "copy")
     write_to(ledger, SECOND)
@@ -169,10 +176,7 @@ def test_a_reader_follows_files_that_are_compressed_under_it(tmp_path, rollout):
 
 
 @pytest.fixture
-def database(tmp_path, monkeypatch):
-    """Its writers never rest, so the last commits are always in the log alone."""
-    monkeypatch.setattr("streamtap._ledger.writer.thread._REST_SECONDS", 600)
-    monkeypatch.setattr("streamtap._ledger.sqlite.store._CHECKPOINT_SECONDS", 600)
+def database(tmp_path):
     return tmp_path / "runs.db"
 
 
@@ -208,13 +212,16 @@ def test_a_database_is_renamed_under_two_writers_and_a_third_comes_first(databas
 
 
 def test_a_database_is_renamed_just_as_its_writer_connects(database, monkeypatch):
-    def rename(connection, path):
-        monkeypatch.undo()
-        database.rename(old)
+    def connect_then_rename(name, **options):
+        connection = connect(name, **options)
+        if name.endswith("mode=rw") and not old.exists():
+            database.rename(old)
+        return connection
 
     write(database, FIRST)
     old = database.with_name("step1.db")
-    monkeypatch.setattr("streamtap._ledger.sqlite.schema.set_up", rename)
+    connect = sqlite3.connect
+    monkeypatch.setattr(sqlite3, "connect", connect_then_rename)
     write(database, SECOND)
     assert (read(old), read(database)) == (FIRST, SECOND)
 
@@ -287,11 +294,12 @@ def test_a_reader_beside_a_writer_goes_on_in_the_renamed_database(database):
 
 def test_an_export_never_takes_the_next_databases_rows_for_its_own(database):
     write(database, FIRST)
-    (shelf,) = index(database)
+    with open_reader(database) as reader:
+        located = list(reader.by_rollout())
     database.rename(database.with_name("step1.db"))
     write(database, SECOND)
     with pytest.raises(streamtap.Error, match="replaced while it was being read"):
-        list(shelf.records())
+        list(load_rollouts(located))
 
 
 def test_a_quiet_databases_one_file_has_all_of_it(tmp_path):
@@ -299,9 +307,21 @@ def test_a_quiet_databases_one_file_has_all_of_it(tmp_path):
         with closing(sqlite3.connect(f"file:{path}?immutable=1", uri=True)) as database:
             return database.execute("SELECT count(*) FROM entries").fetchone()[0]
 
-    with opened(path := tmp_path / "runs.db") as ledger:
+    with opened_as_usual(path := tmp_path / "runs.db") as ledger:
         write_to(ledger, FIRST)
         deadline = time.monotonic() + 30
         while rows_without_the_log() < 2 * len(FIRST):
             assert time.monotonic() < deadline
             time.sleep(0.1)
+
+
+@pytest.mark.parametrize("create", [False, True], ids=["mv", "logrotate"])
+def test_episodes_start_after_a_rotation(path, create):
+    with opened(path) as ledger:
+        ledger.episode(rollout="old").finish()
+        old = path.rename(path.with_name(f"old-{path.name}"))
+        if create:
+            path.touch() if path.suffix else path.mkdir()
+        with ledger.episode(rollout="new", group="g") as episode:
+            episode.reward(1)
+    assert [[r.id for r in streamtap.rollouts(at)] for at in (old, path)] == [["old"], ["new"]]

@@ -2,23 +2,19 @@
 
 import pytest
 
-from streamtap._ledger.folder.store import FolderStore
-from streamtap._ledger.sqlite.store import SqliteStore
 from streamtap.testing import SinkSuite
+
+from .stores import limited
 
 
 class TestJsonLines(SinkSuite):
     def open(self, folder):
-        store = FolderStore(folder / "runs")
-        store.create()
-        return store
+        return limited(folder / "runs")
 
 
 class TestSqlite(SinkSuite):
     def open(self, folder):
-        store = SqliteStore(folder / "runs.db")
-        store.create()
-        return store
+        return limited(folder / "runs.db")
 
 
 def test_the_suite_fails_a_sink_in_which_the_last_write_wins(tmp_path):

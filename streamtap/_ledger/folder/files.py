@@ -11,7 +11,7 @@ import stat
 import tempfile
 import threading
 from codecs import BOM_UTF8
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import blake2b
@@ -20,15 +20,21 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from cachetools import LRUCache
+
 from ..._wire.codings import Undecodable, coding_of, expand
-from ..errors import FORMAT_VERSION, check_version
+from ..errors import FORMAT_VERSION, Moved, check_version
 from ..format.entries import START
 from ..sqlite.connection import APPLICATION_ID, application_of
 
 HEADER = b'{"format":"streamtap.ledger","version":%d}\n' % FORMAT_VERSION
 ANY_HEADER = re.compile(rb'\{\s*"format":\s*"streamtap\.ledger",\s*"version":\s*(\d{1,9})\b')
-INDEX_FOLDER = ".streamtap-index"
-ID_BYTES = 8
+OWN_PREFIX = ".streamtap-"
+"""Begins the name of a lock, a draft or an index. Those are no part of the ledger."""
+TAKEN, COMPACTING = ".pruning-", ".compacting-"
+"""In the name of a file that a prune is copying, or is changing in place."""
+ENDING_BYTES = 512
+_ID_BYTES = 8
 
 _WRITERS_NAME = re.compile(r"ledger-\d{8}T\d{6}\.\d{6}Z-[0-9a-f]{8}\.jsonl")
 _FIRST_NAME = re.compile(rb'"file":"([ -!#-~]+)"$')
@@ -36,10 +42,6 @@ _SNIFFED_BYTES = 4096
 _CHUNK_BYTES = 1 << 20
 _SEARCHED_ITEMS = 500
 _EXPANDED_FILES, _EXPANDED_BYTES = 64, 4 << 30
-
-
-class Moved(Exception):
-    """A file was renamed, replaced, cut or removed after it was listed."""
 
 
 class SkippedFile(Exception):
@@ -83,7 +85,8 @@ def list_folder(path: Path) -> Listing:
         before, listing = path.stat().st_mtime_ns, Listing({}, [], [])
         with os.scandir(path) as items:
             for item in items:
-                _list_item(item, listing)
+                if not item.name.startswith(OWN_PREFIX):
+                    _list_item(item, listing)
         if path.stat().st_mtime_ns == before:
             break
     return listing
@@ -98,7 +101,7 @@ def _list_item(item: os.DirEntry[str], listing: Listing) -> None:
         return
     if stat.S_ISREG(status.st_mode):
         listing.files[item.path] = Stamp.of(status)
-    elif stat.S_ISDIR(status.st_mode) and item.name != INDEX_FOLDER:
+    elif stat.S_ISDIR(status.st_mode):
         listing.folders.append(item.path)
 
 
@@ -145,20 +148,15 @@ def recognise(path: str, stamp: Stamp) -> LedgerFile | None:
         if start and _WRITERS_NAME.search(name):
             raise SkippedFile("it is named like a ledger file, but does not read as one")
         return None
-    id = file_id(start) if coding is None else _hash(b"%d %b" % (stamp.size, raw))
+    id = _hash(_opening(start)) if coding is None else _hash(b"%d %b" % (stamp.size, raw))
     return LedgerFile(path, stamp, id, _first_name(start, name), coding)
 
 
 def _first_name(start: bytes, name: str) -> str:
     if stored := _FIRST_NAME.search(_opening(start)):
         return stored[1].decode()
-    kept = _WRITERS_NAME.search(name)  # it has no entry yet, or an earlier release wrote it
+    kept = _WRITERS_NAME.search(name)  # it has no entry, or its first has no `file`
     return kept[0] if kept else name
-
-
-def file_id(start: bytes) -> bytes:
-    """The id of a plain file that begins so."""
-    return _hash(_opening(start[:_SNIFFED_BYTES]))
 
 
 def _opening(start: bytes) -> bytes:
@@ -167,7 +165,7 @@ def _opening(start: bytes) -> bytes:
 
 
 def _hash(data: bytes) -> bytes:
-    return blake2b(data, digest_size=ID_BYTES).digest()
+    return blake2b(data, digest_size=_ID_BYTES).digest()
 
 
 def _is_sqlites(path: str) -> bool:
@@ -240,6 +238,7 @@ class Content:
     """The bytes of a ledger file as it was listed, decompressed if need be."""
 
     def __init__(self, file: LedgerFile) -> None:
+        self._path = file.path
         try:
             self.raw = FileIO(file.path)
         except FileNotFoundError:
@@ -259,6 +258,11 @@ class Content:
 
     def lines(self, start: int) -> Iterator[bytes]:
         return lines_of(self._plain, start, self.size)
+
+    def check_not_renamed(self) -> None:
+        """After reading it through. A prune renames a file before it moves lines within it."""
+        if not Path(self._path).exists() and os.fstat(self.raw.fileno()).st_nlink:
+            raise Moved
 
     def close(self) -> None:
         self.raw.close()
@@ -314,22 +318,36 @@ class _Scratch(FileIO):
         self.close()
 
 
-_expansions: OrderedDict[tuple[bytes, Stamp], _Expansion] = OrderedDict()
+def _share_of_cache(expansion: _Expansion) -> int:
+    """At least that of one of its files, and at most all of it, so that the latest is kept."""
+    return min(max(expansion.size, _EXPANDED_BYTES // _EXPANDED_FILES), _EXPANDED_BYTES)
+
+
+_expansions: LRUCache[tuple[bytes, Stamp], _Expansion] = LRUCache(_EXPANDED_BYTES, _share_of_cache)
+_expansions_lock = threading.Lock()
 
 
 def _expand(raw: FileIO, file: LedgerFile) -> _Expansion:
     """Into a temporary file, which is kept: an export comes back to it for each rollout."""
-    if (found := _expansions.pop((file.id, file.stamp), None)) is None:
-        with tempfile.TemporaryFile() as plain:
-            trouble = None
-            try:
-                chunks = _chunks(raw, 0, file.stamp.size, _CHUNK_BYTES)
-                plain.writelines(expand(chunks, str(file.coding)))
-            except Undecodable as error:
-                trouble = str(error)
-            found = _Expansion(_Scratch(os.dup(plain.fileno())), plain.tell(), trouble)
-    kept = list(_expansions.copy().items())
-    while len(kept) >= _EXPANDED_FILES or sum(old.size for _, old in kept) > _EXPANDED_BYTES:
-        _expansions.pop(kept.pop(0)[0], None)
-    _expansions[file.id, file.stamp] = found
+    with _expansions_lock:
+        if (found := _expansions.get((file.id, file.stamp))) is not None:
+            return found
+    with tempfile.TemporaryFile() as plain:
+        trouble = None
+        try:
+            chunks = _chunks(raw, 0, file.stamp.size, _CHUNK_BYTES)
+            plain.writelines(expand(chunks, str(file.coding)))
+        except Undecodable as error:
+            trouble = str(error)
+        found = _Expansion(_Scratch(os.dup(plain.fileno())), plain.tell(), trouble)
+    with _expansions_lock:
+        _expansions[file.id, file.stamp] = found
     return found
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_expansions_lock.acquire,
+        after_in_parent=_expansions_lock.release,
+        after_in_child=_expansions_lock.release,
+    )

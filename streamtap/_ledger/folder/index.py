@@ -1,252 +1,209 @@
-"""A folder's index: segments, which say where the entries with each tag lie.
+"""A folder's index, as one process uses it. Writers only append, and readers bring it up to date.
 
-Hosts share the folder and no lock, so a segment is written once, under a random name, and never
-changed. Anyone may add one, or merge some and remove them. It is only a cache:
+Each look at the folder costs a `stat` for each file, and reads only what no one on this host has
+indexed yet. Invariants:
 
-- A segment says which spans of which files it covers. What none covers is read from the file, so
-  a missing segment costs time and nothing else. Two that overlap cost only space.
-- Each part of it has a checksum, so a damaged one is dropped and never hides an entry.
-
-A segment is sorted rows in pages, then a `_Directory`, then that directory's size and checksum.
+- A `FolderView` is made in the transaction that finished indexing a listing, so it never holds
+  half of another process's work.
+- Rows that a view has seen stay until the cache's `edition` changes. Each query checks that.
+- Whatever goes wrong with the cache costs time, and changes no answer. A damaged one is made
+  again, and where none can be kept, as on a full disk, the tables are held in memory.
 """
 
-import heapq
 import os
-import struct
+import sqlite3
 import time
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from io import FileIO
-from itertools import groupby, islice
+from functools import cached_property, lru_cache
 from pathlib import Path
-from zlib import crc32
+from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
-from ..format import lookup_keys as tags
-from ..format.entries import Entry
-from .files import ID_BYTES, Stamp, read_at
-from .lines import Flaw
+from ..errors import Moved, StorageError, log, report_indexing
+from ..sqlite.connection import SafeConnection, failed_with, transaction
+from ..sqlite.moves import inode_of
+from . import cache
+from .files import LedgerFile, Listing, Stamp, list_folder, reading_order
+from .indexing import CatchUp, Indexed, load_files
 
-PLACE = struct.Struct(f">{ID_BYTES}sQQ")
-"""Where an entry lies: its file's id, its offset and its size. A row is a tag and a place."""
-ENDING_BYTES = 512
-
-_SUFFIX = f".v{tags.VERSION}"
-_ROW_BYTES = tags.TAG_BYTES + PLACE.size
-_PAGE_ROWS = 128
-_PAGE_BYTES = _PAGE_ROWS * _ROW_BYTES
-_FOOTER = struct.Struct(">II")
-_MERGED_AT_ONCE = 4
-_UNMERGED_ROWS = 1 << 18  # a merge runs on a writer's thread, and larger ones would hold it up
+_TURN_SECONDS = 0.1
+"""How long one transaction indexes, while other processes wait for the cache."""
+_PATIENCE_SECONDS = 10.0
+"""How long to wait for a process that holds the cache and gets nothing done."""
+_REBUILDS = 3
 
 
-class Stale(Exception):
-    """A segment is damaged, or has been merged into another since it was listed."""
+class FolderView:
+    """A folder at one moment."""
+
+    def __init__(self, listing: Listing, files: dict[int, Indexed], top: int, edition: bytes):
+        self.listing = listing
+        self.files = files
+        self.top = top
+        self.edition = edition
+        self.streams: dict[str, int] | None = None
+        """Kept by the first reader that asks, as a waiting follower asks at each look."""
+
+    @cached_property
+    def ranks(self) -> dict[int, int]:
+        """The number of each file, in reading order, with its place in that order."""
+        numbers = sorted(self.files, key=lambda number: reading_order(self.files[number].file))
+        return {number: rank for rank, number in enumerate(numbers)}
 
 
-class Span(msgspec.Struct, frozen=True, array_like=True):
-    """The part of a file that some rows cover, and what else a reader must know of it."""
+class FolderIndex:
+    """Any thread may use it. Its lock is held for one query or transaction, never for a look-up."""
 
-    file: bytes
-    start: int = 0
-    end: int = 0
-    lines: int = 0
-    """How many there are before `end`."""
-    ending: int = 0
-    """A checksum of the last bytes before `end`, which shows whether the file is still the same."""
-    streams: dict[str, tuple[int, int]] = {}
-    """The lowest and highest number of each stream's notes."""
-    flaws: tuple[Flaw, ...] = ()
-    whole: tuple[Stamp, str] | None = None
-    """The stamp and first name of the file when `end` was its end. It saves opening the file."""
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._cache = cache.cache_of(path)
+        self._link = SafeConnection(self._cache, self._connect)
+        self._inode: int | None = None
+        self._in_memory = False
+        self._failures = 0
+        self._view: FolderView | None = None
+        self._files: dict[int, Indexed] = {}
+        self._version: int | None = None
+        """SQLite's `data_version` when `_files` was true. It changes with others' commits."""
+        self._foreign: dict[str, Stamp] = {}
+        self._doubted: set[LedgerFile] = set()
 
-    def then(self, later: "Span") -> "Span":
-        """This span and one that starts within it, or where it ends."""
-        last = later if (later.end, bool(later.whole)) >= (self.end, bool(self.whole)) else self
-        flaws = tuple(sorted({*self.flaws, *later.flaws}))
-        streams = widest([self.streams, later.streams])
-        return replace(last, start=self.start, streams=streams, flaws=flaws)
+    def look(self) -> FolderView:
+        """The folder as it is now."""
+        seconds, backlog, waiting_since = _TURN_SECONDS, None, time.monotonic()
+        while True:
+            with self._link.lock:
+                listing = list_folder(self._path)
+                if self._view is not None and listing == self._view.listing:
+                    return self._view
+                self._view = None
+                try:
+                    with suppress(Moved):
+                        self._take_turn(listing, seconds)
+                    waiting_since = time.monotonic()
+                except sqlite3.Error as error:
+                    if not failed_with(error, sqlite3.SQLITE_BUSY):
+                        self._recover(error)
+                    elif self._others_have_moved():
+                        waiting_since = time.monotonic()
+                    elif time.monotonic() - waiting_since > _PATIENCE_SECONDS:
+                        self._go_on_in_memory(error)
+                if self._view is not None:
+                    self._failures = 0
+                    return self._view
+                done, total = _bytes_indexed(self._files)
+            report_indexing(done, total)
+            if backlog is not None and total - done > backlog:
+                seconds *= 2  # writers are outrunning us
+            backlog = total - done
+            time.sleep(0.001)  # so that others get their turn
 
+    def query(self, view: FolderView, query: str, values: Sequence[object]) -> list[Any]:
+        """Raises `Moved` if the cache no longer has all that `view` saw."""
+        with self._link.lock:
+            try:
+                rows = self._link.fetch(query, values)
+                # Afterwards is enough, as no edition comes twice.
+                if self._link.fetch("SELECT value FROM edition", ()) == [(view.edition,)]:
+                    return rows
+            except sqlite3.Error as error:
+                self._recover(error)
+            if self._view is view:
+                self._view = None
+            raise Moved
 
-def widest(ranges: Iterable[dict[str, tuple[int, int]]]) -> dict[str, tuple[int, int]]:
-    found: dict[str, tuple[int, int]] = {}
-    for streams in ranges:
-        for stream, (low, high) in streams.items():
-            before = found.get(stream, (low, high))
-            found[stream] = min(low, before[0]), max(high, before[1])
-    return found
+    def doubt(self, file: LedgerFile) -> None:
+        """Have the next look read this file again, as a line was not where its row said."""
+        with self._link.lock:
+            self._doubted.add(file)
+            self._view = None
 
+    def _take_turn(self, listing: Listing, seconds: float) -> None:
+        if not self._in_memory and inode_of(self._cache) != self._inode:
+            self._link.close()  # it was discarded, and others may have made a new one
+        with self._link.use() as connection:
+            with transaction(connection):
+                (version,) = connection.execute("PRAGMA data_version").fetchone()
+                if version != self._version:
+                    self._files, self._version = _load(connection), version
+                    # With an older listing than theirs, we would take new files for removed ones.
+                    listing = list_folder(self._path)
+                work = CatchUp(connection, self._files, time.monotonic() + seconds)
+                work.drop([n for n, known in self._files.items() if known.file in self._doubted])
+                self._foreign = {n: s for n, s in self._foreign.items() if n in listing.files}
+                is_done = work.run(listing, self._foreign)
+                top, edition = connection.execute(
+                    "SELECT (SELECT ifnull(max(seq), 0) FROM entries), (SELECT value FROM edition)"
+                ).fetchone()
+            self._files = work.files
+            self._doubted.clear()
+            self._view = FolderView(listing, work.files, top, edition) if is_done else None
 
-def joined(spans: Iterable[Span]) -> list[Span]:
-    """The same cover, in as few spans as can be."""
-    found: list[Span] = []
-    for span in sorted(spans, key=lambda span: (span.file, span.start, span.end)):
-        if found and found[-1].file == span.file and span.start <= found[-1].end:
-            found[-1] = found[-1].then(span)
-        else:
-            found.append(span)
-    return found
+    def _others_have_moved(self) -> bool:
+        """Whether another process has indexed anything since we last asked."""
+        before = self._files
+        with suppress(sqlite3.Error), self._link.use() as connection:
+            self._files, self._version = _load(connection), None
+        return self._files != before
 
+    def _connect(self) -> sqlite3.Connection:
+        self._version = None
+        if not self._in_memory:
+            try:
+                connection = cache.open_cache(self._cache, self._path)
+                self._inode = inode_of(self._cache)
+                return connection
+            except OSError as error:
+                raise sqlite3.OperationalError(str(error)) from error
+            except sqlite3.Error:
+                self._inode = inode_of(self._cache)
+                raise
+        return cache.open_in_memory()
 
-class Tail:
-    """Rows that are in no segment yet. It only grows, so others may read it meanwhile."""
+    def _recover(self, error: sqlite3.Error) -> None:
+        if self._in_memory:
+            raise StorageError(f"cannot index the ledger {self._path}: {error}") from error
+        self._failures += 1
+        if self._failures > _REBUILDS or failed_with(error, sqlite3.SQLITE_FULL):
+            self._go_on_in_memory(error)
+            return
+        self._link.close()
+        is_passing = failed_with(error, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR)
+        if not is_passing and self._inode is not None and inode_of(self._cache) == self._inode:
+            cache.discard(self._cache)
 
-    def __init__(self, file: bytes, start: int, lines: int) -> None:
-        self.span = Span(file, start, start, lines)
-        self.entries = 0
-        self._places: dict[bytes, list[bytes]] = {}
-        self._streams: dict[str, tuple[int, int]] = {}
-        self._flaws: list[Flaw] = []
-
-    def add(self, offset: int, entry: Entry) -> None:
-        place, head = PLACE.pack(self.span.file, offset, len(entry.line)), entry.head
-        for tag in tags.tags_of(entry):
-            self._places.setdefault(tag, []).append(place)
-        if head.stream and head.number:
-            low, high = self._streams.get(head.stream, (head.number, head.number))
-            self._streams[head.stream] = min(low, head.number), max(high, head.number)
-        self.entries += 1
-
-    def add_flaw(self, flaw: Flaw) -> None:
-        self._flaws.append(flaw)
-
-    def reach(self, end: int, lines: int, ending: bytes, whole: tuple[Stamp, str] | None) -> None:
-        """Say that every entry before `end` has been added."""
-        span, streams, flaws = self.span, dict(self._streams), tuple(dict.fromkeys(self._flaws))
-        self.span = Span(span.file, span.start, end, lines, crc32(ending), streams, flaws, whole)
-
-    def places(self, tag: bytes) -> Iterable[bytes]:
-        return self._places.get(tag, ())
-
-    def rows(self) -> Iterator[bytes]:
-        return (tag + place for tag, places in self._places.items() for place in places)
-
-
-class _Directory(msgspec.Struct, array_like=True):
-    rows: int
-    spans: list[Span]
-    last_tags: list[bytes]
-    """Of each page."""
-    checksums: list[int]
-
-
-class IndexSegment:
-    def __init__(self, path: str) -> None:
-        self.path = path
-        try:
-            with FileIO(path) as file:
-                end = os.fstat(file.fileno()).st_size - _FOOTER.size
-                size, checksum = _FOOTER.unpack(read_at(file, end, _FOOTER.size))
-                data = read_at(file, end - size, size) if size <= end else b""
-            if crc32(data) != checksum:
-                raise ValueError("its checksum does not match")
-            self._directory = msgspec.msgpack.decode(data, type=_Directory)
-        except (OSError, ValueError, struct.error) as error:
-            raise Stale(path) from error
-        self.spans = self._directory.spans
-
-    def places(self, tag: bytes) -> Iterator[bytes]:
-        last_tags = self._directory.last_tags
-        for number in range(bisect_left(last_tags, tag), len(last_tags)):
-            page = self._page(number)
-            at = page.find(tag)
-            while at >= 0:
-                if at % _ROW_BYTES == 0:
-                    yield page[at + tags.TAG_BYTES : at + _ROW_BYTES]
-                at = page.find(tag, at + 1)
-            if last_tags[number] != tag:
-                return
-
-    def rows(self) -> Iterator[bytes]:
-        for number in range(len(self._directory.last_tags)):
-            page = self._page(number)
-            yield from [page[at : at + _ROW_BYTES] for at in range(0, len(page), _ROW_BYTES)]
-
-    def _page(self, number: int) -> bytes:
-        start = number * _PAGE_BYTES
-        try:  # opened each time, as a large index has more segments than a process may keep open
-            with FileIO(self.path) as file:
-                size = min(_PAGE_BYTES, self._directory.rows * _ROW_BYTES - start)
-                page = read_at(file, start, size)
-        except OSError as error:
-            raise Stale(self.path) from error
-        if crc32(page) != self._directory.checksums[number]:
-            raise Stale(self.path)
-        return page
+    def _go_on_in_memory(self, error: sqlite3.Error) -> None:
+        log.info("The index of %s is kept in memory, as its cache failed: %s", self._path, error)
+        self._link.close()
+        self._in_memory = True
 
 
-def segments_in(folder: Path) -> list[str]:
+def _load(connection: sqlite3.Connection) -> dict[int, Indexed]:
     try:
-        names = os.listdir(folder)  # noqa: PTH208 (a Path for each costs more than the listing)
-    except OSError:
-        return []
-    return [f"{folder}{os.sep}{name}" for name in sorted(names) if name.endswith(_SUFFIX)]
+        return load_files(connection)
+    except (msgspec.DecodeError, ValueError, TypeError) as error:
+        raise sqlite3.DatabaseError(str(error)) from error
 
 
-def save(folder: Path, tails: Sequence[Tail]) -> None:
-    """Write a segment, and merge it with others of its size, so that there are never many."""
-    _write(folder, [tail.span for tail in tails], sorted(r for tail in tails for r in tail.rows()))
-    while alike := _alike(segments_in(folder)):
-        try:
-            rewrite(folder, [IndexSegment(path) for path in alike])
-        except Stale as error:
-            if not discard(error.args[0]):
-                return  # someone else is merging them
+def _bytes_indexed(files: dict[int, Indexed]) -> tuple[int, int]:
+    """How many are, and of how many. Only a file that is not compressed counts in part."""
+    done = total = 0
+    for known in files.values():
+        total += known.file.stamp.size
+        if known.is_whole:
+            done += known.file.stamp.size
+        elif not known.file.coding:
+            done += known.end
+    return done, total
 
 
-def rewrite(
-    folder: Path, segments: Sequence[IndexSegment], keep: Container[bytes] | None = None
-) -> None:
-    """Replace segments with one. With `keep`, only the files with those ids stay in it."""
-    spans = [s for segment in segments for s in segment.spans if keep is None or s.file in keep]
-    rows: Iterable[bytes] = (row for row, _ in groupby(heapq.merge(*(s.rows() for s in segments))))
-    if keep is not None:
-        rows = (row for row in rows if row[tags.TAG_BYTES : tags.TAG_BYTES + ID_BYTES] in keep)
-    if spans:
-        _write(folder, spans, rows)
-    for segment in segments:
-        Path(segment.path).unlink(missing_ok=True)
-    for left in folder.glob("*.part"):
-        with suppress(OSError):
-            if time.time() - left.stat().st_mtime > 24 * 3600:  # its writer was killed
-                left.unlink()
+@lru_cache(maxsize=16)
+def index_of(path: Path) -> FolderIndex:
+    """One for each folder, shared by all that read it in this process."""
+    return FolderIndex(path)
 
 
-def discard(path: str) -> bool:
-    try:
-        Path(path).unlink()
-    except OSError:
-        return False
-    return True
-
-
-def _alike(paths: list[str]) -> list[str]:
-    by_size: dict[int, list[str]] = defaultdict(list)
-    for path in paths:
-        rows = Path(path).name.partition("-")[0]
-        if rows.isdecimal() and int(rows) < _UNMERGED_ROWS:
-            by_size[max(int(rows) - 1, 1023).bit_length() + 1 >> 1].append(path)
-    full = (alike for alike in by_size.values() if len(alike) >= _MERGED_AT_ONCE)
-    return next(full, [])[: 2 * _MERGED_AT_ONCE]
-
-
-def _write(folder: Path, spans: list[Span], rows: Iterable[bytes]) -> None:
-    folder.mkdir(exist_ok=True)
-    name, directory, rest = os.urandom(8).hex(), _Directory(0, joined(spans), [], []), iter(rows)
-    part = folder / f"{name}.part"
-    try:
-        with part.open("wb") as file:
-            while page := list(islice(rest, _PAGE_ROWS)):
-                file.write(data := b"".join(page))
-                directory.rows += len(page)
-                directory.last_tags.append(page[-1][: tags.TAG_BYTES])
-                directory.checksums.append(crc32(data))
-            data = msgspec.msgpack.encode(directory)
-            file.write(data + _FOOTER.pack(len(data), crc32(data)))
-        part.rename(folder / f"{directory.rows:09d}-{name}{_SUFFIX}")
-    finally:
-        part.unlink(missing_ok=True)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=index_of.cache_clear)

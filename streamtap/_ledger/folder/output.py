@@ -1,4 +1,4 @@
-"""One file that a writer appends to, and indexes as it goes."""
+"""One file that a writer appends to."""
 
 import errno
 import os
@@ -10,49 +10,31 @@ from datetime import UTC, datetime
 from io import FileIO
 from pathlib import Path
 
-from ..errors import StorageError, log
+from ..errors import Moved, StorageError, log
 from ..format.entries import Entry, salvage
-from . import index as jsonl_index
-from .files import (
-    HEADER,
-    INDEX_FOLDER,
-    Content,
-    Moved,
-    Stamp,
-    file_id,
-    ledger_files,
-    lines_of,
-    list_folder,
-    read_at,
-)
-from .index import ENDING_BYTES, Tail
+from ..permissions import as_its_folder
+from ..sqlite.moves import inode_of
+from .files import ENDING_BYTES, HEADER, Content, ledger_files, lines_of, read_at
 
 _WRITE_BYTES = 256 << 10  # each piece shows that a slow disk is moving
-_RECENT_BYTES = 8 << 20
-# The most that a reader in a new process has to read for each writer that is at work.
-_UNINDEXED_ENTRIES, _UNINDEXED_BYTES = 256, 2 << 20
-_WORTH_AN_INDEX = 256 << 10
 
 
 class OutputFile:
-    def __init__(self, folder: Path, *, fsync: bool) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._name = f"ledger-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z-{os.urandom(4).hex()}.jsonl"
+    def __init__(self, folder: Path, *, fsync: bool, recent_bytes: int) -> None:
+        self._name = new_name()
+        self._recent_bytes = recent_bytes
         self._folder, self._path = folder, str(folder / self._name)
         self._fsync = fsync
-        self._file = FileIO(self._path, "a+")
+        self._file = FileIO(self._path, "a+", opener=as_its_folder)
         self.size = 0
         self.landed: list[Entry] = []
         """The entries of the last `append` that lie whole in the file, even if it failed."""
         self.destroyed = 0
         """How many records `missing_from_copies` found in no copy, and could not give back."""
         self._record_ends = array("q")
-        self._lines = 0
         self._ending = b""
         self._last_write = 0
         """Its size."""
-        self._tail: Tail | None = None
-        self._is_sound = True
         self._recent: deque[tuple[int, bytes]] = deque()
         """The last lines written, with their offsets."""
         # Some mounted object stores make up a new inode number for each look at a file.
@@ -63,26 +45,17 @@ class OutputFile:
             sync_folder(folder.parent)
 
     def append(self, entries: Sequence[Entry], on_progress: Callable[[], None]) -> None:
-        if is_first := bool(entries) and self.size <= len(HEADER):
+        if entries and self.size <= len(HEADER):
             entries = [entries[0].with_head(file=self._name), *entries[1:]]
         # A torn line is ended first, so that it damages nothing else.
         lead = HEADER[self.size :] or (b"" if self._ending.endswith(b"\n") else b"\n")
         offset = self.size + len(lead)
-        if is_first:
-            self._tail = Tail(file_id(HEADER + entries[0].line), 0, 0)
         try:
             self._write(b"\n".join([*(entry.line for entry in entries), b""]), lead, on_progress)
-        except OSError:
-            self._is_sound = False  # a reader will index the rest, and note the torn line
-            raise
         finally:
             self._note_landed(entries, offset)
         if self._fsync:
             os.fsync(self._file.fileno())
-        if (tail := self._tail) is not None and self.size >= _WORTH_AN_INDEX:
-            unindexed = self.size - tail.span.start
-            if tail.entries >= _UNINDEXED_ENTRIES or unindexed >= _UNINDEXED_BYTES:
-                self.save_index()
 
     def is_in_place(self) -> bool:
         """Whether its path still leads to this file, and to all that was written to it."""
@@ -104,8 +77,8 @@ class OutputFile:
         with suppress(OSError, StorageError):
             status = os.fstat(self._file.fileno())
             is_whole = status.st_size >= self.size and self._still_ends_right()
-            if is_whole and status.st_nlink:
-                return []  # it was only renamed
+            if status.st_nlink and (is_whole or inode_of(self._path) != status.st_ino):
+                return []  # it was renamed, and is someone else's now
             if not is_whole:
                 self._take_back_stray_write(status.st_size)
             if (copied := self._longest_copy()) is None:
@@ -115,24 +88,12 @@ class OutputFile:
                 return self._entries_after(*copied, self._all_lines() if is_whole else self._recent)
         return []
 
-    def save_index(self) -> None:
-        tail, index = self._tail, self._folder / INDEX_FOLDER
-        if tail is None or not tail.entries or not self._is_sound:
-            return
-        self._tail = Tail(tail.span.file, self.size, self._lines)
-        with suppress(OSError):  # it is only a cache, and the first reader to miss it makes it
-            if self.size >= _WORTH_AN_INDEX or index.exists() or self._folder_is_large():
-                stamp = Stamp.of(os.fstat(self._file.fileno()))
-                tail.reach(self.size, self._lines, self._ending, (stamp, self._name))
-                jsonl_index.save(index, [tail])
-
     def close(self) -> None:
         self._file.close()
 
     def _write(self, data: bytes, lead: bytes, on_progress: Callable[[], None]) -> None:
         rest = memoryview(lead + data)
         self._last_write = len(rest)
-        self._lines += len(lead) > 0
         while rest:
             written = os.write(self._file.fileno(), rest[:_WRITE_BYTES])
             self.size += written
@@ -149,16 +110,9 @@ class OutputFile:
             self._recent.append((offset, entry.line))
             if entry.head.kind == "record":
                 self._record_ends.append(offset + len(entry.line))
-            if self._tail is not None and self._is_sound:
-                self._tail.add(offset, entry)
             offset += len(entry.line) + 1
-        self._lines += len(self.landed)
-        while self._recent and self._recent[0][0] < self.size - _RECENT_BYTES:
+        while self._recent and self._recent[0][0] < self.size - self._recent_bytes:
             self._recent.popleft()
-
-    def _folder_is_large(self) -> bool:
-        files = list_folder(self._folder).files
-        return sum(files[name].size for name in files if ".jsonl" in name) >= _WORTH_AN_INDEX
 
     def _still_ends_right(self) -> bool:
         self._file.seek(self.size - len(self._ending))
@@ -207,6 +161,10 @@ class OutputFile:
         uncopied = sum(end > size for end in self._record_ends)
         self.destroyed = uncopied - sum(entry.head.kind == "record" for entry in missing)
         return missing
+
+
+def new_name(kind: str = "ledger") -> str:
+    return f"{kind}-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z-{os.urandom(4).hex()}.jsonl"
 
 
 def sync_folder(path: Path) -> None:

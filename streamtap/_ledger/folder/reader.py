@@ -1,257 +1,215 @@
 """Reads a folder of JSON Lines files, or one such file."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
-from ..errors import Damaged, StorageError, warn
-from ..format.entries import Entry, parse_entry
+from ..errors import Damaged, Moved, StorageError, storage_errors, warn
+from ..format.entries import Entry, Head, parse_entry
 from ..format.episode_entries import EPISODE
-from ..format.lookup_keys import NOTES_PER_TAG, tag
-from ..source import Located, Selection, Source
-from .catalog import FolderView, catalog_of
-from .files import (
-    INDEX_FOLDER,
-    Content,
-    LedgerFile,
-    Listing,
-    Moved,
-    ledger_files,
-    other_ledgers,
-    reading_order,
-    recognise,
-    skipping,
-)
-from .index import PLACE, IndexSegment, Stale, Tail
+from ..index.reader import ATTEMPTS, IndexedReader, Place, Places
+from ..index.tables import column, text_of
+from .files import Content, LedgerFile, Listing, other_ledgers, skipping
+from .index import FolderView, index_of
 from .lines import LineReader, warn_of_torn_tail
 
-_ATTEMPTS = 50
 _OPEN_FILES = 64
 _REMEMBERED_KEYS = 50_000
 
-Place = tuple[LedgerFile, int, int]
-"""An entry's file, offset and size."""
 
-
-class FolderReader(Source):
+class FolderReader(IndexedReader):
     """It sees the folder as it was when first asked, and looks again only if a file has moved."""
 
     in_order = False
+    _PLACE = "file, start, size, crc"
 
-    def __init__(self, path: Path, on_progress: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._on_progress = on_progress
-        self._snapshot: FolderView | None = None
-        self._tables: list[Tail | IndexSegment] = []
+        self._seen: FolderView | None = None
         self._contents: dict[LedgerFile, Content] = {}
         self._forbidden: set[LedgerFile] = set()
-        self._by_key: dict[str, Place] = {}
-        self._located: dict[LedgerFile, int] = {}
-        self._files: list[LedgerFile] = []
+        self._doubted: LedgerFile | None = None
+        self._by_key: dict[str, tuple[LedgerFile, Place]] = {}
 
-    def check(self, *, indexed: bool) -> None:
-        files, listing = self._listed() if indexed else ledger_files(self.path)
-        if files or (self.path / INDEX_FOLDER).is_dir():
+    def check(self) -> None:
+        view = self._view()
+        if view.files:
             return
-        reasons = "".join(f"\n{line}" for line in _skipped(listing))
+        reasons = "".join(f"\n{line}" for line in _skipped(view.listing))
         if not self.path.is_dir():
             advice = reasons or " If it is a saved stream, use `replay`."
             raise StorageError(f"{self.path} is not a streamtap ledger.{advice}")
-        if listing.files or listing.folders or reasons:
+        if view.listing.files or view.listing.folders or reasons:
             raise StorageError(
                 f"{self.path} is not a streamtap ledger: it has no ledger files{reasons}"
             )
 
-    def scan(self) -> Iterator[Entry]:
-        for place, entry in self._walk(self._listed, self._look_again):
-            self._remember(entry, place)
-            yield entry
+    def streams(self) -> dict[str, int]:
+        if self._view().streams is None:
+            found = super().streams()
+            self._view().streams = found
+        return dict(self._view().streams or {})
 
     def report_skipped(self) -> None:
-        snapshot = self._view()
-        for warning in _skipped(snapshot.listing):
-            warn(warning)
-        for file, span, torn in snapshot.files.values():
-            for flaw in span.flaws:
-                flaw.warn(file.path)
-            if torn:
-                warn_of_torn_tail(file, span.lines)
+        with storage_errors("read", self.path):
+            view = self._view()
+            for warning in _skipped(view.listing):
+                warn(warning)
+            for known in view.files.values():
+                for flaw in known.flaws:
+                    flaw.warn(known.file.path)
+                if known.torn:
+                    warn_of_torn_tail(known.file, known.lines)
 
-    def of_rollout(self, rollout: str | None) -> Iterator[Entry]:
-        found = self.scan() if rollout is None else self._tagged(tag("rollout", rollout), sort=True)
-        return (entry for entry in found if entry.head.rollout == rollout)
+    def files(self) -> list[LedgerFile]:
+        """In reading order."""
+        view = self._view()
+        return [view.files[number].file for number in view.ranks]
 
-    def with_response(self, response_id: str) -> Iterator[Entry]:
-        found = self._tagged(tag("response", response_id))
-        return (entry for entry in found if entry.head.response_id == response_id)
+    def heads(self, rollouts: Collection[str | None]) -> list[tuple[LedgerFile, Head]]:
+        """Which file has each entry of these rollouts, from the index alone.
 
-    def with_lookup_key(self, rollout: str | None, key: str) -> Iterator[Entry]:
-        found = self._tagged(tag("clue", rollout, key))
-        return (entry for entry in found if entry.head.rollout == rollout)
+        `None` stands for the entries about the ledger itself.
+        """
 
-    def entries_about(self, rollout: str | None) -> Iterator[Entry]:
-        found = self._tagged(tag("notes", rollout), sort=True)
-        return (entry for entry in found if entry.head.rollout == rollout)
+        def ask() -> Iterator[tuple[LedgerFile, Head]]:
+            files = self._view().files
+            for label in rollouts:
+                condition = "rollout IS CAST(? AS TEXT)"
+                condition += f" AND kind = '{EPISODE}'" if label is None else ""
+                for _, kind, id, file, *_ in self._rows("kind, id", condition, column(label)):
+                    yield files[file].file, Head(text_of(kind) or "", text_of(id) or "", label)
 
-    def streams(self) -> dict[str, int]:
-        return {stream: high for stream, (_, high) in self._view().streams.items()}
-
-    def stream_entries(self, stream: str, after: int, before: int) -> Iterator[list[Entry]]:
-        low, high = self._view().streams.get(stream, (1, 0))
-        first, last = max(after + 1, low), min(before - 1, high)
-        if first > last:
-            return
-        for block in range(first // NOTES_PER_TAG, last // NOTES_PER_TAG + 1):
-            found = [
-                entry
-                for entry in self._tagged(tag("stream", stream, block))
-                if entry.head.stream == stream and first <= (entry.head.number or 0) <= last
-            ]
-            yield sorted(found, key=lambda entry: entry.head.number or 0)
-
-    def find(self, key: str) -> Entry | None:
-        try:
-            if (place := self._by_key.get(key)) and (entry := self._entry_at(place)):
-                return entry
-        except Moved:
-            pass
-        return next((e for e in self._tagged(tag("key", key)) if e.head.key == key), None)
-
-    def locate(self) -> Iterator[Located]:
-        # The index is of no use here, and making one for a ledger that has none would be slow.
-        for (file, start, size), (head, _, _) in self._walk(lambda: ledger_files(self.path)):
-            if (number := self._located.get(file)) is None:
-                number = self._located[file] = len(self._files)
-                self._files.append(file)
-            numbered = head.kind == EPISODE and bool(head.number)
-            yield head.kind, head.id, head.rollout, head.response_id, numbered, number, start, size
-
-    def select(self, places: Iterable[tuple[int, int, int]]) -> Selection:
-        return Selection.of(places, self._files.__getitem__)
-
-    def visit(self, selection: Selection, rollout: str | None) -> Iterator[Entry]:
-        try:
-            for number, start, size in selection.triples():
-                if entry := self._entry_at(place := (selection.files[number], start, size)):
-                    self._remember(entry, place)
-                    yield entry
-        except Moved:
-            self._look_again()
-            yield from self.of_rollout(rollout)
+        return list(self._steadily(ask, whole=True))
 
     def close(self) -> None:
         while self._contents:
             self._contents.popitem()[1].close()
 
     def _view(self) -> FolderView:
-        if self._snapshot is None:
-            self._snapshot = catalog_of(self.path).snapshot(self._on_progress)
-            self._tables = self._snapshot.tables
-        return self._snapshot
+        if self._seen is None:
+            with storage_errors("read", self.path):
+                self._seen = index_of(self.path).look()
+        return self._seen
 
-    def _listed(self) -> tuple[list[LedgerFile], Listing]:
-        return self._view().in_order(), self._view().listing
-
-    def _look_again(self) -> None:
+    def look_again(self) -> None:
         self.close()
-        self._snapshot = None
+        self._seen = None
+        if (doubted := self._doubted) is not None:
+            # If it has not moved, a line of it was damaged after it had been indexed.
+            index_of(self.path).doubt(doubted)
+            self._doubted = None
+            for known in self._view().files.values():
+                for flaw in known.flaws if known.file.path == doubted.path else ():
+                    flaw.warn(doubted.path)
 
-    def _walk(
-        self,
-        list_files: Callable[[], tuple[list[LedgerFile], Listing]],
-        on_move: Callable[[], None] = lambda: None,
-    ) -> Iterator[tuple[Place, Entry]]:
-        """Every entry, up to the listed sizes: a reader that is slower than the writers ends too.
+    def _top(self) -> int:
+        return self._view().top
+
+    def _query(self, query: str, *values: object) -> list[Any]:
+        return index_of(self.path).query(self._view(), query, values)
+
+    def _order(self, place: Place) -> tuple[Any, ...]:
+        return self._view().ranks[place[0]], place[1]
+
+    def _unlabelled(self) -> Iterator[Place]:
+        view = self._view()
+        if view.top and self._query("SELECT 1 FROM entries WHERE rollout IS NULL LIMIT 1"):
+            for number in view.ranks:
+                yield from self._places("+rollout IS NULL AND file = ?", number)
+                if self._seen is not view:  # a look-up in between has met a move
+                    raise Moved
+
+    def _files_at(self, places: Sequence[Place]) -> dict[int, Any]:
+        files = self._view().files
+        return {number: files[number].file for number, *_ in places}
+
+    def _entries(self, places: Iterable[Place]) -> Iterator[Entry]:
+        view = self._view()
+        for place in places:
+            if entry := self._entry_at(view.files[place[0]].file, place):
+                yield entry
+            if self._seen is not view:  # the rest of these places may be of another edition
+                raise Moved
+
+    def _visit(self, places: Places) -> Iterator[Entry]:
+        return filter(None, (self._entry_at(places.files[at[0]], at) for at in places.places))
+
+    def _with_key(self, key: str) -> Entry | None:
+        try:
+            if (known := self._by_key.get(key)) and (entry := self._entry_at(*known)):
+                return entry
+        except Moved:
+            self._doubted = None
+        return super()._with_key(key)
+
+    def _scan(self) -> Iterator[Entry]:
+        """Up to the listed sizes, so that a reader that is slower than the writers ends too.
 
         If files move meanwhile, what is new in the next listing follows. That may repeat entries.
         """
         readers: dict[tuple[str, int], LineReader] = {}
-        for attempt in range(_ATTEMPTS):
-            files, listing = list_files()
-            snapshot, moved = self._snapshot, False
-            for warning in _skipped(listing) if attempt == 0 else ():
+        for attempt in range(ATTEMPTS):
+            view, moved = self._view(), False
+            for warning in _skipped(view.listing) if attempt == 0 else ():
                 warn(warning)
-            for file in files:
+            for file in self.files():
                 key = file.first_name, file.stamp.inode
                 try:
-                    yield from _read_on(file, readers.setdefault(key, LineReader()))
+                    for start, entry in _read_on(file, readers.setdefault(key, LineReader())):
+                        self._remember(entry, file, (0, start, len(entry.line), entry.crc))
+                        yield entry
                 except Moved:
                     moved = True
                     del readers[key]
             if moved:
-                on_move()
-            elif self._snapshot is snapshot:  # else a look-up has seen further than we have read
+                self.look_again()
+            elif self._seen is view:  # else a look-up has seen further than we have read
                 return
         raise StorageError(f"{self.path} keeps changing while it is being read")
 
-    def _tagged(self, wanted: bytes, *, sort: bool = False) -> Iterator[Entry]:
-        """The entries with this tag. If files move meanwhile, some may come twice."""
-        for _ in range(_ATTEMPTS):
-            try:
-                places: Iterable[Place] = self._places(wanted)
-                if sort:
-                    places = sorted(places, key=lambda place: (reading_order(place[0]), place[1]))
-                for place in places:
-                    if entry := self._entry_at(place):
-                        self._remember(entry, place)
-                        yield entry
-                return
-            except Stale as error:
-                catalog_of(self.path).distrust(error.args[0])
-                later = catalog_of(self.path).snapshot(self._on_progress)
-                self._tables = later.tables
-                if not self._view().files.keys() <= later.files.keys():
-                    self._look_again()
-            except Moved:
-                self._look_again()
-        raise StorageError(f"{self.path} keeps changing while it is being read")
+    def _entry_at(self, file: LedgerFile, place: Place) -> Entry | None:
+        """Raises `Moved` if that entry is not there."""
+        _, start, size, crc = place
+        if (content := self._open(file)) is None:
+            return None
+        try:
+            entry = parse_entry(content.read(start, size), int.from_bytes(file.id))
+        except Damaged:
+            entry = None
+        if entry is None or entry.crc != crc:
+            self._doubted = file
+            raise Moved
+        self._remember(entry, file, place)
+        return entry
 
-    def _places(self, wanted: bytes) -> Iterator[Place]:
-        files, seen = self._view().files, set()
-        for table in self._tables:
-            for packed in table.places(wanted):
-                id, start, size = PLACE.unpack(packed)
-                if (known := files.get(id)) and start < known.span.end and packed not in seen:
-                    seen.add(packed)
-                    yield known.file, start, size
-
-    def _entry_at(self, place: Place) -> Entry | None:
-        file, start, size = place
-        if (content := self._contents.get(file)) is None:
+    def _open(self, file: LedgerFile) -> Content | None:
+        if file not in self._contents and file not in self._forbidden:
             if len(self._contents) >= _OPEN_FILES:
                 self._contents.pop(next(iter(self._contents))).close()
             try:
-                content = self._contents[file] = Content(file)
-            except PermissionError as error:  # whoever indexed it could read it
-                if file not in self._forbidden:
-                    self._forbidden.add(file)
-                    warn(skipping(file.path, error))
-                return None
-        line = content.read(start, size)
-        try:
-            return parse_entry(line, int.from_bytes(file.id))
-        except Damaged as error:
-            now = recognise(file.path, file.stamp)
-            if len(line) < size or now is None or now.first_name != file.first_name:
-                raise Moved from None
-            warn(f"{file.path}, byte {start}: skipped a damaged line: {error}")
-            return None
+                self._contents[file] = Content(file)
+            except PermissionError as error:  # it could be read when it was indexed
+                self._forbidden.add(file)
+                warn(skipping(file.path, error))
+        return self._contents.get(file)
 
-    def _remember(self, entry: Entry, place: Place) -> None:
+    def _remember(self, entry: Entry, file: LedgerFile, place: Place) -> None:
         """A prompt borrows from entries just before it, which are then found without the index."""
         if entry.head.key is not None:
             if len(self._by_key) >= _REMEMBERED_KEYS:
                 self._by_key.clear()
-            self._by_key[entry.head.key] = place
+            self._by_key[entry.head.key] = file, place
 
 
-def _read_on(file: LedgerFile, reader: LineReader) -> Iterator[tuple[Place, Entry]]:
+def _read_on(file: LedgerFile, reader: LineReader) -> Iterator[tuple[int, Entry]]:
     try:
         with closing(Content(file)) as content:
             if reader.offset and reader.offset >= content.size:
                 return
-            for start, entry in reader.entries(file, content, lambda flaw: flaw.warn(file.path)):
-                yield (file, start, len(entry.line)), entry
+            yield from reader.entries(file, content, lambda flaw: flaw.warn(file.path))
+            content.check_not_renamed()
             if reader.is_torn(file, content):
                 warn_of_torn_tail(file, reader.lines)
     except PermissionError as error:

@@ -8,21 +8,27 @@ misses nothing. `prune` rests on that.
 
 import os
 from collections import deque
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..errors import DISK_FULL, PartlyStored, StorageError, storage_errors
+from ..errors import (
+    Moved,
+    PartlyStored,
+    StorageError,
+    is_disk_full,
+    storage_errors,
+    watching_indexing,
+)
 from ..format.bases import Bases
 from ..format.entries import Entry
 from ..format.episode_entries import new_stream, positioned
-from ..format.prompts import PromptReader
-from ..store import Encode, Store, afresh, as_it_is
-from .files import Moved, SkippedFile, list_folder, recognise
+from ..permissions import make_folder
+from ..store import Encode, Limits, PathStore, Store, afresh, as_it_is
+from .files import SkippedFile, list_folder, recognise
 from .output import OutputFile
 from .reader import FolderReader
 
-MAX_FILE_BYTES = 256 << 20
 _FILES_CHECKED = 8  # a newer streamtap's files are the latest, and there may be thousands
 _MOVES_IN_A_WRITE = 10
 
@@ -30,13 +36,12 @@ _closed_streams: dict[tuple[int, Path], tuple[str, int]] = {}
 """By process and folder. A cursor grows with each stream, so the next ledger takes up the last."""
 
 
-class FolderStore(Store):
-    def __init__(self, path: Path, *, fsync: bool = False, max_bytes: int = MAX_FILE_BYTES) -> None:
-        super().__init__(path, fsync=fsync)
-        self._max_bytes = max_bytes
+class FolderStore(PathStore):
+    def __init__(self, path: Path, limits: Limits, *, fsync: bool = False) -> None:
+        super().__init__(path, limits, fsync=fsync)
         self._file: OutputFile | None = None
         self._position: tuple[str, int] | None = None
-        """This writer's stream of notes, and its last number."""
+        """This writer's stream of episode entries, and its last number."""
 
     def create(self) -> None:
         with storage_errors("create", self.path):
@@ -50,17 +55,17 @@ class FolderStore(Store):
             try:
                 self._open().append([], self.on_progress)
             except OSError as error:
-                if error.errno not in DISK_FULL:
+                if not is_disk_full(error):
                     self._release()
                     raise
 
-    def source(self) -> FolderReader:
+    def reader(self) -> FolderReader:
         return FolderReader(self.path)
 
     def for_child(self) -> Store:
         if self._file is not None:
             self._file.close()
-        return FolderStore(self.path, fsync=self._fsync, max_bytes=self._max_bytes)
+        return FolderStore(self.path, self.limits, fsync=self._fsync)
 
     def _check_versions(self) -> None:
         files = sorted(item for item in list_folder(self.path).files.items() if ".jsonl" in item[0])
@@ -73,7 +78,7 @@ class FolderStore(Store):
         self._leave_if_moved()
         while queue := self._rescued or waiting:
             file = self._file or self._open()
-            taken, entries = self._fill(queue, self._max_bytes - file.size)
+            taken, entries = self._fill(queue, self.limits.file_bytes - file.size)
             try:
                 file.append(entries, self.on_progress)
             except OSError as error:
@@ -92,7 +97,7 @@ class FolderStore(Store):
                     queue.popleft()
             else:
                 del queue[:taken]
-            if file.size >= self._max_bytes and _may_end_a_file(entries):
+            if file.size >= self.limits.file_bytes and _may_end_a_file(entries):
                 self._release()
 
     def _fill(self, items: Sequence[Encode], room: int) -> tuple[int, list[Entry]]:
@@ -116,12 +121,12 @@ class FolderStore(Store):
         closed = _closed_streams.pop((os.getpid(), self.path), None)
         if not self.path.exists():
             return new_stream(()), 0
-        with closing(FolderReader(self.path, self.on_progress)) as source:
-            streams = source.streams()
+        with self._own_reader() as reader:
+            streams = reader.streams()
             if closed is not None and streams.get(closed[0]) == closed[1]:
                 return closed
-            # After a `prune` of everything, only its own notes still show whose ledger this is.
-            known = streams or [e.head.stream for e in source.entries_about(None) if e.head.stream]
+            # After a `prune` of everything, only its own entries still show whose ledger this is.
+            known = streams or [entry.stream for entry in reader.episode_entries(None)]
             return new_stream(known), 0
 
     def _tidy(self, *, last: bool) -> None:
@@ -138,8 +143,8 @@ class FolderStore(Store):
             return False
         try:
             if missing := file.missing_from_copies():
-                with closing(FolderReader(self.path, self.on_progress)) as source:
-                    self._rescued += afresh(missing, PromptReader(source.pieces))
+                with self._own_reader() as reader:
+                    self._rescued += afresh(missing, reader.prompt_reader())
             if file.destroyed:
                 reason = f"a file in {self.path} was truncated long after it was copied"
                 self.on_loss(file.destroyed, StorageError(reason))
@@ -148,14 +153,20 @@ class FolderStore(Store):
         return True
 
     def _open(self) -> OutputFile:
-        self._file = OutputFile(self.path, fsync=self._fsync)
+        self._mode = make_folder(self.path, self._mode)
+        self._file = OutputFile(self.path, fsync=self._fsync, recent_bytes=self.limits.recent_bytes)
         return self._file
 
     def _release(self) -> None:
         file, self._file, self._bases = self._file, None, Bases()
         if file is not None:
-            with closing(file):
-                file.save_index()
+            file.close()
+
+    @contextmanager
+    def _own_reader(self) -> Iterator[FolderReader]:
+        """For the writer's thread, on which a host's first look at the folder is no stall."""
+        with watching_indexing(lambda *_: self.on_progress()), self.reader() as reader:
+            yield reader
 
 
 def _may_end_a_file(entries: Sequence[Entry]) -> bool:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ..._core.packed import TokenIds
 from ..._core.record import Alternative, Choice, Record
-from ..._core.values import MALFORMED, Blob, decode_json, from_json, to_json
+from ..._core.values import MALFORMED, Blob, decode_json, encode_json, from_json, to_json
 from ..errors import PROMPT_LOST, Damaged
 from .bases import Bases
 from .entries import Entry, Head, make_entry
@@ -158,16 +158,10 @@ def _pack_displays(choices: tuple[Choice, ...]) -> Blob | None:
     if all(choice.tokens is None and choice.top_logprobs is None for choice in choices):
         return None
     displays = [_Display(choice.tokens, choice.top_logprobs) for choice in choices]
-    return Blob(zlib.compress(_plain_json(displays) or msgspec.json.encode(to_json(displays)), 1))
-
-
-def _plain_json(displays: list[_Display]) -> bytes | None:
-    """The same as `to_json` gives, thirty times as fast, unless a value needs a tag."""
-    try:
-        data = msgspec.json.encode(displays)
-    except (UnicodeEncodeError, TypeError):
-        return None
-    return None if b'"logprob":null' in data else data  # null may be standing in for NaN
+    text = encode_json(displays)
+    if b'"logprob":null' in text:  # null may be standing in for NaN
+        text = msgspec.json.encode(to_json(displays))
+    return Blob(zlib.compress(text, 1))
 
 
 def _unpack_displays(packed: bytes | None, count: int) -> list[_Display]:

@@ -13,7 +13,7 @@ from zlib import crc32
 
 import msgspec
 
-from ..._core.values import from_json, to_json
+from ..._core.values import encode_json, from_json
 from ..errors import Damaged
 
 START = re.compile(rb'\{"crc32":"[0-9a-f]{8}","kind":"')
@@ -23,16 +23,16 @@ _BODY = b',"body":'  # cannot occur inside a JSON string, where a quote is escap
 
 class Head(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     kind: str
-    """`begin`, `record`, `raw`, `withdrawn` or `episode`. Readers skip any other."""
+    """`begin`, `record`, `raw`, `withdrawn`, `episode` or `retired`. Readers skip any other."""
     id: str
     rollout: str | None = None
     response_id: str | None = None
     key: str | None = None
     """What later prompts call this record. Unlike its id, it is new each time it is written."""
     clues: str | None = None
-    """The tags under which a later request looks for this record (see `tags`)."""
+    """The hashes by which a later request finds this record (see `lookup_keys`)."""
     stream: str | None = None
-    """With `number`, the position of an `episode` entry (see `notes`)."""
+    """With `number`, the position of an `episode` entry (see `episode_entries`)."""
     number: int | None = None
     file: str | None = None
     """In a file's first entry, the name that its writer gave it. So no two files begin alike."""
@@ -46,7 +46,11 @@ class Entry(NamedTuple):
     line: bytes
     """Without a line end."""
     file: int = 0
-    """Tells apart the files that one source's entries come from."""
+    """Tells apart the files that one reader's entries come from."""
+
+    @property
+    def crc(self) -> int:
+        return int(self.line[10:18], 16)
 
     def body(self) -> Any:
         return msgspec.json.decode(self.body_text())
@@ -63,10 +67,7 @@ def make_entry(head: Head, body: Any) -> Entry:
 
 
 def _assemble(head: Head, body: bytes | memoryview) -> Entry:
-    try:
-        fields = msgspec.json.encode(head)
-    except (UnicodeEncodeError, TypeError):  # a lone surrogate, or a subclass of `str`
-        fields = msgspec.json.encode(to_json(head))
+    fields = encode_json(head)
     checked = b"".join((fields[1:-1], _BODY, body, b"}"))
     return Entry(head, b'{"crc32":"%08x",%b' % (crc32(checked), checked))
 

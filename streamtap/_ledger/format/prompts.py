@@ -10,11 +10,14 @@ A stored prompt instead borrows its first `shared` ids from earlier calls. Invar
 - The result is checked against a digest. A prompt is right or it is missing; it is never wrong.
 """
 
-from collections import OrderedDict
+import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from hashlib import sha256
 from typing import NamedTuple
 
+from cachetools import LRUCache
 from msgspec import Struct
 
 from ..._core.numbers import little_endian
@@ -23,6 +26,7 @@ from ..._core.sharing import SharedPrompts
 
 ID_BYTES = 4
 _CACHE_BYTES = 16 << 20
+_RECENT_BYTES = 128 << 20
 _CACHE_OVERHEAD = 600
 
 Base = tuple[str, int]
@@ -57,8 +61,7 @@ class PromptReader:
 
     def __init__(self, load: Callable[[str], Sequence[Piece]]) -> None:
         self._load = load
-        self._cache: OrderedDict[str, Sequence[Piece]] = OrderedDict()
-        self._cached_bytes = 0
+        self._cache: LRUCache[str, Sequence[Piece]] = LRUCache(_CACHE_BYTES, _cost)
         self._shared = SharedPrompts()
         self._last = b""
 
@@ -74,12 +77,8 @@ class PromptReader:
 
     def remember(self, key: str, pieces: Sequence[Piece]) -> None:
         """Keep the pieces of an entry that has just been decoded, to save loading it again."""
-        self._cached_bytes += _cost(pieces)
-        if (before := self._cache.pop(key, None)) is not None:
-            self._cached_bytes -= _cost(before)
-        self._cache[key] = pieces
-        while self._cached_bytes > _CACHE_BYTES:
-            self._cached_bytes -= _cost(self._cache.popitem(last=False)[1])
+        with suppress(ValueError):  # it is larger than the whole cache
+            self._cache[key] = pieces
 
     def _heads(self, borrowed: Borrowed) -> Iterator[bytes]:
         """What the borrowed ids may be, cheapest first. The digest decides.
@@ -117,12 +116,37 @@ class PromptReader:
         return None
 
     def _pieces(self, key: str) -> Sequence[Piece]:
-        if key in self._cache:
-            self._cache.move_to_end(key)
-            return self._cache[key]
-        self.remember(key, pieces := self._load(key))
+        if (pieces := self._cache.get(key)) is None:
+            self.remember(key, pieces := self._load(key))
         return pieces
 
 
 def _cost(pieces: Sequence[Piece]) -> int:
     return _CACHE_OVERHEAD + sum(len(piece.own) for piece in pieces)
+
+
+_recent: LRUCache[str, Sequence[Piece]] = LRUCache(_RECENT_BYTES, _cost)
+_recent_lock = threading.Lock()
+
+
+def recent_pieces(load: Callable[[str], Sequence[Piece]], key: str) -> Sequence[Piece]:
+    """`load(key)`, kept for the whole process: each request of a rollout needs the same ones.
+
+    An entry's key is random, so one cache serves all ledgers.
+    """
+    with _recent_lock:
+        pieces = _recent.get(key)
+    if pieces is not None:
+        return pieces
+    if loaded := load(key):
+        with _recent_lock, suppress(ValueError):  # it is larger than the whole cache
+            _recent[key] = loaded
+    return loaded
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_recent_lock.acquire,
+        after_in_parent=_recent_lock.release,
+        after_in_child=_recent_lock.release,
+    )

@@ -14,7 +14,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import StorageError
+from ..errors import StorageError, is_disk_full
 
 APPLICATION_ID = int.from_bytes(b"STap")
 _WAIT_SECONDS = 30.0
@@ -38,22 +38,22 @@ class SafeConnection:
         self._path = path
         self._connect = connect
         self._connection: sqlite3.Connection | None = None
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         with _links_lock:
             _links.add(self)
 
     @contextmanager
     def use(self) -> Iterator[sqlite3.Connection]:
         """The connection, for a short while: a fork waits for this block to end."""
-        with self._lock:
+        with self.lock:
             yield self._connection or self._open()
 
     def fetch(self, query: str, values: Sequence[object]) -> list[Any]:
-        with self._lock:
+        with self.lock:
             return (self._connection or self._open()).execute(query, values).fetchall()
 
     def close(self) -> None:
-        with self._lock:
+        with self.lock:
             connection, self._connection = self._connection, None
             if connection is not None:
                 with closing(connection):
@@ -76,6 +76,13 @@ def connect(path: Path, options: str, timeout: float) -> sqlite3.Connection:
     )
     connection.text_factory = bytes  # damage must not turn into a decoding error
     return connection
+
+
+@contextmanager
+def transaction(connection: sqlite3.Connection) -> Iterator[None]:
+    connection.execute("BEGIN IMMEDIATE")
+    with connection:
+        yield
 
 
 def application_of(path: Path) -> int | None:
@@ -101,9 +108,10 @@ def connect_read_only(path: Path, timeout: float = _WAIT_SECONDS) -> sqlite3.Con
     except sqlite3.Error as error:
         connection.close()
         cannot_make_log = failed_with(error, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
-        if not cannot_make_log or Path(f"{path}-wal").exists():
+        log = Path(f"{path}-wal")
+        if not (cannot_make_log or is_disk_full(error)) or (log.exists() and log.stat().st_size):
             raise
-        return connect(path, "immutable=1", timeout)  # read-only media, and all is in one file
+        return connect(path, "immutable=1", timeout)  # read-only or full, and all is in one file
     return connection
 
 
@@ -114,7 +122,7 @@ def failed_with(error: sqlite3.Error, *codes: int) -> bool:
 def _before_fork() -> None:
     _links_lock.acquire()
     for link in list(_links):
-        if link._lock.acquire(timeout=_FORK_WAIT_SECONDS):
+        if link.lock.acquire(timeout=_FORK_WAIT_SECONDS):
             _paused.append(link)
             with suppress(sqlite3.Error, OSError):
                 link.close()
@@ -125,7 +133,7 @@ def _before_fork() -> None:
 def _after_fork() -> None:
     _stalled.clear()
     while _paused:
-        _paused.pop()._lock.release()
+        _paused.pop().lock.release()
     _links_lock.release()
 
 

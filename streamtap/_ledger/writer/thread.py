@@ -1,4 +1,4 @@
-"""The one thread that calls a sink, and the queue in front of it.
+"""The one thread that calls a store, and the queue in front of it.
 
 Invariants:
 
@@ -7,11 +7,11 @@ Invariants:
 - Every record ends up stored or counted as lost, exactly once.
 - A long queue is no reason to drop a record: a group of streams that end together can queue
   hundreds of megabytes before a healthy disk. Only storage that has stopped is.
-- The begin mark of a lost record is kept and written when the sink recovers, so the hole shows.
+- The begin mark of a lost record is kept, and tried again until the store takes it. So the hole
+  shows to other processes, also if this one has nothing more to write.
 """
 
 import threading
-import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,25 +23,22 @@ from ..errors import PartlyStored, StorageError, describe, log
 from ..format.codec import RawCall
 from ..format.entries import Entry
 from ..format.marks import is_mark, mark_for
-from ..sink import EpisodeSink, Sink
 from ..store import Store
 from .commit import Commit
 from .jobs import CallJob, EpisodeJob, Job, JobQueue, size_of
 from .stats import Counts, Stats
 
-STALL_SECONDS = 10.0
-"""Storage has stalled when it has had work for this long, and got nothing done."""
-QUEUE_BYTES = 128 << 20
-"""How much may wait for storage that has stalled."""
 BATCH_BYTES = 2 << 20
 _BATCH_JOBS = 256
-_REST_SECONDS, _WATCH_SECONDS = 0.1, 2.0
+_RETRY_SECONDS, _WATCH_SECONDS = 0.25, 2.0
 _MAX_OWED_MARKS = 50_000
 
 
 class Writer:
-    def __init__(self, sink: Sink, *, commit_timeout: float, strict: bool) -> None:
-        self.sink = sink
+    def __init__(self, store: Store, *, commit_timeout: float, strict: bool) -> None:
+        self._store = store
+        self._limits = store.limits
+        self._clock = store.limits.clock
         self.lost = 0
         self.lost_ids: deque[str] = deque(maxlen=_MAX_OWED_MARKS)
         self._commit_timeout = commit_timeout
@@ -55,12 +52,11 @@ class Writer:
         self._owed_marks: deque[Record] = deque(maxlen=_MAX_OWED_MARKS)
         self._failure: BaseException | None = None
         self._close_failure: BaseException | None = None
-        self._moved_at = time.monotonic()
+        self._moved_at = self._clock()
         self._doubted_at = 0.0
         self._batch_jobs = 2
         self._closed = False
-        if isinstance(sink, Store):
-            sink.on_progress, sink.on_loss = self._moved, self._count_loss
+        store.on_progress, store.on_loss = self._moved, self._count_loss
         self._thread = threading.Thread(target=self._run, name="streamtap-ledger", daemon=True)
         self._thread.start()
 
@@ -112,16 +108,17 @@ class Writer:
 
     def stall(self) -> StorageError | None:
         """The error to give if storage has stalled. Ask only while it has work."""
-        now, moved_at = time.monotonic(), self._moved_at
-        if now - moved_at < 0.9 * STALL_SECONDS:
+        now, moved_at = self._clock(), self._moved_at
+        patience = self._limits.stall_seconds
+        if now - moved_at < 0.9 * patience:
             return None
         # The whole process may have been suspended, or one long C call may have held the GIL. So
         # the last tenth counts from when someone first looks, which gives the writer its chance.
         if self._doubted_at < moved_at:
             self._doubted_at = now
-        if now - self._doubted_at < 0.1 * STALL_SECONDS:
+        if now - self._doubted_at < 0.1 * patience:
             return None
-        return StorageError(f"the ledger's storage did not answer for {STALL_SECONDS:g} s")
+        return StorageError(f"the ledger's storage did not answer for {patience:g} s")
 
     def close(self) -> None:
         """Store what is queued, close the sink, and raise if anything was ever lost."""
@@ -131,7 +128,7 @@ class Writer:
             self._closed = True
             self._queue.put(None)
         while self._thread.is_alive() and not self.is_current_thread():
-            self._thread.join(STALL_SECONDS / 20)
+            self._thread.join(self._limits.stall_seconds / 20)
             if self._thread.is_alive() and (stall := self.stall()) is not None:
                 self._settle(list(self._unsettled.copy()), stall)
                 break
@@ -142,7 +139,7 @@ class Writer:
             raise StorageError(f"closing failed: {describe(failure)}") from failure
 
     def _moved(self) -> None:
-        self._moved_at = time.monotonic()
+        self._moved_at = self._clock()
 
     def _enqueue(self, job: Job) -> StorageError | None:
         """Queue `job`, or return the reason why not."""
@@ -151,7 +148,7 @@ class Writer:
                 return StorageError("the ledger was closed before the call ended")
             if not self._unsettled:
                 self._moved()  # having had nothing to do is no stall
-            full = self._queued_bytes >= QUEUE_BYTES and isinstance(job, CallJob)
+            full = self._queued_bytes >= self._limits.queue_bytes and isinstance(job, CallJob)
             if full and (stall := self.stall()) is not None:
                 return StorageError(f"{stall}, and is {self._queued_bytes >> 20} MiB behind")
             self._queued_bytes += job.size
@@ -162,20 +159,24 @@ class Writer:
     def _run(self) -> None:
         while self._write_next_batch():
             self._rest()
-        while self._owed_marks and self._write_calls([]):
-            pass
+        self._write_owed_marks()
         try:
-            self.sink.close()
+            self._store.close()
         except BaseException as error:
             self._close_failure = error
 
     def _rest(self) -> None:
-        """Until there is work, let a store tidy up, and look now and then if its file has moved."""
-        pause = _REST_SECONDS
-        while isinstance(self.sink, Store) and not self._queue.wait(pause):
+        """Until there is work, let the store tidy up, and look now and then how it stands."""
+        pause = self._limits.rest_seconds
+        while not self._queue.wait(pause):
             with suppress(Exception):  # the next write meets the same fault, and reports it
-                self.sink.rest()
-            pause = _WATCH_SECONDS
+                self._store.rest()
+            self._write_owed_marks()
+            pause = _RETRY_SECONDS if self._owed_marks else _WATCH_SECONDS
+
+    def _write_owed_marks(self) -> None:
+        while self._owed_marks and self._write_calls([]):
+            pass
 
     def _write_next_batch(self) -> bool:
         """Group commit: take whatever came during the last write. False at the queue's end."""
@@ -187,34 +188,32 @@ class Writer:
                 size += job.size
             if size >= BATCH_BYTES or len(batch) >= self._batch_jobs or not waiting:
                 break
-        started = time.monotonic()
+        started = self._clock()
         # In the queue's order: an episode's start goes before its calls, and its end after them.
         for is_episode, run in groupby(batch, lambda job: isinstance(job, EpisodeJob)):
             if is_episode:
                 self._write_episode_entries(cast(list[EpisodeJob], list(run)))
             else:
                 self._write_calls(cast(list[CallJob], list(run)))
-        self._pace(len(batch), time.monotonic() - started)
+        self._pace(len(batch), self._clock() - started)
         return job is not None
 
     def _pace(self, jobs: int, seconds: float) -> None:
-        """Keep each batch to what the sink can store well within `STALL_SECONDS`.
+        """Keep each batch to what the sink can store well before it would count as stalled.
 
         A sink shows progress only by returning. One that takes a second for each record would,
         given a hundred at once, look the same as one that hangs.
         """
-        affordable = jobs * (STALL_SECONDS / 2) / max(seconds, 1e-6)
+        affordable = jobs * (self._limits.stall_seconds / 2) / max(seconds, 1e-6)
         self._batch_jobs = max(1, min(round(affordable), 4 * jobs, _BATCH_JOBS))
 
     def _write_episode_entries(self, batch: Sequence[EpisodeJob]) -> None:
         drafts = [job.draft for job in batch if job.draft is not None]
-        while self._owed_marks and self._write_calls([]):
-            pass  # or an episode could be seen to end without the hole that a lost call left
+        # First, or an episode could be seen to end without the hole that a lost call left.
+        self._write_owed_marks()
         try:
-            if drafts and isinstance(self.sink, Store):
-                self.sink.write_episode_entries(drafts)
-            elif drafts:
-                cast(EpisodeSink, self.sink).write_episodes([d.line.decode() for d in drafts])
+            if drafts:
+                self._store.write_episode_entries(drafts)
         except BaseException as error:
             self._settle([job for job in batch if job.draft is not None], error)
         self._settle(batch, None)
@@ -239,10 +238,7 @@ class Writer:
             records.append(job.record)
             if job.record.id not in self._begun:
                 marks.append(mark_for(job.record))
-        if isinstance(self.sink, Store):
-            self.sink.write(marks, records, {job.record.id: job.raw for job in batch if job.raw})
-        else:
-            self.sink.write(marks, records)
+        self._store.write(marks, records, {job.record.id: job.raw for job in batch if job.raw})
 
     def _recover(self, owed: list[Record], batch: Sequence[CallJob], error: BaseException) -> None:
         storage_failed = isinstance(error, OSError | StorageError)

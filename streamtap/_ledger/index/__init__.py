@@ -1,0 +1,1 @@
+"""The one index: its tables, and the reader that asks them. Both stores use it."""
