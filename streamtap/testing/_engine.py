@@ -12,7 +12,7 @@ from .._core.errors import UsageError
 from . import _tokenizer as tokenizer
 from ._endpoints import ENDPOINTS, Endpoint, endpoint_for, error_body
 from ._queries import QUERIES
-from ._sampling import StubChoice, StubStep, sample
+from ._sampling import StubChoice, StubStep, begun_in, sample
 from ._script import StubReply, improvise
 
 Message = MutableMapping[str, Any]
@@ -28,6 +28,7 @@ class StubEngine:
 
     It serves `/v1/chat/completions`, `/v1/responses`, `/v1/messages` and `/inference/v1/generate`.
     It also renders, tokenises and scores prompts, and takes prompt ids beside a conversation.
+    If those end in the start of the reply, it says the rest.
     The tokens of a reply depend on its request alone; only the ids of responses are numbered.
 
     Args:
@@ -102,7 +103,8 @@ class StubEngine:
             listed = isinstance(scripted, list) and scripted
             reply = listed[index % len(listed)] if listed else scripted
             if reply is None:
-                seed = f"{endpoint.prompt} {endpoint.seed} {index}"
+                asked = endpoint.prompt[: len(endpoint.prompt) - len(begun_in(endpoint.prompt))]
+                seed = f"{asked} {endpoint.seed} {index}"
                 yield improvise(seed, think=endpoint.thinks, tool=endpoint.tool_to_call)
             elif isinstance(reply, StubReply | str):
                 yield StubReply(reply) if isinstance(reply, str) else reply

@@ -5,7 +5,7 @@ import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, Literal, NamedTuple
 
 from . import _tokenizer as tokenizer
@@ -13,6 +13,7 @@ from ._script import StubReply, token_ids_of
 
 PartKind = Literal["reasoning", "text", "call"]
 (_END_ID,) = tokenizer.encode(tokenizer.END)
+(_ASSISTANT_ID,) = tokenizer.encode(tokenizer.ROLES["assistant"])
 
 
 class StubToken(NamedTuple):
@@ -84,14 +85,25 @@ class StubChoice:
         return spans
 
 
+def begun_in(prompt: Sequence[int]) -> list[int]:
+    """The start of a reply that a prompt ends in, as one does that continues an aborted reply."""
+    last_turn = list(takewhile(lambda id: id not in (_ASSISTANT_ID, _END_ID), reversed(prompt)))
+    is_open = len(last_turn) < len(prompt) and prompt[-len(last_turn) - 1] == _ASSISTANT_ID
+    return last_turn[::-1] if is_open else []
+
+
 def sample(index: int, reply: StubReply, prompt: Sequence[int], limit: int | None) -> StubChoice:
-    ids = [*token_ids_of(reply), _END_ID]
+    ids, begun = [*token_ids_of(reply), _END_ID], begun_in(prompt)
+    if ids[: len(begun)] == begun:
+        ids = ids[len(begun) :]
+    elif reply.token_ids is None:
+        begun = []  # the script says another reply, from its start
     ids = ids[: ids.index(_END_ID) + 1][:limit]
     fault_at = min(reply.fault_at, len(ids) - 1)
     if reply.fault == "abort":
-        steps = [*_steps(prompt, ids[:fault_at]), StubStep(fault_at, ())]
+        steps = [*_steps(prompt, ids[:fault_at], begun), StubStep(fault_at, ())]
         return StubChoice(index, reply, steps, "abort", fault_at)
-    steps = list(_steps(prompt, ids))
+    steps = list(_steps(prompt, ids, begun))
     if reply.fault == "drop":
         steps[fault_at] = steps[fault_at]._replace(tokens=())
     return StubChoice(index, reply, steps, "stop" if ids[-1] == _END_ID else "length", fault_at)
@@ -102,10 +114,15 @@ def score(ids: Sequence[int]) -> list[StubToken]:
     return [token for step in _steps((), ids) for token in step.tokens]
 
 
-def _steps(prompt: Iterable[int], ids: Iterable[int]) -> Iterator[StubStep]:
+def _steps(
+    prompt: Iterable[int], ids: Iterable[int], begun: Iterable[int] = ()
+) -> Iterator[StubStep]:
     """As with a real model, a logprob depends on the token and on all that came before it."""
     context = zlib.crc32(b"".join(map(b"%d,".__mod__, prompt)))
     parser = _ReplyParser()
+    for token_id in begun:
+        parser.feed(tokenizer.piece_of(token_id))
+    parser.forget_text()
     for count, token_id in enumerate(ids, start=1):
         context = zlib.crc32(b"%d," % token_id, context)
         token = StubToken(token_id, -(context % 2048 + 1) / 1024)  # exact as a float32 too
@@ -136,6 +153,9 @@ class _ReplyParser:
             return None, ""
         self._part.text += text
         return self._part if text else None, text
+
+    def forget_text(self) -> None:
+        self._part.text = ""
 
     def _mark(self, mark: str) -> StubPart | None:
         """Returns the tool call whose name this mark completes, if any."""

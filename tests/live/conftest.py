@@ -1,4 +1,5 @@
 import ssl
+from functools import partial
 
 import httpx
 import httpx2
@@ -7,6 +8,7 @@ import pytest
 from tests.engines.serving import serve
 
 from .engine import WatchedEngine
+from .hosts import HOSTS, open_host
 from .server import running
 from .streams import Store
 
@@ -35,6 +37,11 @@ def served_engine():
 def engine(served_engine):
     served_engine.reset()
     return served_engine
+
+
+@pytest.fixture(params=HOSTS)
+def host(request, engine, store):
+    return partial(open_host, request.param, engine, store.ledger)
 
 
 @pytest.fixture(params=[httpx, httpx2], ids=lambda library: library.__name__)

@@ -62,7 +62,7 @@ class ChatPayload(Struct, gc=False):
 
     @property
     def is_busy(self) -> bool:
-        """SGLang turns a queued call away with such an event, under status 200."""
+        """A paused vLLM turns a stream away with such an event, under status 200."""
         return isinstance(self.error, dict) and self.error.get("code") in _BUSY
 
 

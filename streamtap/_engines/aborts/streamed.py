@@ -41,6 +41,7 @@ class _Leg:
     """The place in `held` of the event that said it."""
     has_given: bool = False
     aborted: bool = False
+    turned_away: bool = False
     failed: bool = False
     is_odd: bool = False
     """It has an event that is unreadable, or another response's."""
@@ -61,6 +62,11 @@ class StreamedReply:
     @property
     def aborted(self) -> bool:
         return self._leg.aborted
+
+    @property
+    def turned_away(self) -> bool:
+        """The engine said that it is busy before this leg gave anything, so it can be dropped."""
+        return self._leg.turned_away
 
     @property
     def kept(self) -> int:
@@ -166,7 +172,8 @@ class StreamedReply:
         leg.is_odd |= payload.id != leg.first.id
         leg.prompt = payload.prompt_token_ids or leg.prompt
         leg.usage = payload.usage or leg.usage
-        leg.aborted |= payload.is_busy and leg.opening is None
+        leg.turned_away |= payload.is_busy and not leg.has_given
+        leg.aborted |= leg.turned_away
         for choice in payload.choices or ():
             leg.ids += choice.token_ids or ()
             leg.unspoken += choice.speech()

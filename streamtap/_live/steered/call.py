@@ -19,7 +19,7 @@ from ..asgi import header
 from ..call import logger
 from ..findings import BODY_UNDECODABLE
 from ..pending import PendingCall
-from .needs import Needs
+from .needs import ENGINE_BUSY, Needs
 from .orders import ConnectionLost, Head, Open, Orders, Read
 from .output import Output, refusal
 from .patience import Patience, Trouble
@@ -256,6 +256,12 @@ class SteeredCall:
                 if not output.has_started:
                     yield from output.start_stream(head)
                 yield from output.stream(ready)
+        if reply.turned_away:
+            reply.drop_leg()
+            if (pause := self._patience.pause_after(Trouble.BUSY)) is None:
+                raise CallFailed(*ENGINE_BUSY)
+            yield from self._hold(pause)
+            return False
         if reply.aborted:
             kept = reply.kept
             rest, request = yield from self._needs.meet(reply.resume())

@@ -20,6 +20,8 @@ from .patience import Patience, Trouble, trouble_of
 
 T = TypeVar("T")
 
+ENGINE_BUSY = 503, "The engine has been paused or busy for too long. Try again"
+
 _HASTY_LOOK_UP_SECONDS = 10.0
 
 
@@ -105,7 +107,7 @@ class Needs:
             elif worst is Trouble.UNREACHABLE:
                 raise CallFailed(502, "The engine did not answer")
             else:
-                raise CallFailed(503, "The engine has been busy for too long. Try again")
+                raise CallFailed(*ENGINE_BUSY)
 
 
 def _trouble_in(outcome: object) -> Trouble | None:
