@@ -54,7 +54,7 @@ SUBJECTS = {
     "chat": Subject(
         [f"streamtap/_wire/dialects/{name}" for name in ("openai_chat.py", "choices/*")],
         _CHAT_TESTS,
-        ["*/choices/cues.py"],  # it serves `replay`, and has no part in reading a stream
+        ["*/choices/routing.py"],  # it serves `replay`, and has no part in reading a stream
     ),
     "samples": Subject(
         ["streamtap/_rollouts/*"],

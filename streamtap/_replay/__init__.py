@@ -3,14 +3,14 @@
 replaying   The entry point: sources, folders and workers.
 log         One log: finds its form by its content.
 decoding    Undoes compression and UTF-16, and refuses containers.
-archives    HAR files and VCR cassettes, as whole `exchanges`.
+archives    HAR files and VCR cassettes, as whole `round_trips`.
 reader      Any other log, line by line, through the next three:
   forms       Takes off what `curl`, a logger or `print` put around each line.
-  events      Lines as events. `items` adds the cues that their dialects give.
+  events      Lines as events. `items` adds the routing facts that their dialects give.
   records     What JSON records hold, and `authors` who wrote it. `pieces` makes lines of it.
 router      Decides which response each event belongs to, with `lookahead`.
-order       Notices a log that is newest first, and `repeats` one that has each event twice.
-calls       Decides which whole exchanges are calls to a model.
+disorder    Notices a log that is newest first, or has each event twice.
+calls       Decides which whole round trips are calls to a model.
 sorter      Feeds each `response` to a Capture, and yields the records in order.
 """
 

@@ -15,7 +15,7 @@ from .._core.limits import MAX_EVENT_BYTES
 from .._wire.dialects import recognise
 from .._wire.sizes import SizeLimit
 from .braces import Braces
-from .forms.curl import STATUS_LINE
+from .forms.terminal import STATUS_LINE
 from .items import Item, PayloadItems, damaged_item, skipped_item, text_item
 
 ReadRecord = Callable[[dict[str, Any], int], list[Item] | None]

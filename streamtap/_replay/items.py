@@ -8,23 +8,23 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .._core.deltas import JSON_EVENT, NOISE_EVENT, Event
-from .._wire.dialects import cues_of, recognise
+from .._wire.dialects import recognise, routing_facts_of
 from .._wire.dialects.base import BuiltinDialect, Dialect
-from .._wire.dialects.choices.cues import choices_cues
-from .._wire.dialects.cues import Cues, name, number
+from .._wire.dialects.choices.routing import facts_of_choices
 from .._wire.dialects.errors import error_in
+from .._wire.dialects.routing import RoutingFacts, name, number
 from .._wire.other_apis import api_of, may_hold_a_reply
 from .authors import Process
-from .exchanges import Exchange, SavedRequest
 from .notices import READABLE
+from .round_trips import RoundTrip, SavedRequest
 
 Kind = Literal[
-    "payload", "error", "done", "damaged", "status", "exchange", "other_api", "skipped", "noise"
+    "payload", "error", "done", "damaged", "status", "round_trip", "other_api", "skipped", "noise"
 ]
 """`skipped` may hold a response and was not understood. `noise` shows no trace of one."""
 
 _REMEMBERED_IDS = 4096
-_NO_CUES = Cues()
+_NO_FACTS = RoutingFacts()
 _NO_EVENT = Event(b"")
 _ID = re.compile(rb'"(?:id|request_id|responseId|item_id)\\*":\s*\\*"([\w.:-]{1,200})\\*"')
 _SHARED_KEYS = frozenset({"choices", "sequence_number"})
@@ -43,7 +43,7 @@ class Item(Struct, frozen=True, gc=False):
     kind: Kind
     line: int
     event: Event = _NO_EVENT
-    cues: Cues = _NO_CUES
+    facts: RoutingFacts = _NO_FACTS
     dialect: str | None = None
     array: int = 0
     """Which of the log's JSON arrays it is in, counted from 1."""
@@ -55,25 +55,25 @@ class Item(Struct, frozen=True, gc=False):
     process: Process = ()
     """The container, process or request that logged it, if the log says."""
     http_status: int | None = None
-    exchange: Exchange | None = None
+    round_trip: RoundTrip | None = None
     reason: str = ""
     """Why it is skipped, or the name of the other API."""
 
     @property
     def size(self) -> int:
-        return len(self.exchange.body if self.exchange else self.event.data)
+        return len(self.round_trip.body if self.round_trip else self.event.data)
 
     @property
     def servers_id(self) -> str:
         """The response's id without what `written_by` adds."""
-        return (self.cues.id or "").rpartition("\0")[2]
+        return (self.facts.id or "").rpartition("\0")[2]
 
     def written_by(self, process: Process) -> "Item":
         """Its ids become that process's own, as a gateway and its server may both log a stream."""
         prefix = "".join(value + "\0" for _, value in process)
-        id, parts = self.cues.id, tuple(prefix + part for part in self.cues.parts)
-        cues = replace(self.cues, id=id and prefix + id, parts=parts)
-        return replace(self, cues=cues, process=process + self.process)
+        id, parts = self.facts.id, tuple(prefix + part for part in self.facts.parts)
+        facts = replace(self.facts, id=id and prefix + id, parts=parts)
+        return replace(self, facts=facts, process=process + self.process)
 
 
 class PayloadItems:
@@ -92,9 +92,11 @@ class PayloadItems:
             return False  # a turn of a conversation
         if (dialect := recognise(value)) is not None and value.keys() & {"usage", "usageMetadata"}:
             return True
-        cues = cues_of(self._own, value, event_of(value)) if self._own else None
-        cues = dialect.cues(value) if cues is None and dialect is not None else cues
-        return bool(cues and (cues.content or cues.finished or cues.opens or cues.ends or cues.id))
+        facts = routing_facts_of(self._own, value, event_of(value)) if self._own else None
+        facts = dialect.routing_facts(value) if facts is None and dialect is not None else facts
+        return bool(
+            facts and (facts.content or facts.finished or facts.opens or facts.ends or facts.id)
+        )
 
     def of(self, payload: Any, event: Event, line: int, array: int, *, bare: bool) -> Item:
         """`bare` JSON has no `data:` before it, and may be anything that a program logged."""
@@ -105,23 +107,23 @@ class PayloadItems:
             self.framed = not bare
         elif bare and self._is_a_programs_own(payload):
             return Item("noise", line, Event(event.data[:200], NOISE_EVENT))
-        cues, named = self._cues(payload, event, dialect)
-        if not bare and cues.ends and cues.opens and dialect and dialect.ends_with_done:
-            cues = replace(cues, opens=None, ends=False)  # a whole message that closes a stream
-        if not cues.choices and (event.event == "error" or error_in(payload) is not None):
+        facts, named = self._facts(payload, event, dialect)
+        if not bare and facts.ends and facts.opens and dialect and dialect.ends_with_done:
+            facts = replace(facts, opens=None, ends=False)  # a whole message that closes a stream
+        if not facts.choices and (event.event == "error" or error_in(payload) is not None):
             position = number(payload.get("sequence_number"))
-            cues = Cues(cues.id, position=position, numbered=position is not None)
-            return Item("error", line, event, cues, None, array)
+            facts = RoutingFacts(facts.id, position=position, numbered=position is not None)
+            return Item("error", line, event, facts, None, array)
         if named is None and (api := api_of(payload)):
             return Item("other_api", line, event, reason=api)
         if (
             bare
             and named is None
-            and cues.id not in self._dialects
+            and facts.id not in self._dialects
             and _SHARED_KEYS.isdisjoint(payload)
         ):
             return Item("noise", line, Event(event.data[:200], NOISE_EVENT))
-        return Item("payload", line, event, cues, named, array, bool(payload.get("usage")))
+        return Item("payload", line, event, facts, named, array, bool(payload.get("usage")))
 
     def _is_a_programs_own(self, payload: dict[str, Any]) -> bool:
         """Programs log `{"error": "..."}` too. Among servers, only unframed Ollama does."""
@@ -129,20 +131,24 @@ class PayloadItems:
             return True
         return not _LOGGERS_KEYS.isdisjoint(payload) and _SHARED_KEYS.isdisjoint(payload)
 
-    def _cues(
+    def _facts(
         self, payload: dict[str, Any], event: Event, dialect: type[BuiltinDialect] | None
-    ) -> tuple[Cues, str | None]:
+    ) -> tuple[RoutingFacts, str | None]:
         if self._own is not None:
-            cues = cues_of(self._own, payload, event)
-            cues = dialect.cues(payload) if cues is None and dialect is not None else cues
-            if cues and cues.id and not (cues.content or cues.finished or cues.ends):
-                cues = replace(cues, opens="unless_repeated")
+            facts = routing_facts_of(self._own, payload, event)
+            facts = (
+                dialect.routing_facts(payload) if facts is None and dialect is not None else facts
+            )
+            if facts and facts.id and not (facts.content or facts.finished or facts.ends):
+                facts = replace(facts, opens="unless_repeated")
             # An event that shows nothing when read alone may still mean something in its place.
-            return cues or Cues(content=True), self._own.name
+            return facts or RoutingFacts(content=True), self._own.name
         if dialect is not None:
-            return dialect.cues(payload), dialect.name
+            return dialect.routing_facts(payload), dialect.name
         has_choices = "choices" in payload
-        return choices_cues(payload) if has_choices else Cues(name(payload.get("id"))), None
+        return facts_of_choices(payload) if has_choices else RoutingFacts(
+            name(payload.get("id"))
+        ), None
 
     def _dialect_of(self, payload: dict[str, Any]) -> type[BuiltinDialect] | None:
         if (id := name(payload.get("id"))) is None:
@@ -181,6 +187,6 @@ def skipped_item(text: bytes, line: int, what: str) -> Item:
     return Item("skipped", line, Event(text[:200], NOISE_EVENT), _id_in(text), reason=reason)
 
 
-def _id_in(text: bytes) -> Cues:
+def _id_in(text: bytes) -> RoutingFacts:
     found = _ID.search(text, 0, 4096)
-    return Cues(found[1].decode()) if found else _NO_CUES
+    return RoutingFacts(found[1].decode()) if found else _NO_FACTS

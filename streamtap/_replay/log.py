@@ -8,7 +8,7 @@ from .._wire.other_apis import may_hold_a_reply
 from .archives import archived_items
 from .decoding import as_utf8, peek
 from .items import Item
-from .notices import READABLE, LogError, NoStream, Notes, Notice, refusal
+from .notices import READABLE, LogError, NoStream, Notice, Notices, refusal
 from .options import Options
 from .reader import LogReader
 from .sorter import Sorter
@@ -31,16 +31,16 @@ def read_log(chunks: Iterator[bytes], name: str, options: Options) -> Iterator[F
         if may_hold_a_reply(head) or b"choices" in head:
             raise LogError(f"{name}: {refusal('binary data', 'export the responses as text')}")
         raise NoStream(f"{name}, line 1: there is no stream here: it is binary data ({READABLE})")
-    archive, notes = archived_items(head, text), Notes(name)
-    sorter = Sorter(archive or LogReader(text, options.own_dialect), options, notes)
+    archive, notices = archived_items(head, text), Notices(name)
+    sorter = Sorter(archive or LogReader(text, options.own_dialect), options, notices)
     try:
         yield from sorter
     except LogError as error:
         raise LogError(f"{name}: {failures[0] if failures else error}") from error
-    yield from notes
+    yield from notices
     if failure := next(iter(failures), sorter.failure):
         raise LogError(f"{name}: {failure}") from failure
-    if not (sorter.found or notes.have_errors):
+    if not (sorter.found or notices.have_errors):
         line, why = (1, "no exchange is a call to a model") if archive else _instead(sorter.noise)
         raise NoStream(f"{name}, line {line}: there is no stream here: {why}")
 

@@ -54,4 +54,4 @@ class Lookahead:
 
 
 def _ids(item: Item) -> tuple[str, ...]:
-    return () if item.cues.id is None else (item.cues.id, *item.cues.parts)
+    return () if item.facts.id is None else (item.facts.id, *item.facts.parts)

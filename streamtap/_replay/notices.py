@@ -38,7 +38,7 @@ def refusal(what: str, remedy: str) -> LogError:
     return LogError(f"it is {what}; {remedy} ({READABLE})")
 
 
-class Notes:
+class Notices:
     """Gathers one log's trouble, so that a thing that happens a million times is said once."""
 
     def __init__(self, name: str) -> None:
@@ -52,7 +52,7 @@ class Notes:
         return bool(self._calls) or any(level == "error" for _, level in self._lines)
 
     def add(self, line: int, what: str, level: Level = "error", detail: str = "") -> None:
-        """Only the first `detail` is kept, as each would make the note a different one."""
+        """Only the first `detail` is kept, as each would make the notice a different one."""
         self._details.setdefault(what, detail and f". {detail}")
         lines = self._lines.setdefault((what, level), [])
         if len(lines) <= _LINES_NAMED and line not in lines:

@@ -7,7 +7,7 @@ from .._core.findings import REQUEST_UNREADABLE
 from .._wire.dialects import DialectOption, dialect_named
 from .._wire.dialects.base import BuiltinDialect, Dialect
 from ..stages._capture import Capture, StagesHook
-from .exchanges import UnreadRequest
+from .round_trips import UnreadRequest
 
 Body = Mapping[str, Any] | bytes | str | None
 

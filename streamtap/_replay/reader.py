@@ -13,11 +13,11 @@ from .._wire.dialects.base import Dialect
 from .authors import Process
 from .decoding import line_batches
 from .events import EventReader
-from .exchanges import Exchange
 from .forms import Unread, Unwrapped, Unwrapper
 from .items import Asked, Item, PayloadItems, event_of, skipped_item
 from .pieces import Pieces
 from .records import Held, RecordReader
+from .round_trips import RoundTrip
 
 _MAX_DEPTH = 4  # records within records: a shipper's, Docker's, the program's
 _TOO_DEEP = "a record that is nested too deep"
@@ -146,8 +146,8 @@ class _LineReader:
 
     def _read_held(self, held: Held, record: dict[str, Any], number: int) -> list[Item]:
         path, value, asked, _, author = held
-        if isinstance(value, Exchange):
-            return [Item("exchange", number, exchange=value)]
+        if isinstance(value, RoundTrip):
+            return [Item("round_trip", number, round_trip=value)]
         if isinstance(value, dict):
             event = event_of(value, "error" if record.get("event") == "error" else JSON_EVENT)
             item = self._payloads.of(value, event, number, 0, bare=True)

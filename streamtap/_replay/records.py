@@ -4,7 +4,7 @@ There is one rule for all, and no list of formats. Any field, at any depth, may 
 
 - a payload, as in `{"event": "message", "data": {"choices": ...}}`;
 - text, which is a line or a chunk of the log, as in `{"log": "data: {...}\\n"}`;
-- or a whole exchange, as in `{"custom_id": "row-1", "response": {"body": ...}}`.
+- or a whole round trip, as in `{"custom_id": "row-1", "response": {"body": ...}}`.
 
 A field that has held one of these is known from then on, because the next may not show it: a blank
 line, `[DONE]`, the second half of an event. What a request says is never taken for a response, as
@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 
 from .._core.json import Unreadable, loads
 from .._wire.dialects import REQUEST_FIELDS, recognise
-from .._wire.dialects.cues import fields
 from .._wire.dialects.errors import error_in
+from .._wire.dialects.routing import fields
 from .._wire.other_apis import api_of, may_hold_a_reply
 from .authors import Author, author_of
-from .exchanges import Exchange, SavedRequest, exchange_of, request_in, status_in, unpacked
 from .items import Asked, event_of
+from .round_trips import RoundTrip, SavedRequest, request_in, round_trip_of, status_in, unpacked
 
 Path = tuple[str, ...]
 
@@ -48,7 +48,7 @@ _TIME = re.compile(r"\d{10,19}(?:\.\d+)?|\d{4}-\d\d-\d\d[T ][\d:.,Z+-]+")
 class Held(NamedTuple):
     path: Path
     """The keys that lead to it."""
-    value: dict[str, Any] | bytes | Exchange
+    value: dict[str, Any] | bytes | RoundTrip
     asked: Asked | None = None
     is_plain: bool = True
     """It shows by itself what it is, and is not only in a field that is known."""
@@ -125,8 +125,8 @@ class RecordReader:
         return _looks_like_log(text) or self._is_payload(fields(_json_in(text)))
 
     def _in_object(self, record: dict[str, Any], path: Path, *, quoted: bool) -> Iterator[Held]:
-        if (exchange := _http_exchange(record)) is not None and exchange.body:
-            yield Held(path, exchange)
+        if (round_trip := _archived_round_trip(record)) is not None and round_trip.body:
+            yield Held(path, round_trip)
             return
         request_key, request = _request_in(record)
         found = [
@@ -148,9 +148,9 @@ class RecordReader:
         if body is None and not found:
             body = _unknown_reply(record, request)
         if body is not None:
-            yield Held(path, Exchange(request, status, body))
+            yield Held(path, RoundTrip(request, status, body))
         elif is_row and len(replies) == 1 and recognise(reply := fields(replies[0])):
-            yield Held(path, Exchange(request, status, event_of(reply).data))
+            yield Held(path, RoundTrip(request, status, event_of(reply).data))
         elif replies or "custom_id" not in record:
             asked = None if request is None else Asked(request, status)
             yield from (held._replace(asked=held.asked or asked) for held in found)
@@ -192,15 +192,15 @@ def _is_wrapped_error(value: dict[str, Any], path: Path) -> bool:
     return path[-1] in _WRAPPING_KEYS and value.keys() <= {"error", "type"} and "error" in value
 
 
-def _http_exchange(record: dict[str, Any]) -> Exchange | None:
+def _archived_round_trip(record: dict[str, Any]) -> RoundTrip | None:
     """The record as an entry of an archive, if its request has a URL as theirs have."""
     request = fields(record.get("request"))
     if "method" not in request or request.keys().isdisjoint(("url", "uri")):
         return None
     try:
-        return exchange_of(record)
+        return round_trip_of(record)
     except Unreadable:
-        return Exchange(None, None, event_of(record.get("response")).data)
+        return RoundTrip(None, None, event_of(record.get("response")).data)
 
 
 def _request_in(record: dict[str, Any]) -> tuple[str | None, SavedRequest]:
@@ -220,7 +220,7 @@ def _request_in(record: dict[str, Any]) -> tuple[str | None, SavedRequest]:
 
 
 def _failure(record: dict[str, Any], response: Any, status: int | None) -> bytes | None:
-    """The body for a call whose record holds no reply. `None` if it is only a note of the call."""
+    """The body for a call whose record holds no reply. `None` if it only mentions the call."""
     body = fields(response).get("body", response)
     if error := record.get("error") or (
         fields(response).get("error") if body is response else None

@@ -6,7 +6,6 @@ from .._core.record import Record
 from ..stages._capture import Capture
 from .authors import may_be_the_same
 from .items import Item
-from .repeats import Repeats
 
 
 class LoggedResponse:
@@ -21,7 +20,6 @@ class LoggedResponse:
         self.rival_began = 0
         """How far into the log the latest response from the same process began."""
         self.events = self.damaged = 0
-        self.repeats = Repeats()
         self.dialect: str | None = None
         self.trait: str | int | None = None
         self.ids: set[str] = set()
@@ -46,40 +44,40 @@ class LoggedResponse:
         return self.failed or (bool(self.choices) and self.choices <= self.finished)
 
     def take(self, item: Item, at: int) -> None:
-        self.note(item, at)
+        self.learn(item, at)
         if self._capture is not None:
             self._capture._feed_events([item.event])
 
     def take_run(self, events: list[Event], start: int) -> int:
         """Read events from `start` while they are only more of its tokens. Return where not."""
         stop = start if self._capture is None else self._capture._feed_run(events, start)
-        self.events += max(stop - start - 1, 0)  # the caller notes the last
+        self.events += max(stop - start - 1, 0)  # the caller gives the last to `learn`
         return stop
 
-    def note(self, item: Item, at: int) -> None:
-        cues = item.cues
+    def learn(self, item: Item, at: int) -> None:
+        facts = item.facts
         self.heard = at
         self.events += 1
         if item.kind == "payload":
             self.last = item
-            self.spoke |= cues.content
+            self.spoke |= facts.content
             self.dialect = self.dialect or item.dialect
-            self.trait = cues.trait if self.trait is None else self.trait
-            self.choices.update(cues.choices)
-            if cues.may_finish_twice and cues.content:
-                self.finished.difference_update(cues.choices)
-            self.finished.update(cues.finished)
-        self.position = self.position if cues.position is None else cues.position
+            self.trait = facts.trait if self.trait is None else self.trait
+            self.choices.update(facts.choices)
+            if facts.may_finish_twice and facts.content:
+                self.finished.difference_update(facts.choices)
+            self.finished.update(facts.finished)
+        self.position = self.position if facts.position is None else facts.position
         self.damaged += item.kind == "damaged"
         self.failed |= item.kind == "error"
-        if cues.id is not None:
+        if facts.id is not None:
             self._times_named += 1
-            if cues.id not in self.first_under:
-                self.first_under[cues.id] = hash(item.event.data)
-            self.choice_ids.update(dict.fromkeys(cues.choices or (None,), cues.id))
+            if facts.id not in self.first_under:
+                self.first_under[facts.id] = hash(item.event.data)
+            self.choice_ids.update(dict.fromkeys(facts.choices or (None,), facts.id))
 
     def could_take(self, item: Item) -> bool:
-        trait = item.cues.trait
+        trait = item.facts.trait
         same_dialect = item.dialect in (None, self.dialect) or self.dialect is None
         same_trait = trait in (None, self.trait) or self.trait is None
         return same_dialect and same_trait and self.lies_beside(item)
@@ -105,48 +103,54 @@ class LoggedResponse:
         a dialect that has no other end. Some servers put the role on every chunk, so a role counts
         only when it comes alone, after text, and the chunk before had none.
         """
-        cues = item.cues
-        if not self.lies_beside(item) or (self.settled and cues.ends and cues.opens):
+        facts = item.facts
+        if not self.lies_beside(item) or (self.settled and facts.ends and facts.opens):
             return True
         if item.event.data == self.first.event.data:
-            reopens = cues.opens is not None and self.last.cues.opens is None and not cues.numbered
-            return self.settled or reopens
-        if cues.opens == "surely":
-            return self.first.cues.opens is not None
-        if not cues.choices or not self.choices.issuperset(cues.choices):
-            return False
-        if self.settled and cues.content:
-            if cues.may_finish_twice:
-                return not self.goes_on_after_finish(item)
-            return cues.finish_is_last or (
-                item.event.event == JSON_EVENT and not cues.id_may_change
+            reopens = (
+                facts.opens is not None and self.last.facts.opens is None and not facts.numbered
             )
-        only_greets = cues.opens and not (cues.content or cues.finished or item.counts)
-        return bool(only_greets) and self.spoke and self.last.cues.opens is None
+            return self.settled or reopens
+        if facts.opens == "surely":
+            return self.first.facts.opens is not None
+        if not facts.choices or not self.choices.issuperset(facts.choices):
+            return False
+        if self.settled and facts.content:
+            if facts.may_finish_twice:
+                return not self.goes_on_after_finish(item)
+            return facts.finish_is_last or (
+                item.event.event == JSON_EVENT and not facts.id_may_change
+            )
+        only_greets = facts.opens and not (facts.content or facts.finished or item.counts)
+        return bool(only_greets) and self.spoke and self.last.facts.opens is None
 
     def goes_on_after_finish(self, item: Item) -> bool:
         """Gemini may. But a mock gives one id to all its replies, whose counts then start again."""
-        cues, before = item.cues, self.last.cues.count
-        if not cues.may_finish_twice or (cues.count and before and cues.count < before):
+        facts, before = item.facts, self.last.facts.count
+        if not facts.may_finish_twice or (facts.count and before and facts.count < before):
             return False
         is_unstreamed = item.event.event == JSON_EVENT and not item.array and self.events == 1
-        return not (is_unstreamed and cues.finished)
+        return not (is_unstreamed and facts.finished)
 
     def objection(self, item: Item) -> str | None:
         """Why an item that can only be this response's still does not look like it."""
-        cues, first = item.cues, self.first.cues
-        if cues.most_events is not None and self.events > cues.most_events + 1:
+        facts, first = item.facts, self.first.facts
+        if facts.most_events is not None and self.events > facts.most_events + 1:
             return "there are more events than tokens"
-        if cues.began_at is not None and first.time is not None and first.time < cues.began_at - 1:
+        if (
+            facts.began_at is not None
+            and first.time is not None
+            and first.time < facts.began_at - 1
+        ):
             return "some events are older than the request"
-        if cues.time is not None and first.time is not None and cues.time < first.time - 1:
+        if facts.time is not None and first.time is not None and facts.time < first.time - 1:
             return "the time goes backwards"
-        if cues.numbered:
+        if facts.numbered:
             steady = len(self.first_under) == 1 and self._times_named > 1
-            return "the response's id changes" if steady and cues.id is not None else None
-        if cues.position is None or self.position is None or len(self.choices) > 1:
+            return "the response's id changes" if steady and facts.id is not None else None
+        if facts.position is None or self.position is None or len(self.choices) > 1:
             return None
-        return "the numbering starts again" if cues.position <= self.position else None
+        return "the numbering starts again" if facts.position <= self.position else None
 
     def doubt(self, line: int, why: str) -> None:
         if not self.doubted and self._capture is not None:

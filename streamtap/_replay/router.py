@@ -28,10 +28,10 @@ class Router:
 
     def owners(self, item: Item) -> list[LoggedResponse]:
         """None if the item begins a response; several only for damage that could be any one's."""
-        cues = item.cues
+        facts = item.facts
         if item.glued:
-            self._note_tear(item)
-        known = self._with_the_id_of(item) if cues.id else self._named(cues.parts)
+            self._doubt_torn(item)
+        known = self._with_the_id_of(item) if facts.id else self._named(facts.parts)
         if known is not None:
             if not known.begins_again(item):
                 return [known]
@@ -63,14 +63,14 @@ class Router:
         may be a response that lost its opening, or the rest of the earlier one.
         """
         first = response.first
-        if first.dialect in self._left_hanging and not (first.cues.opens or first.cues.id):
+        if first.dialect in self._left_hanging and not (first.facts.opens or first.facts.id):
             self._left_hanging.discard(first.dialect)
             response.doubt(first.line, "this may be the rest of an earlier response")
         if self._torn and not any(map(self._ahead.naming, self._torn)):
             self._torn.clear()
         if self._torn:
             response.doubt(first.line, _TORN)
-            self._torn.update(filter(None, [first.cues.id]))
+            self._torn.update(filter(None, [first.facts.id]))
         if len(self._open) > _CROWD:  # the log has no terminal events, or is very concurrent
             self._close_silent(other for other in self._open if other.settled)
         for other in self._open:
@@ -78,8 +78,8 @@ class Router:
                 other.rival_began = response.began
         self._open[response] = None
 
-    def note(self, response: LoggedResponse, item: Item) -> None:
-        for id in (item.cues.id, *item.cues.parts):
+    def learn_ids(self, response: LoggedResponse, item: Item) -> None:
+        for id in (item.facts.id, *item.facts.parts):
             if id is not None and id not in response.ids:
                 response.ids.add(id)
                 self._by_id[id] = response
@@ -96,24 +96,24 @@ class Router:
 
     def doubt_named(self, item: Item, why: str) -> None:
         """Doubt the open response, if any, whose id is in an item that cannot be read."""
-        if (response := self._by_id.get(item.cues.id or "")) is not None:
+        if (response := self._by_id.get(item.facts.id or "")) is not None:
             response.doubt(item.line, why)
 
     def interrupt(self) -> None:
         """Another HTTP response begins."""
         self._close_silent(self._open)
 
-    def _note_tear(self, item: Item) -> None:
+    def _doubt_torn(self, item: Item) -> None:
         """Unless a cut file was joined to the next, streams were written in blocks, side by side.
 
         The head of one's event and the tail of another's can then make a sound event with the
         wrong token, and every count still agrees. So nothing that runs meanwhile is believed.
         """
         ids = (id for response in self._open for id in response.first_under)
-        if any(map(self._goes_on, filter(None, chain([item.cues.id], ids)))):
+        if any(map(self._goes_on, filter(None, chain([item.facts.id], ids)))):
             _doubt(list(self._open), item, _TORN)
             self._torn.update(id for response in self._open for id in response.first_under)
-            self._torn.update(filter(None, [item.cues.id]))
+            self._torn.update(filter(None, [item.facts.id]))
 
     def _goes_on(self, id: str) -> bool:
         known = self._by_id.get(id)
@@ -124,7 +124,7 @@ class Router:
             self.close(response)
 
     def _with_the_id_of(self, item: Item) -> LoggedResponse | None:
-        if (known := self._by_id.get(item.cues.id or "")) is not None:
+        if (known := self._by_id.get(item.facts.id or "")) is not None:
             return known
         # Its line may say more, or less, of who wrote it than the response's first line did.
         others = (r for r in self._open if r.first.process != item.process)
@@ -171,18 +171,18 @@ class Router:
         index 1 joins a response that has only index 0, unless that id later speaks for index 0
         too, or the response has shown that all its choices share one id.
         """
-        cues = item.cues
-        if cues.listed_as_choices and item.array and able:
+        facts = item.facts
+        if facts.listed_as_choices and item.array and able:
             return able[-1]
-        if not cues.choices or (cues.ends and cues.opens):
+        if not facts.choices or (facts.ends and facts.opens):
             return None
-        able = [r for r in able if r.choices and r.choices.isdisjoint(cues.choices)]
-        if able and cues.id is not None:
-            later = (other.cues for other in self._ahead.naming(cues.id))
-            if any(other.content and set(other.choices) - set(cues.choices) for other in later):
+        able = [r for r in able if r.choices and r.choices.isdisjoint(facts.choices)]
+        if able and facts.id is not None:
+            later = (other.facts for other in self._ahead.naming(facts.id))
+            if any(other.content and set(other.choices) - set(facts.choices) for other in later):
                 return None  # this id speaks for other choices too, so it is a whole response's
             able = [r for r in able if len(set(r.choice_ids.values())) >= len(r.choices)]
-            able = [r for r in able if len(r.first.cues.id or "") == len(cues.id)] or able
+            able = [r for r in able if len(r.first.facts.id or "") == len(facts.id)] or able
         able = [response for response in able if self._is_alive(response)]
         if len(able) > 1:
             _doubt(able, item, "a choice begins here that could be of more than one response")
@@ -195,28 +195,30 @@ class Router:
         new id it can only in a dialect whose ids may change, and if the old id is not heard again:
         `a a b b` is one response, but `a b a b` is two. Usage and keep-alives fit any response.
         """
-        cues = item.cues
+        facts = item.facts
         if response.dialect is None and not response.ids:  # it has no payload of its own yet
             trouble = response.first.kind != "payload"
-            return not response.failed and not (trouble and cues.opens and response.began > 1)
-        if not (response.spoke or response.ids or response.first.cues.opens):
+            return not response.failed and not (trouble and facts.opens and response.began > 1)
+        if not (response.spoke or response.ids or response.first.facts.opens):
             return True
-        greets_again = response.last.cues.opens and (cues.content or response.spoke)
-        if cues.opens == "surely" or (cues.opens and response.choices and not greets_again):
+        greets_again = response.last.facts.opens and (facts.content or response.spoke)
+        if facts.opens == "surely" or (facts.opens and response.choices and not greets_again):
             return False
-        if not (cues.content or (cues.id and (cues.finished or self._has_content_ahead(cues.id)))):
+        if not (
+            facts.content or (facts.id and (facts.finished or self._has_content_ahead(facts.id)))
+        ):
             return True
-        has_finished = cues.choices and response.finished.issuperset(cues.choices)
-        resumes = cues.id is None and response.goes_on_after_finish(item)
+        has_finished = facts.choices and response.finished.issuperset(facts.choices)
+        resumes = facts.id is None and response.goes_on_after_finish(item)
         if response.failed or (has_finished and not resumes):
             return False
-        if cues.id is None or not response.ids:
+        if facts.id is None or not response.ids:
             return True
-        changes = cues.id_may_change and not self._is_overtaken(response)
+        changes = facts.id_may_change and not self._is_overtaken(response)
         return changes and not self._speaks_again(response)
 
     def _has_content_ahead(self, id: str) -> bool:
-        return any(item.cues.content for item in self._ahead.naming(id))
+        return any(item.facts.content for item in self._ahead.naming(id))
 
     def _narrow(self, item: Item, able: list[LoggedResponse]) -> list[LoggedResponse]:
         """Rule out responses by what the event is, and by what comes later.
@@ -224,20 +226,20 @@ class Router:
         An error goes to a response that says no more, and usage to one that has finished. Event
         number 8 goes to the response whose last was 7. What is left may still be several.
         """
-        cues = item.cues
+        facts = item.facts
         if all(response.doubted for response in able):
             return able
-        if item.kind == "payload" and not (cues.ends and cues.numbered):
+        if item.kind == "payload" and not (facts.ends and facts.numbered):
             able = [response for response in able if not response.failed] or able
-        if item.dialect is None or not (cues.content or cues.ends or cues.numbered):
+        if item.dialect is None or not (facts.content or facts.ends or facts.numbered):
             if item.kind == "error" and len(able) > 1:
                 silent = _next_in_turn(item, able) or [r for r in able if not self._speaks_again(r)]
                 return [r for r in silent if not self._is_overtaken(r)] or silent or able
             able = [r for r in able if self._is_alive(r) or (item.counts and r.settled)]
             return (item.counts and [r for r in able if r.settled]) or able
         # Responses lists its items in its last event, the only one with both kinds of id.
-        listing = chain.from_iterable(map(self._ahead.naming, cues.parts))
-        if (lister := self._named(other.cues.id for other in listing)) in able:
+        listing = chain.from_iterable(map(self._ahead.naming, facts.parts))
+        if (lister := self._named(other.facts.id for other in listing)) in able:
             return [lister]
         return _next_in_turn(item, able) or self._without_the_cut(item, able)
 
@@ -261,7 +263,7 @@ class Router:
 
 def _next_in_turn(item: Item, able: list[LoggedResponse]) -> list[LoggedResponse]:
     """The one response whose numbering the item continues, if there is just one."""
-    position = item.cues.position if item.cues.numbered else None
+    position = item.facts.position if item.facts.numbered else None
     due = [r for r in able if position is not None and r.position == position - 1]
     return due if len(due) == 1 else []
 
@@ -270,12 +272,12 @@ def _overlap(newest: LoggedResponse, items: Iterable[Item]) -> bool:
     """Whether more goes on in these items than `newest` and later responses can account for."""
     running, position, alone = 1, newest.position, True
     for item in items:
-        cues = item.cues
+        facts = item.facts
         if (item.kind != "done" and item.dialect != newest.dialect) or not newest.shares_process(
             item
         ):
             continue
-        if cues.opens and not any(cues.choices):
+        if facts.opens and not any(facts.choices):
             if not running:
                 return False
             running, alone = running + 1, False
@@ -283,18 +285,20 @@ def _overlap(newest: LoggedResponse, items: Iterable[Item]) -> bool:
             if item.kind != "done":
                 return True
             continue
-        if alone and cues.position is not None and not any(cues.choices):
-            if position is not None and cues.position <= position:
+        if alone and facts.position is not None and not any(facts.choices):
+            if position is not None and facts.position <= position:
                 return True
-            position = cues.position
-        running -= cues.ends or (item.kind == "done" and bool(newest.choices))
+            position = facts.position
+        running -= facts.ends or (item.kind == "done" and bool(newest.choices))
     return False
 
 
 def _matters(item: Item) -> bool:
     """False for a keep-alive or the like, which does no harm in the wrong response."""
-    cues = item.cues
-    return item.kind == "error" or item.counts or cues.content or cues.ends or bool(cues.finished)
+    facts = item.facts
+    return (
+        item.kind == "error" or item.counts or facts.content or facts.ends or bool(facts.finished)
+    )
 
 
 def _doubt(responses: list[LoggedResponse], item: Item, why: str) -> None:

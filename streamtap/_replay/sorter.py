@@ -8,13 +8,13 @@ from .._core.deltas import JSON_EVENT
 from .._core.findings import DIALECT_UNKNOWN, EVENT_UNREADABLE
 from .._core.json import Unreadable, loads
 from .._core.record import Record
-from .._wire.dialects.cues import Cues
+from .._wire.dialects.routing import RoutingFacts
 from .calls import SavedCall, SavedCalls, has_reply
+from .disorder import Repeats, runs_backwards
 from .items import Item
 from .lookahead import Lookahead
-from .notices import READABLE, Level, LogError, Notes, refusal
+from .notices import READABLE, Level, LogError, Notices, refusal
 from .options import Options
-from .order import runs_backwards
 from .reader import LogReader
 from .response import LoggedResponse
 from .router import Router
@@ -28,21 +28,22 @@ _NOT_UNDERSTOOD = (DIALECT_UNKNOWN.code, EVENT_UNREADABLE.code)
 
 
 class Sorter:
-    """Iterates over each record, with the line at which it begins. Trouble goes to `notes`."""
+    """Iterates over each record, with the line at which it begins. Trouble goes to `notices`."""
 
-    def __init__(self, items: Iterator[Item], options: Options, notes: Notes) -> None:
+    def __init__(self, items: Iterator[Item], options: Options, notices: Notices) -> None:
         self._reader = items if isinstance(items, LogReader) else None
         self._items = Lookahead(self._until_failure(items))
         self._router = Router(self._items)
-        self._calls = SavedCalls(options, notes)
-        self._options, self._notes = options, notes
+        self._calls = SavedCalls(options, notices)
+        self._options, self._notices = options, notices
         self._waiting: deque[LoggedResponse | SavedCall] = deque()
+        self._repeats: dict[LoggedResponse, Repeats] = {}
         self._read = 1
         self._status: Item | None = None
         """A status line whose body has not begun."""
         self._ended: LoggedResponse | None = None
         self._just_ended = self._backwards = False
-        self._copy: Cues | None = None
+        self._copy: RoutingFacts | None = None
         """Of an ending that is about to come a second time."""
         self._in_other_api = False
         """A stream of an API that no dialect reads has begun, and was counted."""
@@ -74,17 +75,17 @@ class Sorter:
         if item.kind == "noise":
             self.noise = self.noise or item
         elif item.kind == "skipped":
-            self._notes.add(item.line, item.reason)
+            self._notices.add(item.line, item.reason)
             self._router.doubt_named(item, "an event of this response was skipped")
         elif item.kind == "status":
             self._end_bodiless()
             self._router.interrupt()
             self._status, self.noise = item, None
         elif item.kind == "other_api":
-            self._notes.add_call(item.reason)
+            self._notices.add_call(item.reason)
             self._status, self._in_other_api = None, True
-        elif item.exchange is not None:
-            call = self._calls.take(item.exchange, item.line, self._read)
+        elif item.round_trip is not None:
+            call = self._calls.take(item.round_trip, item.line, self._read)
             self._waiting += [call] if call else []
         elif item.kind == "done" and self._just_ended:
             self._just_ended = False  # gateways add one after another dialect's terminal event
@@ -95,36 +96,38 @@ class Sorter:
     def _place_event(self, item: Item) -> None:
         self._just_ended = False
         if item.kind == "damaged":
-            self._notes.add(item.line, "an event is damaged", "aside")
+            self._notices.add(item.line, "an event is damaged", "aside")
         owners = self._router.owners(item)
         if not owners and not self._is_afterthought(item):
             owners = [self._begin(item)]
         for response in owners:
             if item.kind == "payload" and runs_backwards(response, item, self._items):
-                self._notes.add(item.line, f"{_BACKWARDS}, so later streams are doubted too")
+                self._notices.add(item.line, f"{_BACKWARDS}, so later streams are doubted too")
                 self._backwards = True
-            if self._backwards and response.first.cues.opens != "surely":
+            if self._backwards and response.first.facts.opens != "surely":
                 response.doubt(item.line, _BACKWARDS)
             if item.kind == "payload":
                 self._check_repeats(response, item)
             self._give(response, item)
 
     def _check_repeats(self, response: LoggedResponse, item: Item) -> None:
-        if self._copy is not None and item.cues == self._copy:
+        if self._copy is not None and item.facts == self._copy:
             self._copy = None  # it may begin a short response, which would look sound
             response.doubt(item.line, _TWICE)
-        elif response.repeats.possible and response.repeats.shown_by(item, self._items):
-            self._notes.add(response.line, _TWICE)
+        elif self._repeats[response].possible and self._repeats[response].shown_by(
+            item, self._items
+        ):
+            self._notices.add(response.line, _TWICE)
             response.doubt(item.line, _TWICE)
-            self._copy = item.cues
+            self._copy = item.facts
 
     def _give(self, response: LoggedResponse, item: Item) -> None:
         response.take(item, self._read)
-        self._router.note(response, item)
-        if response.ended or (item.cues.ends and item.cues.opens):
+        self._router.learn_ids(response, item)
+        if response.ended or (item.facts.ends and item.facts.opens):
             self._router.close(response)
             self._ended, self._just_ended = response, item.kind != "done"
-        elif item.cues.content and not (item.cues.opens or response.settled):
+        elif item.facts.content and not (item.facts.opens or response.settled):
             self._give_run(response, item)
 
     def _give_run(self, response: LoggedResponse, item: Item) -> None:
@@ -136,8 +139,8 @@ class Sorter:
         reader = self._reader
         if reader is None or not self._items.is_empty or item.asked or item.array:
             return
-        if response.repeats.possible or (
-            item.cues.id is None and not self._router.is_alone(response)
+        if self._repeats[response].possible or (
+            item.facts.id is None and not self._router.is_alone(response)
         ):
             return
         events, start = reader.plain_events()
@@ -147,16 +150,16 @@ class Sorter:
             last = events[stop - 1]
             with suppress(Unreadable):  # the dialect does not mind damage in a field that it skips
                 item = reader.payloads.of(loads(last.data), last, reader.line, 0, bare=False)
-            response.note(item, self._read)
+            response.learn(item, self._read)
 
     def _is_afterthought(self, item: Item) -> bool:
         """As in a live stream, what trails the terminal event is not recorded."""
-        cues = item.cues
+        facts = item.facts
         if self._in_other_api and item.dialect is None and item.kind in ("payload", "done"):
             return True
-        if self._ended is None or self._status or cues.content or cues.opens:
+        if self._ended is None or self._status or facts.content or facts.opens:
             return False
-        unknown = cues.id is not None and cues.id not in self._ended.ids
+        unknown = facts.id is not None and facts.id not in self._ended.ids
         foreign = item.dialect not in (None, self._ended.dialect)
         return item.kind == "done" or (item.kind == "payload" and not (unknown or foreign))
 
@@ -164,8 +167,9 @@ class Sorter:
         status, self._status = self._status, None
         request, http_status = item.asked or (None, status.http_status if status else None)
         capture = self._options.capture(http_status, request)
-        response = LoggedResponse(capture, item, self._notes.name, self._read)
+        response = LoggedResponse(capture, item, self._notices.name, self._read)
         self._router.begin(response)
+        self._repeats[response] = Repeats()
         self._waiting.append(response)
         self._in_other_api = False
         return response
@@ -181,7 +185,7 @@ class Sorter:
             self._router.close(response)
         elif status.http_status // 100 == 2:
             level: Level = "error" if self.noise else "warning"
-            self._notes.add(status.line, "skipped an HTTP response with no stream in it", level)
+            self._notices.add(status.line, "skipped an HTTP response with no stream in it", level)
 
     def _is_overdue(self) -> bool:
         silence = self._read - self._waiting[0].heard
@@ -191,23 +195,24 @@ class Sorter:
         response = self._waiting.popleft()
         if isinstance(response, LoggedResponse):
             self._router.close(response)
+            del self._repeats[response]
         record = response.close()
-        self._calls.note_recorded(record)
+        self._calls.remember(record)
         if not _is_understood(response, record):
             only_done = isinstance(response, LoggedResponse) and response.first.kind == "done"
             if only_done:
-                self._notes.add(response.line, "skipped a `[DONE]` that ends nothing", "warning")
+                self._notices.add(response.line, "skipped a `[DONE]` that ends nothing", "warning")
             else:
                 what = f"this may be a response, but nothing in it was understood ({READABLE})"
                 causes = (f.message for f in record.findings if f.code in _NOT_UNDERSTOOD)
-                self._notes.add(response.line, what, detail=next(causes, ""))
+                self._notices.add(response.line, what, detail=next(causes, ""))
             if record.status == "complete":
                 return
         elif isinstance(response, LoggedResponse) and response.damaged > max(
             response.events / 2, 2
         ):
             what = f"most events of this response are damaged, or in an unknown form ({READABLE})"
-            self._notes.add(response.line, what)
+            self._notices.add(response.line, what)
         self.found = True
         yield response.line, record
 
@@ -216,7 +221,7 @@ def _is_understood(response: LoggedResponse | SavedCall, record: Record) -> bool
     unread = any(finding.code in _NOT_UNDERSTOOD for finding in record.findings)
     if has_reply(record) or record.error or (record.usage and not unread):
         return True
-    if isinstance(response, SavedCall) and not response.exchange.body.strip():
+    if isinstance(response, SavedCall) and not response.round_trip.body.strip():
         return True  # the tool did not save it, which the record says
     if record.dialect is None and record.status == "complete" and not record.choices:
         return False

@@ -1,12 +1,11 @@
-"""HAR files and VCR cassettes: lists of HTTP exchanges, read one entry at a time."""
+"""HAR files and VCR cassettes: lists of HTTP round trips, read one entry at a time."""
 
 import re
 from collections.abc import Iterator
 
 from ..._core.json import Unreadable
-from ..exchanges import exchange_of
 from ..items import Item
-from .entries import ArchiveEntry
+from ..round_trips import ArchiveEntry, round_trip_of
 from .json_list import json_entries
 from .yaml_list import yaml_entries
 
@@ -31,7 +30,7 @@ def _item(entry: ArchiveEntry) -> Item:
     try:
         if entry.damage is not None:
             raise Unreadable(entry.damage)
-        return Item("exchange", entry.line, exchange=exchange_of(entry.value))
+        return Item("round_trip", entry.line, round_trip=round_trip_of(entry.value))
     except Unreadable as reason:
         return Item("skipped", entry.line, reason=f"an exchange is unreadable, because {reason}")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ..._core.json import Unreadable, loads
 from ..braces import Braces
 from ..notices import LogError
-from .entries import MAX_ENTRY_BYTES, TOO_LARGE, ArchiveEntry
+from ..round_trips import MAX_ENTRY_BYTES, TOO_LARGE, ArchiveEntry
 
 _NOT_A_GAP = re.compile(rb"[^\s,]")
 _KEY_BYTES = 256

@@ -9,7 +9,7 @@ from typing import Any
 from ..._core.limits import MAX_NESTING
 from ..decoding import line_batches
 from ..notices import LogError
-from .entries import MAX_ENTRY_BYTES, TOO_LARGE, ArchiveEntry
+from ..round_trips import MAX_ENTRY_BYTES, TOO_LARGE, ArchiveEntry
 
 _DASH = re.compile(rb"[ \t]*-(?:\s|$)")
 # An alias costs three bytes and stands for a value of any size, which may hold aliases itself. So

@@ -7,11 +7,10 @@ span lines and so come later, in `records`; the lines inside them pass through t
 from codecs import BOM_UTF8
 
 from .base import Form, Unread, Unwrapped
-from .curl import CurlAsides, Headers
 from .loggers import ContainerName, Kubernetes, LinePrefix, Logfmt
-from .pasted import Quote, Terminal
 from .printed import Printed
 from .refused import Misleading
+from .terminal import CurlAsides, Headers, Quote, Terminal
 
 __all__ = ["Unread", "Unwrapped", "Unwrapper"]
 

@@ -7,13 +7,13 @@ from ..._core.deltas import Event
 from ..._core.errors import UsageError
 from .anthropic_messages import AnthropicMessages
 from .base import BuiltinDialect, Dialect, RequestShape
-from .cues import Cues, cues_in
 from .gemini import Gemini
 from .llamacpp_completion import LlamaCppCompletion
 from .ollama import Ollama
 from .openai_chat import OpenAIChat
 from .openai_completions import OpenAICompletions
 from .openai_responses import OpenAIResponses
+from .routing import RoutingFacts, facts_in
 from .sglang_generate import SGLangGenerate
 from .vllm_generate import VLLMGenerate
 
@@ -70,16 +70,18 @@ def _checked(dialect: type[Dialect]) -> type[Dialect]:
     return dialect
 
 
-def cues_of(dialect: type[Dialect], payload: dict[str, Any], event: Event) -> Cues | None:
+def routing_facts_of(
+    dialect: type[Dialect], payload: dict[str, Any], event: Event
+) -> RoutingFacts | None:
     """What an event shows of its response, or `None` if it is not of this dialect.
 
     A user's dialect has no method for this. Its deltas tell enough, so a new instance reads the
     event alone. One that needs the earlier events may fail at that, and then shows nothing.
     """
     if issubclass(dialect, BuiltinDialect):
-        return dialect.cues(payload) if dialect.recognises(payload) else None
+        return dialect.routing_facts(payload) if dialect.recognises(payload) else None
     try:
         deltas = list(dialect().read(event))
     except Exception:
         return None
-    return cues_in(deltas) if deltas else None
+    return facts_in(deltas) if deltas else None

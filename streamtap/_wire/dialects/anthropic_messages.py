@@ -23,9 +23,9 @@ from ..._core.findings import RESPONSES_MIXED
 from ..._core.json import Unreadable, as_text, convert, decode, loads, shallow
 from ..._core.record import Extra
 from .base import BuiltinDialect, RequestShape, Size, identity
-from .cues import Cues, fields, name, number
 from .errors import server_error
 from .ordinary import narrowed
+from .routing import RoutingFacts, fields, name, number
 
 _TYPES = (
     *("message", "message_start", "message_delta", "message_stop"),
@@ -122,9 +122,9 @@ class AnthropicMessages(BuiltinDialect):
         return kind in _TYPES and (kind != "message" or "content" in payload)
 
     @staticmethod
-    def cues(payload: dict[str, Any]) -> Cues:
+    def routing_facts(payload: dict[str, Any]) -> RoutingFacts:
         kind = payload.get("type")
-        return Cues(
+        return RoutingFacts(
             name(fields(payload.get("message")).get("id") or payload.get("id")),
             opens="surely" if kind in ("message_start", "message") else None,
             ends=kind in ("message_stop", "message"),

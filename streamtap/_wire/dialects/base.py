@@ -10,7 +10,7 @@ from msgspec import Meta
 from ..._core.deltas import Delta, Event, Snapshot
 from ..._core.findings import EVENT_UNREADABLE
 from ..._core.limits import MAX_CHOICES, MAX_COUNT
-from .cues import Cues
+from .routing import RoutingFacts
 
 Index = Annotated[int, Meta(ge=0, lt=MAX_CHOICES)]
 Size = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
@@ -77,9 +77,9 @@ class BuiltinDialect(Dialect):
         """Whether this payload, from anywhere in a stream, can only be of this dialect."""
 
     @staticmethod
-    def cues(payload: dict[str, Any]) -> Cues:
+    def routing_facts(payload: dict[str, Any]) -> RoutingFacts:
         """What tells this payload's response from others in a log. It must take any JSON."""
-        return Cues()
+        return RoutingFacts()
 
     def take_run(self, events: Sequence[Event]) -> int:
         """Hold the leading events that are ordinary (see `ordinary.py`), and return how many.

@@ -10,8 +10,8 @@ from ..._core.json import decode
 from ..._core.record import TokenId
 from .base import BuiltinDialect, Index, IndexCheck, RequestShape, Size, identity
 from .choices.wire import Timings
-from .cues import Cues, name, number
 from .errors import server_error
+from .routing import RoutingFacts, name, number
 
 
 class _WireEvent(Struct, gc=False):
@@ -50,11 +50,11 @@ class LlamaCppCompletion(BuiltinDialect):
         return "content" in payload and bool(tells)
 
     @staticmethod
-    def cues(payload: dict[str, Any]) -> Cues:
+    def routing_facts(payload: dict[str, Any]) -> RoutingFacts:
         ends, count = payload.get("stop") is True, number(payload.get("tokens_predicted"))
         sampled = not ends and "prompt_progress" not in payload
         choices = (number(payload.get("index")) or 0,)
-        return Cues(
+        return RoutingFacts(
             trait=number(payload.get("tokens_evaluated")),
             choices=choices,
             finished=choices if ends else (),

@@ -14,8 +14,8 @@ from ..._core.deltas import Count, Delta, End, Event, Snapshot, Step, TokenLogpr
 from ..._core.json import as_text, decode
 from .base import BuiltinDialect, RequestShape, Size, identity
 from .choices.tool_calls import WireFunction
-from .cues import Cues, fields, name, number
 from .errors import server_error
+from .routing import RoutingFacts, fields, name, number
 
 
 class _ToolCall(Struct):
@@ -63,14 +63,14 @@ class Ollama(BuiltinDialect):
         )
 
     @staticmethod
-    def cues(payload: dict[str, Any]) -> Cues:
+    def routing_facts(payload: dict[str, Any]) -> RoutingFacts:
         time, nanoseconds = (
             _seconds(payload.get("created_at")),
             number(payload.get("total_duration")),
         )
         message = fields(payload.get("message")) or payload
         said = any(map(message.get, ("content", "response", "thinking", "tool_calls")))
-        return Cues(
+        return RoutingFacts(
             time=time,
             began_at=time - nanoseconds / 10**9 if time and nanoseconds else None,
             trait=name(payload.get("model")),

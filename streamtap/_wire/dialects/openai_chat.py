@@ -18,8 +18,8 @@ from .choices.reader import ChoicesDialect, choices_in
 from .choices.runs import RunTypes
 from .choices.tool_calls import ToolCallRouter, WireFunction, WireToolCall
 from .choices.wire import Chunk, EngineFields, WireChoice, WireLogprobs, entries
-from .cues import fields
 from .ordinary import narrowed
+from .routing import fields
 from .token_data import GymTokens, nan_for_null
 
 

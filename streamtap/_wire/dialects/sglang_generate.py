@@ -25,8 +25,8 @@ from ..._core.limits import MAX_CHOICES
 from ..._core.record import Alternative, TokenId
 from ..._core.text import TextBuffer
 from .base import BuiltinDialect, Index, IndexCheck, RequestShape, Size, identity
-from .cues import Cues, fields, name, number
 from .errors import server_error
+from .routing import RoutingFacts, fields, name, number
 from .token_data import FlatMask, MaskRows, WireSpan, routed_experts, weight_spans
 
 T = TypeVar("T")
@@ -226,9 +226,9 @@ class SGLangGenerate(BuiltinDialect):
         return "meta_info" in payload and "embedding" not in payload
 
     @staticmethod
-    def cues(payload: dict[str, Any]) -> Cues:
+    def routing_facts(payload: dict[str, Any]) -> RoutingFacts:
         meta, choices = fields(payload.get("meta_info")), (number(payload.get("index")) or 0,)
-        return Cues(
+        return RoutingFacts(
             name(meta.get("id")),
             trait="index" in payload,
             choices=choices,

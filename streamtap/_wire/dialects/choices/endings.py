@@ -5,7 +5,7 @@ from typing import Any
 
 from ...._core.deltas import Delta, Snapshot
 from ...._core.record import ServerError
-from ..cues import fields, name
+from ..routing import fields, name
 from .wire import Chunk, Envelope, WireChoice
 
 CONTEXT_ONLY = "context_only"

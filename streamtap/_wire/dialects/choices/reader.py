@@ -10,11 +10,11 @@ from ...._core.deltas import JSON_EVENT, Delta, End, Event, ExtraStep, Step, Too
 from ...._core.json import decode, shallow
 from ...._core.record import Extra
 from ..base import BuiltinDialect, IndexCheck, identity
-from ..cues import objects
+from ..routing import objects
 from .counts import UsageReader
-from .cues import choices_cues
 from .endings import ending
 from .extensions import choice_extensions, chunk_extensions, engine_of, restore_moved
+from .routing import facts_of_choices
 from .runs import Runs, RunTypes
 from .wire import C, Chunk, Envelope
 
@@ -36,7 +36,7 @@ class ChoicesDialect(BuiltinDialect, Generic[C]):
     ordinary: ClassVar[RunTypes]
     engine: ClassVar[str | None] = None
     ends_with_done = True
-    cues = staticmethod(choices_cues)
+    routing_facts = staticmethod(facts_of_choices)
 
     def __init__(self) -> None:
         self._first = True
@@ -118,7 +118,7 @@ class ChoicesDialect(BuiltinDialect, Generic[C]):
             has_prompt = bool(chunk.prompt_token_ids or choice.prompt_token_ids)
             yield from self._runs.begins_again(index, self._id, has_prompt=has_prompt)
         if choice.index is not None:
-            self._runs.note(index, self._id, spoke=spoke, finished=bool(choice.finish_reason))
+            self._runs.learn(index, self._id, spoke=spoke, finished=bool(choice.finish_reason))
         yield from content
         if choice.finish_reason:
             self._usage.note_finish(index)

@@ -185,7 +185,7 @@ class Runs:
             return []
         return [RESPONSES_MIXED.fault("A reply begins again after it has said something", index)]
 
-    def note(self, index: int, id: Any, *, spoke: bool, finished: bool) -> None:
+    def learn(self, index: int, id: Any, *, spoke: bool, finished: bool) -> None:
         """Learn from an event that was read in full."""
         steady = index in self._last_ids and self._last_ids[index] == id
         self._last_ids[index] = id

@@ -19,8 +19,8 @@ from ...._core.deltas import (
 from ...._core.json import as_text, convert, decode, shallow
 from ...._core.record import Alternative, Extra, ServerError, TokenId
 from ..base import BuiltinDialect, Index, RequestShape, Size, identity
-from ..cues import Cues, fields, name, number, objects
 from ..errors import server_error
+from ..routing import RoutingFacts, fields, name, number, objects
 from .arguments import PartialArgument, PartialArguments
 
 # Vertex writes enums as integers when asked to, and its SDKs ask.
@@ -115,12 +115,12 @@ class Gemini(BuiltinDialect):
         return bool(payload.keys() & {"candidates", "usageMetadata", "promptFeedback"})
 
     @staticmethod
-    def cues(payload: dict[str, Any]) -> Cues:
+    def routing_facts(payload: dict[str, Any]) -> RoutingFacts:
         candidates = {number(c.get("index")) or 0: c for c in objects(payload.get("candidates"))}
         contents = (fields(candidate.get("content")) for candidate in candidates.values())
         parts = [part for content in contents for part in objects(content.get("parts"))]
         id = name(payload.get("responseId"))
-        return Cues(
+        return RoutingFacts(
             id,
             choices=tuple(candidates),
             finished=tuple(index for index, c in candidates.items() if c.get("finishReason")),

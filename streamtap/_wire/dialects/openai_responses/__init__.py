@@ -15,9 +15,9 @@ from ...._core.deltas import NOT_PAYLOADS, Count, Delta, End, Event, Snapshot, T
 from ...._core.findings import RESPONSES_MIXED
 from ...._core.json import Unreadable, convert, decode
 from ..base import BuiltinDialect, RequestShape, identity
-from ..cues import Cues, fields, name, number, objects
 from ..errors import server_error
 from ..ordinary import narrowed
+from ..routing import RoutingFacts, fields, name, number, objects
 from ..token_data import GymTokens
 from .output import Channel, Output
 from .sequence import SequenceCheck
@@ -76,12 +76,12 @@ class OpenAIResponses(BuiltinDialect):
         return str(payload.get("type")).startswith("response.")
 
     @staticmethod
-    def cues(payload: dict[str, Any]) -> Cues:
+    def routing_facts(payload: dict[str, Any]) -> RoutingFacts:
         kind, whole = name(payload.get("type")), "type" not in payload
         response = payload if whole else fields(payload.get("response"))
         items = [*objects(response.get("output")), fields(payload.get("item"))]
         ids = [payload.get("item_id"), *(item.get("id") or item.get("call_id") for item in items)]
-        return Cues(
+        return RoutingFacts(
             name(response.get("id") or payload.get("response_id")),
             parts=tuple(filter(None, map(name, ids))),
             opens="surely" if whole or kind == "response.created" else None,

@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._core.json import Unreadable, loads
+from .._core.limits import MAX_EXPERTS_EVENT_BYTES
 from .._wire.codings import TooLarge, Undecodable, coding_of, decoder_for
-from .._wire.dialects.cues import fields, name, objects
+from .._wire.dialects.routing import fields, name, objects
 from .._wire.other_apis import api_at
 from .._wire.paths import is_generation
 
@@ -28,7 +29,7 @@ class UnreadRequest(bytes):
         return super().__new__(cls, reason.encode())
 
 
-class Exchange(NamedTuple):
+class RoundTrip(NamedTuple):
     request: SavedRequest
     http_status: int | None
     body: bytes
@@ -37,7 +38,7 @@ class Exchange(NamedTuple):
     """Without its query. `None` where the log has none, but is known to be of calls to a model."""
 
 
-def exchange_of(entry: Any) -> Exchange:
+def round_trip_of(entry: Any) -> RoundTrip:
     request, response = fields(fields(entry).get("request")), fields(fields(entry).get("response"))
     if not request:
         raise Unreadable("it has no request")
@@ -48,11 +49,11 @@ def exchange_of(entry: Any) -> Exchange:
         # Browsers keep a WebSocket's frames beside the exchange.
         frames = (_as_bytes(item.get("data")) for item in objects(entry.get("_webSocketMessages")))
         body = _body(response) or b"\n".join(frames)
-        return Exchange(request_in(request), status, body, method, url)
+        return RoundTrip(request_in(request), status, body, method, url)
     except (ValueError, TypeError, RecursionError) as error:
         if is_generation(method, url) or (method == "POST" and api_at(url)):
             raise Unreadable(f"a body cannot be decoded ({error})") from error
-        return Exchange(None, status, b"", method, url)
+        return RoundTrip(None, status, b"", method, url)
 
 
 def status_in(response: dict[str, Any]) -> int | None:
@@ -133,3 +134,14 @@ def _header(message: dict[str, Any], wanted: str) -> str:
         if str(key).lower() == wanted:
             return ",".join(map(str, value)) if isinstance(value, list) else str(value)
     return ""
+
+
+MAX_ENTRY_BYTES = MAX_EXPERTS_EVENT_BYTES
+TOO_LARGE = f"it is larger than {MAX_ENTRY_BYTES >> 20} MiB"
+
+
+class ArchiveEntry(NamedTuple):
+    line: int
+    value: Any = None
+    damage: str | None = None
+    """Completes "unreadable, because ..."."""

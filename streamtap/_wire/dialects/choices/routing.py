@@ -1,13 +1,13 @@
-"""The cues of a payload with a `choices` list."""
+"""The routing facts of a payload with a `choices` list."""
 
 from typing import Any
 
-from ..cues import Cues, fields, name, number, objects
+from ..routing import RoutingFacts, fields, name, number, objects
 
 _SAID = ("content", "reasoning", "reasoning_content", "reasoning_details", "tool_calls")
 
 
-def choices_cues(payload: dict[str, Any]) -> Cues:
+def facts_of_choices(payload: dict[str, Any]) -> RoutingFacts:
     id = name(payload.get("id") or payload.get("request_id"))
     indexes, finished = [], []
     content = greets = whole = chat = False
@@ -29,7 +29,7 @@ def choices_cues(payload: dict[str, Any]) -> Cues:
         greets = greets or bool(delta.get("role") or choice.get("prompt_token_ids"))
     greets = greets or bool(indexes and payload.get("prompt_token_ids"))
     trailing = not content and bool(finished or payload.get("usage")) and id is None
-    return Cues(
+    return RoutingFacts(
         id,
         id_may_change=chat,
         trait=name(payload.get("model")) if id else None,

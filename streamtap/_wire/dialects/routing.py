@@ -8,7 +8,7 @@ from msgspec import Struct
 from ..._core.deltas import Delta, End, Snapshot, Step, ToolCallStep
 
 
-class Cues(Struct, frozen=True, gc=False):
+class RoutingFacts(Struct, frozen=True, gc=False):
     id: str | None = None
     id_may_change: bool = False
     parts: tuple[str, ...] = ()
@@ -43,12 +43,12 @@ class Cues(Struct, frozen=True, gc=False):
     """A JSON array of such payloads is one response."""
 
 
-def cues_in(deltas: Sequence[Delta]) -> Cues:
-    """The cues of an event, going by what it was read as."""
+def facts_in(deltas: Sequence[Delta]) -> RoutingFacts:
+    """The routing facts of an event, going by what it was read as."""
     snapshots = [delta for delta in deltas if isinstance(delta, Snapshot)]
     steps = [delta for delta in deltas if isinstance(delta, Step | ToolCallStep)]
     finished = [s.choice for s in snapshots if s.field == "finish_reason" and s.choice is not None]
-    return Cues(
+    return RoutingFacts(
         next((name(s.value) for s in snapshots if s.field == "response_id"), None),
         choices=tuple({*(step.choice for step in steps), *finished}),
         finished=tuple(finished),
@@ -57,7 +57,7 @@ def cues_in(deltas: Sequence[Delta]) -> Cues:
     )
 
 
-# A log can hold anything in any field, and a value of the wrong type is no cue.
+# A log can hold anything in any field, and a value of the wrong type shows nothing.
 
 
 def name(value: Any) -> str | None:
