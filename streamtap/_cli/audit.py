@@ -120,6 +120,9 @@ def _lines(summary: Summary) -> Iterator[str]:
         yield from (f"{number:>12,}  {FEED[name]}" for name, number in summary.feed.items())
         for reason, number in summary.dropped.items():
             yield f"{number:>12,}  episodes in those are dropped as {reason}"
+    for message, number in summary.server_findings.items():
+        yield ""
+        yield f"In {count(number, 'call')}: {message}"
     if summary.left_out:
         yield ""
         yield from (f"An export leaves out {line}" for line in left_out(summary))

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import msgspec
 
 from .._core.errors import UsageError
+from .._probe.endpoints import Result
 from .._probe.probe import Report, probe
 from .._probe.server import KEY_VARIABLE, Server
-from .._probe.training import Steered
-from .._probe.trials import Result
+from .._probe.steered import Steered
 
 _IDS = {
     "exact": "every id arrived this time",
@@ -52,7 +52,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _lines(report: Report) -> Iterator[str]:
-    yield f"{report.url} runs {report.engine or 'an unknown engine'}, with model {report.model}."
+    engine = " ".join(filter(None, [report.engine or "an unknown engine", report.version]))
+    yield f"{report.url} runs {engine}, with model {report.model}."
     yield _conclusion(report)
     yield f"Samples {'can' if report.samples else 'cannot'} be had with ask=."
     yield "Supply works." if report.supply else "Supply does not work."

@@ -2,14 +2,18 @@
 
 import argparse
 import os
+from functools import partial
 from typing import Any
 
 from .._core.errors import UsageError
 from .._core.json import Unreadable, loads
 from .._gateway.app import MAX_BODY_BYTES
 from .._live.pending import MAX_SILENCE, MAX_WAIT
+from .._probe.server import KEY_VARIABLE, Server
+from .._probe.startup import try_engine
 from ._common import say
 
+_TRIAL_SECONDS = 20  # a paused engine delays the start by this long
 _SUPPLY = {"on": True, "same_text": "same_text", "off": False}
 
 
@@ -83,9 +87,8 @@ def run(args: argparse.Namespace) -> int:
     for name in ("sampling", "allow", "max_wait", "max_silence", "max_body_bytes"):
         options[name] = getattr(args, name)
     address = (args.host, args.port)
-    serve(
-        args.url, args.ledger, options, address=address, workers=args.workers, on_listening=_greet
-    )
+    greet = partial(_greet, args, ask, bool(supply))
+    serve(args.url, args.ledger, options, address=address, workers=args.workers, on_listening=greet)
     return 0
 
 
@@ -99,7 +102,15 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _greet(url: str) -> None:
+def _greet(args: argparse.Namespace, ask: str | None, supply: bool, url: str) -> None:
+    """The engine is tried first, so that a gateway that could give no sample never serves."""
+    tried = []
+    if ask:
+        key, model = os.environ.get(KEY_VARIABLE, ""), (args.sampling or {}).get("model")
+        server = Server(args.url, api_key=key, timeout=_TRIAL_SECONDS)
+        tried = list(try_engine(server, ask, model, supply=supply))
     say(f"Listening on {url}. Give each agent {url}/rollouts/ID/v1 as its base URL.")
     if not os.environ.get("STREAMTAP_CONTROL_KEY"):
         say("STREAMTAP_CONTROL_KEY is not set, so `start` and `finish` are refused.")
+    for line in tried:
+        say(line)

@@ -1,15 +1,21 @@
 """How to get exact tokens out of each engine. No I/O: the hosts in `_live` do that.
 
-steering      `ask=` and `supply=`: turns a caller's request into a plan
+steering      `ask=`, `supply=` and `sampling=`: turns a caller's request into a plan
 needs         what planning asks its host to do, and the answers
 plan          what to send, what the caller gets back, and what the record says of it
+attempts      what to try for one call, and what to fall back on
+knowledge     what is known of one server
+trials        the small requests that find that out
+settings      the sampling settings that a request goes with
 flags         the flags that make each engine send ids
 hiding        takes what those flags added out of the reply again
+findings      what a server ignored, and the remedy for its version
 relay         cuts a reply into events, to be rewritten one by one
-server        what is known of one server, and how to have it render
+unstreamed    a whole reply, served as a stream
+rendering     has an engine turn a request into ids
 prompt_ids    the fields in which engines take ids
 supply        when a parent's ids may be sent
-stand_ins     the conversations that show where a template ends a turn
+variants      the conversations that show where a template ends a turn
 splice        the arithmetic on their ids
 aborts        continues a reply that the engine aborted
 through_chat  Messages and Responses, generated through Chat

@@ -16,6 +16,7 @@ VLLM_GENERATE = "vllm.generate"
 SGLANG_GENERATE = "sglang.generate"
 LLAMACPP_COMPLETION = "llamacpp.completion"
 OLLAMA = "ollama"
+GEMINI = "gemini"
 
 _ENDINGS = [ending for dialect in DIALECTS for ending in dialect.paths if isinstance(ending, str)]
 _API_PATH = re.compile(f"(/v1)?({'|'.join(map(re.escape, _ENDINGS))})/*$")

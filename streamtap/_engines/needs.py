@@ -12,6 +12,7 @@ from .._core.json import Unreadable, loads
 from .._ledger import Intake, Ledger
 from .._ledger.episodes.attempts import episode_state
 from .._rollouts.prefix import Match, PrefixSearch
+from .._wire.request import Request
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -46,7 +47,7 @@ class Fetch(NamedTuple):
 class FindPrefix(NamedTuple):
     """Answer with what `look_up` returns, or `None` if that failed."""
 
-    request: Json
+    request: Request
     engine_strips_billing: bool
     """Whether Claude Code's first system block, which always changes, never reaches the model."""
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from .._core.deltas import Fault
 from .._core.packed import TokenIds
-from .._core.record import Finding, Record
+from .._core.record import Record
 from .._wire.request import Request
 from .needs import Json
 from .relay import ReplyFilter
@@ -36,8 +36,6 @@ class Plan:
     refusal: str | None = None
     rendered_ids: list[int] | None = None
     """The engine's own rendering, where its reply has no prompt ids."""
-    if_accepted: Finding | None = None
-    """What a fallback has given up. If it is refused too, the fault was the caller's."""
     reviews: tuple[Callable[[Record], Record], ...] = ()
     """Each learns from the record of this attempt, or adds what is known of the server to it."""
 
@@ -60,8 +58,6 @@ class Plan:
         """The record with what steering knows of its call."""
         for review in self.reviews:
             record = review(record)
-        if self.if_accepted is not None and record.http_status == 200:
-            record = replace(record, findings=(*record.findings, self.if_accepted))
         if self.rendered_ids:
             record = _with_prompt(record, self.rendered_ids)
         outcome = self.refusal or self._outcome(record)

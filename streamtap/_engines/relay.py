@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from .._core.errors import CaptureError
 from .._core.json import Unreadable, loads_to_rewrite
-from .._core.json import dumps as dumps
 from .._wire.events import EventCutter
 from .needs import Json
 

@@ -1,7 +1,7 @@
 """Finds, in an engine's rendering of a request, the ids that come after the model's last turn.
 
 It knows no template and no tokenizer. It compares renderings of conversations that differ in
-known ways (see `stand_ins`). With ChatML, for example:
+known ways (see `variants`). With ChatML, for example:
 
     real      ... Paris. <|im_end|> \\n <|im_start|> user \\n And Peru? <|im_end|> ...
     stand-in  ...      7 <|im_end|> \\n <|im_start|> user \\n And Peru? <|im_end|> ...

@@ -1,31 +1,31 @@
-"""`ask=` and `supply=`: from a caller's request to a plan.
+"""`ask=`, `supply=` and `sampling=`: from a caller's request to a plan.
 
-Steering never fails a call that would have worked without it. What it cannot do it leaves out, and
-what the engine may refuse has a fallback, down to the request as it was.
+What an engine cannot do is left out and said once, and what it may refuse has a fallback, down to
+the request with only the trainer's own settings.
 """
 
 import logging
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace as replace_in
 
-from .._core.deltas import Fault
+from .._core.episodes import EpisodeState
 from .._core.errors import CaptureError, UsageError
-from .._core.record import Record
-from . import through_chat
-from .endpoints import CHAT, COMPLETIONS, LLAMACPP_COMPLETION, endpoint_at, root_of
-from .findings import ENGINE_UNKNOWN, FLAGS_REFUSED, RENDER_UNAVAILABLE, STEERING_FAILED
-from .flags import ENGINES, impose_flags
-from .hiding import Hider
-from .items import is_text_only
-from .needs import CallFailed, Json, Steps
+from .._core.labels import is_aside
+from .._core.record import LogprobsMode, Record
+from .._wire.request import Request
+from .._wire.sampling import checked_overrides
+from .attempts import Attempts, reviewed
+from .endpoints import endpoint_at, root_of
+from .findings import ENGINE_UNKNOWN, FLAGS_REFUSED, OF_THE_SERVER, STEERING_FAILED, if_accepted
+from .flags import ENGINES
+from .knowledge import Knowledge
+from .needs import CallFailed, FindEpisode, Json, Steps
 from .plan import Plan
-from .prompt_ids import with_prompt_ids
-from .server import Knowledge, Renderer, llamacpp_prompt
-from .splice import NoSupply
-from .supply import TAKES_IDS, spliced_prompt
+from .settings import overridden, why_untrainable, with_every_setting
 
 logger = logging.getLogger("streamtap")
 
@@ -42,7 +42,9 @@ class Steering:
         strict: bool = False,
         *,
         sampling: Json | None = None,
+        quiet: bool = False,
     ) -> None:
+        """`quiet` is for a caller that reports the findings itself."""
         if ask not in (None, "auto", *ENGINES):
             raise UsageError(f"ask must be auto or one of {', '.join(ENGINES)}, not {ask!r}")
         if not (isinstance(supply, bool) or supply == "same_text"):
@@ -50,7 +52,8 @@ class Steering:
         self._ask = ask or ("auto" if supply else None)  # there are no ids to supply unasked
         self._supply = supply
         self._strict = strict
-        self._sampling = sampling
+        self._quiet = quiet
+        self._sampling = checked_overrides(sampling)
         self._servers: dict[tuple[str, str], Knowledge] = {}
         self._logged: set[str] = set()
 
@@ -62,10 +65,8 @@ class Steering:
     ) -> Steps[Plan]:
         """Yields what it needs from its host (see `needs`), and returns what to send."""
         untouched = Plan(path=path, original=body, request=body, strict=self._strict)
-        if self._ask is None:
-            return untouched
         try:
-            plan = yield from self._plan(server, untouched)
+            attempts, reason = yield from self._attempts(server, untouched, labels or {})
         except CallFailed:
             raise
         except Exception as error:
@@ -73,157 +74,93 @@ class Steering:
             if self._strict:
                 raise CaptureError(fault.finding.message) from error
             logger.error("Steering failed; the request goes as it was", exc_info=error)
-            return replace(self._refused(untouched, STEERING_FAILED.code), faults=(fault,))
-        for fault in plan.faults:
-            self._log_once(fault)
+            attempts, reason = [replace(untouched, faults=(fault,))], STEERING_FAILED.code
+        plan = None
+        for attempt in reversed(attempts):
+            refusal = reason if self._supply and attempt.supplied_ids is None else None
+            plan = replace(reviewed(attempt, self._log_findings), refusal=refusal, fallback=plan)
+        assert plan is not None
         return plan
+
+    def knowledge(self, server: str, root: str) -> Knowledge:
+        if (server, root) not in self._servers and len(self._servers) >= _MAX_SERVERS:
+            self._servers.clear()
+        return self._servers.setdefault((server, root), Knowledge(root))
 
     def lost_contact(self, server: str) -> None:
         """A connection to the server failed. It may come back with other flags, so plan anew."""
-        self._servers = {key: known for key, known in self._servers.items() if key[0] != server}
+        for (name, _), known in list(self._servers.items()):
+            if name == server:
+                known.forget()
 
-    def _plan(self, server: str, untouched: Plan) -> Steps[Plan]:
-        path = untouched.path
+    def _attempts(
+        self, server: str, untouched: Plan, labels: Mapping[str, str]
+    ) -> Steps[tuple[list[Plan], str]]:
+        """What to try in turn, and what `Record.supply` says of an attempt that has no ids."""
+        overrides = {} if is_aside(labels) else (yield from self._overrides(labels))
+        if self._ask is None and not overrides:
+            return [untouched], ""
         try:
-            endpoint = endpoint_at(path)
+            endpoint = endpoint_at(untouched.path)
         except UsageError:
-            return self._refused(untouched, "not_supported")
+            return [untouched], "not_supported"
         try:
             # msgspec keeps integers of any size, which a tool's schema may have.
-            request = msgspec.json.decode(untouched.original, type=Json)
+            own = msgspec.json.decode(untouched.original, type=Json)
         except (ValueError, RecursionError):
-            return self._refused(untouched, "request_unreadable")
-        untouched = replace(untouched, request=request)
-        known = self._knowledge(server, root_of(path))
+            return [untouched], "request_unreadable"
+        request = overridden(own, endpoint, overrides)
+        as_it_was = _sending(untouched, request, own)
+        if self._ask is None:
+            return [as_it_was], ""
+
+        known = self.knowledge(server, root_of(untouched.path))
+        as_it_was = reviewed(as_it_was, known.answered)
         engine = self._ask
         if engine == "auto":
-            model = request.get("model")
-            yield from known.list_models(root_of(path), needed=known.engine_for(model) is None)
-            engine = known.engine_for(model)
-        if engine is None:
-            fault = ENGINE_UNKNOWN.fault("The server's list of models does not name its engine")
-            plan = replace(untouched, faults=(fault,), reviews=(partial(_note_engine, known),))
-            return self._refused(plan, ENGINE_UNKNOWN.code)
+            if (named := (yield from known.engine(request.get("model")))) is None:
+                what = ENGINE_UNKNOWN.finding(
+                    "The server's list of models does not name its engine"
+                )
+                return [reviewed(as_it_was, if_accepted(what))], ENGINE_UNKNOWN.code
+            engine = named
 
-        plan = _flagged(untouched, request, engine, endpoint, known)
-        if engine == "llamacpp" and _llamacpp_renders(endpoint, request):
-            plan.rendered_ids = yield from llamacpp_prompt(endpoint, path, request)
-        if (engine, endpoint) not in TAKES_IDS:
-            return self._refused(plan, "not_supported")
-        return (yield from self._with_ids(plan, request, Renderer(engine, endpoint, path, known)))
-
-    def _with_ids(self, plan: Plan, request: Json, renderer: Renderer) -> Steps[Plan]:
-        """Adds prompt ids: to continue the parent, to generate through Chat, or both."""
-        ids, reason = None, "ids_refused"  # which is what it means to reach the fallback
-        if self._supply:
-            try:
-                same_text = self._supply == "same_text"
-                ids = yield from spliced_prompt(request, renderer, same_text=same_text)
-            except NoSupply as refusal:
-                (reason,) = refusal.args
-        if through_chat.can_serve(renderer.endpoint, request):
-            if not renderer.tried:
-                yield from renderer.render(request)
-            plan = _through_chat(plan, request, renderer)
-        without_ids = self._refused(plan, reason)
-        if ids is None:
-            return without_ids
-        fields = with_prompt_ids(plan.fields or request, renderer.engine, ids)
-        return replace(plan, fields=fields, supplied_ids=ids, fallback=without_ids)
-
-    def _refused(self, plan: Plan, reason: str) -> Plan:
-        if not self._supply:
-            return plan
-        fallback = plan.fallback and self._refused(plan.fallback, reason)
-        return replace(plan, refusal=reason, fallback=fallback)
-
-    def _knowledge(self, server: str, root: str) -> Knowledge:
-        known = self._servers.get((server, root))
-        if known is None and len(self._servers) >= _MAX_SERVERS:
-            self._servers.clear()
-        known = self._servers[server, root] = known.renewed() if known else Knowledge()
-        return known
-
-    def _log_once(self, fault: Fault) -> None:
-        if fault.finding.message not in self._logged:
-            self._logged.add(fault.finding.message)
-            logger.warning("%s", fault.finding.message)
-
-
-def _flagged(untouched: Plan, request: Json, engine: str, endpoint: str, known: Knowledge) -> Plan:
-    """The request with the flags, and with fewer to fall back on.
-
-    The request as it was is always the last resort, however often the flags have worked: one
-    option, such as beam search, can make an engine refuse them.
-    """
-    # A router may send each model to another server.
-    model = str(request.get("model"))
-    kind = (model, endpoint, bool(request.get("stream")), bool(request.get("tools")))
-
-    def attempt(spans: bool, fallback: Plan) -> Plan:
-        fields, added = impose_flags(request, engine, endpoint, weight_versions=spans)
-        if not added:
-            return untouched
-        if fields == fallback.fields:
-            return fallback
-        return replace(
-            untouched,
-            fields=fields,
-            make_filter=Hider(engine, endpoint, request, added).filter,
-            fallback=fallback,
-            reviews=(partial(_note_flags, known, kind, spans),),
-        )
-
-    refused = FLAGS_REFUSED.finding("The server took the request only without the token flags")
-    as_it_was = replace(untouched, if_accepted=refused)
-    if kind in known.took_flags:
-        return attempt(known.took_flags[kind], as_it_was)
-    # vLLM's Rust front end refuses to be asked for weight versions.
-    return attempt(True, attempt(False, as_it_was))
-
-
-def _through_chat(native: Plan, request: Json, renderer: Renderer) -> Plan:
-    if renderer.own is None:
-        if renderer.rejected:
-            return native  # so that the caller hears why, in its own dialect
-        if renderer.lacks_route:
-            fault = RENDER_UNAVAILABLE.fault(
-                "The server has no render route. Start vLLM with --enable-scale-out"
+        base = as_it_was
+        if not is_aside(labels):  # nobody trains on a judge, so its server's defaults are its own
+            request, mode = yield from with_every_setting(request, endpoint, engine, known)
+            base = reviewed(_sending(base, request, own), partial(_with_mode, mode))
+            if advice := why_untrainable(Request.of(base.request).sampling, mode, engine):
+                self._log_once(advice)
+        planning = Attempts(base, endpoint, engine, known, self._supply)
+        attempts, reason = yield from planning.planned()
+        if attempts[-1].fields != as_it_was.fields:
+            refused = FLAGS_REFUSED.finding(
+                "The server took the request only without the token flags"
             )
-        else:
-            fault = RENDER_UNAVAILABLE.fault("The server's render route failed, or was too slow")
-        return _with_fault(native, fault)
-    chat = through_chat.chat_request(renderer.endpoint, request, renderer.own.template_options)
-    fields, _ = impose_flags(chat, "vllm", CHAT, weight_versions=True)
-    refused = FLAGS_REFUSED.finding("The server took the request only on its own route, not Chat")
-    return replace(
-        native,
-        path=f"{renderer.root}/v1/chat/completions",
-        reviews=(),
-        fields=with_prompt_ids(fields, "vllm", renderer.own.ids),
-        make_filter=partial(through_chat.reply_filter, renderer.endpoint, request),
-        fallback=replace(native, if_accepted=refused),
-    )
+            attempts.append(reviewed(as_it_was, if_accepted(refused)))
+        return attempts, reason
+
+    def _overrides(self, labels: Mapping[str, str]) -> Steps[Json]:
+        """The trainer's settings for this call. Its episode's win over ours."""
+        episode: EpisodeState | None = (yield FindEpisode()) if "rollout" in labels else None
+        return self._sampling | dict((episode and episode.sampling) or {})
+
+    def _log_findings(self, record: Record) -> Record:
+        for finding in record.findings:
+            if finding.code in OF_THE_SERVER:
+                self._log_once(finding.message)
+        return record
+
+    def _log_once(self, message: str) -> None:
+        if not self._quiet and message not in self._logged:
+            self._logged.add(message)
+            logger.warning("%s", message)
 
 
-def _with_fault(plan: Plan, fault: Fault) -> Plan:
-    fallback = plan.fallback and _with_fault(plan.fallback, fault)
-    return replace(plan, faults=(*plan.faults, fault), fallback=fallback)
+def _sending(plan: Plan, request: Json, own: Json) -> Plan:
+    """The plan for `request`, which is also what the record is to say was asked."""
+    return replace(plan, request=Request(request), fields=None if request is own else request)
 
 
-def _llamacpp_renders(endpoint: str, request: Json) -> bool:
-    if endpoint == CHAT:
-        return is_text_only(request)
-    return endpoint in (COMPLETIONS, LLAMACPP_COMPLETION)
-
-
-def _note_engine(known: Knowledge, record: Record) -> Record:
-    if record.engine in ENGINES:
-        known.engine_seen = record.engine
-    return record
-
-
-def _note_flags(known: Knowledge, kind: Hashable, spans: bool, record: Record) -> Record:
-    if record.status == "complete":
-        known.took_flags[kind] = spans
-    return record
+def _with_mode(mode: LogprobsMode | None, record: Record) -> Record:
+    return record if mode is None else replace_in(record, logprobs_mode=mode)

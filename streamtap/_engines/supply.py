@@ -7,20 +7,20 @@ forks just as it would without `supply`.
 
 from .._rollouts.calls import Draw
 from .._rollouts.prefix import Match
+from .._wire.finish_reasons import AT_LIMIT, CLOSED
+from .._wire.request import Request
 from .endpoints import CHAT, MESSAGES, RESPONSES
-from .items import is_models, is_text_only
 from .needs import FindPrefix, Json, Steps
 from .prompt_ids import prompt_ids_field
-from .server import Renderer
+from .rendering import Renderer
+from .settings import limit_of
 from .splice import NoSupply, find_seam, shared_start
-from .stand_ins import StandIns
+from .texts import texts_of
+from .variants import Variants
 
 SUPPLIED, IGNORED = "supplied", "ignored"
 TAKES_IDS = {("vllm", CHAT), ("vllm", MESSAGES), ("vllm", RESPONSES), ("sglang", CHAT)}
 
-_ENDED = ("stop", "tool_calls", "function_call", "completed", "end_turn", "tool_use")
-_CUT = ("length", "max_tokens", "max_output_tokens", "incomplete")
-_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 # Where no parser has taken these blocks out of the text, an open one shows a cut inside it.
 _BLOCKS = (
     ("<think>", "</think>", "cut_in_reasoning"),
@@ -30,28 +30,33 @@ _BLOCKS = (
 _GENERATION_PROMPT_IDS = 8  # enough to hold a `<think>` that the template opened
 
 
-def spliced_prompt(request: Json, renderer: Renderer, *, same_text: bool) -> Steps[list[int]]:
+def has_media(request: Request) -> bool:
+    """An engine makes placeholders of these, so ids cannot stand for them."""
+    return request.conversation is not None and bool(request.conversation.digests.media)
+
+
+def spliced_prompt(read: Request, renderer: Renderer, *, same_text: bool) -> Steps[list[int]]:
     """The prompt ids for a request that continues a recorded call."""
+    request = dict(read.body or {})
     _check_request(request)
-    match: Match | None = yield FindPrefix(request, renderer.endpoint == MESSAGES)
+    if has_media(read):
+        raise NoSupply("media")
+    match: Match | None = yield FindPrefix(read, renderer.endpoint == MESSAGES)
     if match is None:
         raise NoSupply("lookup_failed")
     prefix, parent = match.prefix, match.draw
-    if prefix.token_ids is None or parent is None:
+    if prefix.token_ids is None or parent is None or read.conversation is None:
         raise NoSupply(prefix.reason)
     if not prefix.new_items:
         raise NoSupply("no_new_items")
-    if any(map(is_models, prefix.new_items)):
+    if read.conversation.transcript.prefill is not None:
         raise NoSupply("new_assistant_turn")
-    if match.call_ids_changed:
-        # Some templates print the ids, and the new results would answer calls that were never made.
-        raise NoSupply("call_ids_changed")
     _check_ending(parent)
 
     ids = prefix.token_ids.tolist()
     prompt, sampled = ids[: prefix.prompt_length], ids[prefix.prompt_length :]
-    stand_ins = StandIns(request, len(prefix.new_items))
-    ids += yield from _rest(request, renderer, stand_ins, parent, prompt, sampled)
+    variants = Variants(request, read.conversation.transcript)
+    ids += yield from _rest(request, renderer, variants, match, prompt, sampled)
     yield from _check_length(request, renderer, ids)
     if same_text:
         yield from _check_text(request, renderer, ids)
@@ -63,8 +68,6 @@ def _check_request(request: Json) -> None:
         raise NoSupply("own_prompt_ids")
     if request.get("previous_response_id"):
         raise NoSupply("history_on_server")
-    if not is_text_only(request):
-        raise NoSupply("media")
     if request.get("echo"):
         raise NoSupply("echo")
     if request.get("truncate_prompt_tokens") or request.get("truncation") == "auto":
@@ -77,9 +80,9 @@ def _check_request(request: Json) -> None:
 
 def _check_ending(parent: Draw) -> None:
     choice = parent.choice
-    if parent.aborted or choice.finish_reason not in (*_ENDED, *_CUT) or not choice.token_ids:
+    if parent.aborted or choice.finish_reason not in CLOSED | AT_LIMIT or not choice.token_ids:
         raise NoSupply("parent_aborted")
-    if choice.finish_reason in _CUT:
+    if choice.finish_reason in AT_LIMIT:
         if choice.tool_calls:
             raise NoSupply("cut_in_tool_call")
         if choice.reasoning and not choice.text:
@@ -96,27 +99,34 @@ def _check_blocks(text: str) -> None:
 def _rest(
     request: Json,
     renderer: Renderer,
-    stand_ins: StandIns,
-    parent: Draw,
+    variants: Variants,
+    match: Match,
     prompt: list[int],
     sampled: list[int],
 ) -> Steps[list[int]]:
     """The ids that come after the sampled ones."""
+    parent = match.draw
+    assert parent is not None
     choice, was_supplied = parent.choice, parent.record.supply == SUPPLIED
-    cut = choice.finish_reason in _CUT
+    cut = choice.finish_reason in AT_LIMIT
     # The last id may not be one that ends a turn, and yet be in the seam, like ChatML's `user`: the
     # caller chose it as a stop token, or Responses has said `completed` of an abort.
     chosen = sampled[-1] in (request.get("stop_token_ids") or ())
     doubted = (chosen or parent.record.dialect == RESPONSES) and not choice.tool_calls
-    variants = {"plain": stand_ins.plain(), "marked": stand_ins.marked()}
+    wanted = {"plain": variants.plain(), "marked": variants.marked()}
+    wanted["earlier"] = variants.first_request() if was_supplied else variants.parent_request()
     if cut or doubted:
-        variants["other_ending"] = stand_ins.other_ending()
-    variants["earlier"] = stand_ins.first_request() if was_supplied else stand_ins.parent_request()
-    renderings = yield from renderer.render(request, list(variants.values()))
+        wanted["other_ending"] = variants.other_ending()
+    if match.call_ids_changed:
+        wanted["other_call_ids"] = variants.other_call_ids()
+    renderings = yield from renderer.render(request, list(wanted.values()))
     if renderings is None:
         raise NoSupply("render_unavailable" if renderer.lacks_route else "render_failed")
-    real, rendered = renderings[0], dict(zip(variants, renderings[1:], strict=True))
+    real, rendered = renderings[0], dict(zip(wanted, renderings[1:], strict=True))
 
+    if rendered.get("other_call_ids", real) != real:
+        # This template prints them, so the new results would answer calls that were never made.
+        raise NoSupply("call_ids_changed")
     earlier = rendered["earlier"]
     if was_supplied:
         # Its prompt is no rendering, but has to open as this one does. Otherwise something that
@@ -144,10 +154,10 @@ def _check_cut(
 ) -> Steps[None]:
     """A parser holds back the start of a tool call, so only the ids show a cut made there."""
     opening = prompt[-_GENERATION_PROMPT_IDS:]
-    texts = yield from renderer.detokenize(request.get("model"), opening, sampled)
+    texts = yield from _texts(request, renderer, opening, sampled)
     if texts is None:
         # With no tools there is nothing to hold back, and what the parsers gave has been checked.
-        if not renderer.lacks_route or request.get("tools"):
+        if request.get("tools"):
             raise NoSupply("render_failed")
         return
     _check_blocks("".join(texts))
@@ -157,24 +167,34 @@ def _check_cut(
         raise NoSupply("cut_in_tool_call" if seen else "cut_in_reasoning")
 
 
+def _texts(request: Json, renderer: Renderer, *runs: list[int]) -> Steps[list[str] | None]:
+    return texts_of(runs, renderer.engine, renderer.known.root, request.get("model"))
+
+
 def _legible(text: str) -> str:
     """Without white space, and without the remains of a character that was cut in two."""
     return "".join(text.replace("\ufffd", "").split())
 
 
 def _check_length(request: Json, renderer: Renderer, ids: list[int]) -> Steps[None]:
-    """Reasoning that is kept can make a prompt too long where the engine's own would fit."""
-    yield from renderer.known.list_models(renderer.root, needed=False)
-    limit = renderer.known.context_length(request.get("model"))
-    wanted = next((request[name] for name in _LIMITS if type(request.get(name)) is int), 1)
-    if limit is not None and len(ids) + wanted > limit:
+    """Reasoning that is kept takes room from the reply, which may then be cut where it would not.
+
+    `max_tokens` is only a cap, and agents set it near the context length. So the reply has to keep
+    half of the room that the engine's own prompt would leave it, and no more than it may use.
+    """
+    context = yield from renderer.known.context_length(request.get("model"))
+    if context is None or renderer.own is None:
+        return
+    room, room_without = context - len(ids), context - len(renderer.own.ids)
+    needed = min(limit_of(request, renderer.endpoint) or context, room_without // 2)
+    if room <= max(needed, 1):
         raise NoSupply("too_long")
 
 
 def _check_text(request: Json, renderer: Renderer, ids: list[int]) -> Steps[None]:
     assert renderer.own is not None
     if ids != renderer.own.ids:
-        texts = yield from renderer.detokenize(request.get("model"), ids, renderer.own.ids)
+        texts = yield from _texts(request, renderer, ids, renderer.own.ids)
         if texts is None:
             raise NoSupply("render_failed")
         if texts[0] != texts[1]:

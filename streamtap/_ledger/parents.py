@@ -40,6 +40,8 @@ def find_parent(
             yield from offering(key, label)
 
     match = search.match(_with_needed((r for k in search.keys for r in offering(k)), other_sides))
+    if match.prefix.reason == "parent_not_found" and search.wider_key is not None:
+        match = search.match(_with_needed(offering(search.wider_key), other_sides))
     if match.prefix.reason == "parent_not_found" and search.hint is not None:
         whole = (record for record in offering(search.hint) if record.status == "complete")
         hinted = search.match(_with_needed(islice(whole, 1), other_sides))

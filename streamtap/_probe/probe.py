@@ -1,19 +1,18 @@
 """Finds out what a server can give, by capturing a few tiny calls to it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .._core.json import Unreadable, loads
-from .._core.record import Record
+from .._core.record import LogprobsMode, Record
 from .._engines.flags import with_token_flags
-from .._engines.server import engine_of_owner
+from .._engines.knowledge import Knowledge
 from ..stages._capture import Capture
+from .endpoints import ADVICE, CHAT, COMPLETIONS, TRIALS, Result, Trial
 from .server import ProbeError, Server
-from .training import LogprobsMode, Steered, logprobs_mode, try_steering
-from .trials import ADVICE, CHAT, COMPLETIONS, TRIALS, Result, Trial
+from .steered import Steered, SteeredServer
 
 _UNPROVEN = "may drop tokens on harder text, as nothing is known of this engine"
 
@@ -28,54 +27,56 @@ class Report(Struct, frozen=True, kw_only=True):
     samples: bool
     """Whether some API gives all that a sample needs, with `ask=`."""
     supply: bool
-    logprobs: LogprobsMode | None
+    logprobs: Literal["before_temperature", "after_temperature"] | None
     steered: list[Steered]
-
-
-class _Model(NamedTuple):
-    name: str
-    owner: str
+    version: str | None
 
 
 def probe(server: Server, model: str | None = None) -> Report:
-    served = _choose_model(server, model)
-    prober = _Prober(server, served.name)
-    engine = prober.identify(served.owner)
+    model, engine = identify(server, model)
+    prober = _Prober(server, model)
     results = [prober.run(trial, engine) for trial in TRIALS[engine]]
     if all(result.error for result in results):
         raise ProbeError(f"{server.url} failed every request for token data: {results[0].error}")
-    steered = try_steering(server, served.name, engine, results)
+    steered = SteeredServer(server, engine, model) if engine else None
+    apis = steered.every_api(results) if steered else []
+    mode = steered.logprobs_mode() if steered else server.run(Knowledge().logprobs_mode(model))
     return Report(
         url=server.url,
         engine=engine,
-        model=server.quote(served.name),
+        version=steered.version() if steered else None,
+        model=server.quote(model),
         exact=any(result.exact for result in results),
         endpoints=results,
-        advice=ADVICE.get(engine or "", []),
-        samples=any(api.samples for api in steered)
+        advice=[*(steered.missing_flags() if steered else ()), *ADVICE.get(engine or "", ())],
+        samples=any(api.samples for api in apis)
         or any(result.exact and result.aligned and result.prompt_ids for result in results),
-        supply=any(api.supply for api in steered),
-        logprobs=logprobs_mode(server, served.name),
-        steered=steered,
+        supply=any(api.supply for api in apis),
+        logprobs=_beside_temperature(mode),
+        steered=apis,
     )
 
 
-def _choose_model(server: Server, wanted: str | None) -> _Model:
-    status, body = server.ask("/v1/models")
-    if remedy := server.explain(status):
-        raise ProbeError(f"{server.url} answered HTTP {status}: {remedy}")
-    try:
-        models = [_Model(str(m["id"]), str(m.get("owned_by"))) for m in loads(body)["data"]]
-    except (Unreadable, LookupError, TypeError):
-        models = []
-    if wanted is not None:
-        return next((model for model in models if model.name == wanted), _Model(wanted, ""))
-    if not models:
+def identify(
+    server: Server, model: str | None, engine: str | None = None
+) -> tuple[str, str | None]:
+    """The model to try, which is by default the first that is listed, and its engine."""
+    listed = server.models()
+    if model is None and not listed:
         raise ProbeError(
-            f"{server.url}/v1/models lists no model (HTTP {status}); "
-            "check the URL, or name one with --model"
+            f"{server.url}/v1/models lists no model; check the URL, or name one with --model"
         )
-    return models[0]
+    model = next(iter(listed)) if model is None else model
+    owners_engine = listed[model].engine if model in listed else None
+    return model, engine or _Prober(server, model).identify(owners_engine)
+
+
+def _beside_temperature(
+    mode: LogprobsMode | None,
+) -> Literal["before_temperature", "after_temperature"] | None:
+    if mode is None:
+        return None
+    return "before_temperature" if mode == "raw" else "after_temperature"
 
 
 class _Prober:
@@ -83,10 +84,9 @@ class _Prober:
         self._server = server
         self._model = model
 
-    def identify(self, owner: str) -> str | None:
+    def identify(self, listed: str | None) -> str | None:
         """A reply is the better witness: a gateway writes its own list of models."""
-        record = self._first_reply()
-        return record.engine or engine_of_owner(owner) or self._identify_by_flags()
+        return self._first_reply().engine or listed or self._identify_by_flags()
 
     def run(self, trial: Trial, engine: str | None) -> Result:
         flags = _flags(trial, engine, spans=True)

@@ -6,13 +6,13 @@ Both engines score with the raw distribution, whatever temperature or filter the
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-import orjson
-
 from .._core.errors import Error
-from .server import Answer, Server
+from .._core.json import Unreadable, loads
+from .._engines import SideReply
+from .server import Server
 
 Engine = Literal["vllm", "sglang"]
-_MALFORMED = (orjson.JSONDecodeError, LookupError, TypeError, AttributeError, ValueError)
+_MALFORMED = (Unreadable, LookupError, TypeError, AttributeError, ValueError)
 
 
 class Refused(Error):
@@ -28,26 +28,18 @@ class EngineScores(NamedTuple):
 class Scorer:
     def __init__(self, server: Server, engine: Engine | None = None) -> None:
         self._server = server
-        cards = self._model_cards()
-        self.models: list[str] = [card["id"] for card in cards]
+        listed = server.models()
+        self.models: list[str] = list(listed)
         """The names that the server answers to, if it lists them."""
-        self.engine = engine or self._engine_of(cards)
+        self.engine = engine or self._engine_among({model.engine for model in listed.values()})
 
-    def _model_cards(self) -> list[dict[str, Any]]:
-        answer = self._checked(self._server.ask("/v1/models"))
-        try:
-            return [card for card in orjson.loads(answer.body)["data"] if card["id"]]
-        except _MALFORMED:
-            return []
-
-    def _engine_of(self, cards: list[dict[str, Any]]) -> Engine:
-        owners = {card.get("owned_by") for card in cards}
-        if owners & {"llamacpp", "tensorrt_llm", "library"}:
+    def _engine_among(self, engines: set[str | None]) -> Engine:
+        if engines & {"llamacpp", "tensorrt-llm", "ollama"}:
             raise Error(f"{self._server.url} is neither vLLM nor SGLang, so it cannot score ids")
-        if "vllm" in owners:
+        if "vllm" in engines:
             return "vllm"
         # A router may hide the owner. Of the two, only SGLang has this route.
-        is_sglang = "sglang" in owners or self._server.ask("/get_model_info").status == 200
+        is_sglang = "sglang" in engines or self._server.ask("/get_model_info").status == 200
         return "sglang" if is_sglang else "vllm"
 
     def score(self, ids: list[int], start: int, model: str | None) -> EngineScores:
@@ -97,9 +89,7 @@ class Scorer:
         answer = self._server.ask(
             "/detokenize", {"tokens": [highest], "skip_special_tokens": False}
         )
-        if answer.status == 400 or (
-            answer.status == 200 and orjson.loads(answer.body)["text"] == ""
-        ):
+        if answer.status == 400 or (answer.status == 200 and loads(answer.body)["text"] == ""):
             raise Refused(f"its vocabulary has no id {highest}")
 
     def _post(self, path: str, body: dict[str, Any]) -> Any:
@@ -107,9 +97,9 @@ class Scorer:
         if answer.status != 200:
             words = self._server.quote(answer.body.decode(errors="replace"))
             raise Refused(f"{path} gave HTTP {answer.status}: {words}")
-        return orjson.loads(answer.body)
+        return loads(answer.body)
 
-    def _checked(self, answer: Answer) -> Answer:
+    def _checked(self, answer: SideReply) -> SideReply:
         if advice := self._server.explain(answer.status):
             raise Error(f"{self._server.url} gave HTTP {answer.status}: {advice}")
         return answer

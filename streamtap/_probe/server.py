@@ -7,14 +7,21 @@ import ipaddress
 import re
 import time
 import urllib.request
+from collections.abc import Callable
 from http.client import BadStatusLine, HTTPException, HTTPResponse
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 from urllib.error import URLError
 from urllib.parse import urlsplit
 
-import orjson
+import msgspec
 
 from .._core.errors import Error, UsageError
+from .._engines import Fetch, SideReply, SideRequest
+from .._engines.knowledge import Knowledge
+from .._engines.needs import Steps
+from .._engines.trials import ListedModel
+
+T = TypeVar("T")
 
 KEY_VARIABLE = "STREAMTAP_API_KEY"
 MAX_BODY = 8 * 2**20
@@ -25,11 +32,6 @@ _VISIBLE_ASCII = re.compile(r"[!-~]*")
 
 class ProbeError(Error):
     """The server gave no answer that can be used."""
-
-
-class Answer(NamedTuple):
-    status: int
-    body: bytes
 
 
 class Server:
@@ -48,11 +50,11 @@ class Server:
         self._opener.add_handler(urllib.request.HTTPHandler())
         self._opener.add_handler(urllib.request.HTTPSHandler())
 
-    def ask(self, path: str, body: dict[str, Any] | None = None) -> Answer:
+    def ask(self, path: str, body: dict[str, Any] | bytes | None = None) -> SideReply:
         """POST `body`, or GET if there is none."""
         request = urllib.request.Request(self.url + path, headers={"User-Agent": "streamtap"})
         if body is not None:
-            request.data = orjson.dumps(body)
+            request.data = body if isinstance(body, bytes) else msgspec.json.encode(body)
             request.add_header("Content-Type", "application/json")
         if self._key:
             request.add_header("Authorization", f"Bearer {self._key}")
@@ -64,7 +66,36 @@ class Server:
             raise ProbeError(f"no answer from {self.url}{path}: {self._cause(error)}") from error
         if self._key and status >= 300:  # before a long error page is cut, perhaps inside the key
             reply = reply.replace(self._key.encode(), b"[key]")
-        return Answer(status, reply)
+        return SideReply(status, reply)
+
+    def models(self) -> dict[str, ListedModel]:
+        """Those that it lists. This is the first request, so a wrong URL or key shows here."""
+        return self.run(Knowledge().models(), fetch=self._fetch_or_explain)
+
+    def run(
+        self, steps: Steps[T], fetch: Callable[[SideRequest], SideReply | None] | None = None
+    ) -> T:
+        """Carry out what steering asks of a host. With no rollout, that is only side requests."""
+        try:
+            need = next(steps)
+            while True:
+                assert isinstance(need, Fetch)
+                need = steps.send(list(map(fetch or self._fetch, need.requests)))
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+
+    def _fetch(self, request: SideRequest) -> SideReply | None:
+        try:
+            return self.ask(request.path, request.body)
+        except ProbeError:
+            return None
+
+    def _fetch_or_explain(self, request: SideRequest) -> SideReply:
+        reply = self.ask(request.path, request.body)
+        if remedy := self.explain(reply.status):
+            raise ProbeError(f"{self.url} answered HTTP {reply.status}: {remedy}")
+        return reply
 
     def explain(self, status: int) -> str | None:
         """What to do about a status that says nothing of the engine."""

@@ -60,7 +60,7 @@ def hidden_change(parent: GivenReply, earlier: Conversation, echo: Echo) -> str 
     if not all(data in given for data in echo.turn.encrypted):
         return "reasoning_changed"
     if (stored := earlier.verbatim) is None or parent.position >= len(stored.replies):
-        return _change_since_first_release(parent, earlier, echo)
+        return _change_without_verbatim(parent, earlier, echo)
     if digest_verbatim(echo.entries) != stored.history:
         return "history_edited"
     if not _keeps_or_drops_reasoning(stored, reasoning_by_turn(echo.entries)):
@@ -71,10 +71,8 @@ def hidden_change(parent: GivenReply, earlier: Conversation, echo: Echo) -> str 
     return None if same and not _is_padded(echo, parent) else "reply_changed"
 
 
-def _change_since_first_release(
-    parent: GivenReply, earlier: Conversation, echo: Echo
-) -> str | None:
-    """It stored no verbatim digests. What its own cannot vouch for counts as changed."""
+def _change_without_verbatim(parent: GivenReply, earlier: Conversation, echo: Echo) -> str | None:
+    """For a parent with no verbatim digests. What its others cannot vouch for has changed."""
     has_unknown = any(isinstance(entry, ModelTurn) and entry.unknown for entry in echo.entries)
     if has_unknown or echo.before.text != earlier.history.text:
         return "history_edited"

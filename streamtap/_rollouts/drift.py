@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from .._core.digests import Conversation, Digests
 from .._core.record import Choice
+from .._wire.finish_reasons import AT_STOP_STRING
 from .calls import Call
 from .replies import GivenReply
 from .tokens import WIDTH
@@ -33,7 +34,7 @@ def changed_setup(earlier: Conversation, later: Conversation) -> str | None:
 
 def ended_on_stop_string(choice: Choice) -> bool:
     """Its ids then hold text that the client never saw, and lack the token that closes a turn."""
-    return choice.stop_string is not None or choice.finish_reason in ("stop_sequence", "word")
+    return choice.stop_string is not None or choice.finish_reason in AT_STOP_STRING
 
 
 class Drift(NamedTuple):
@@ -43,6 +44,8 @@ class Drift(NamedTuple):
 
     def cause(self, parent: GivenReply, lineage: Iterable[GivenReply]) -> str:
         """`lineage` is the parent, and then each earlier reply that is in its prompt."""
+        if self._has_other_calls(parent):
+            return "history_edited"  # wherever the ids first part, this alone would have split them
         if self.at >= parent.start:
             return self._within(parent, self.echo)
         if changed := self._changed_request(parent):
@@ -53,6 +56,11 @@ class Drift(NamedTuple):
             if 0 < reply.start - self.at <= _TURN_OPENING and reply.digests.reasoning:
                 return "reasoning_dropped"
         return "template_changed" if parent.answers else "history_edited"
+
+    def _has_other_calls(self, parent: GivenReply) -> bool:
+        """Whether the agent has rewritten the reply's tool calls, and `supply` has seen so too."""
+        is_edited = self.echo is not None and self.echo.content != parent.digests.content
+        return is_edited and self.call.record.supply == "history_edited"
 
     def _changed_request(self, parent: GivenReply) -> str | None:
         earlier, later = parent.answers, self.call.asked

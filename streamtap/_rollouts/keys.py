@@ -65,6 +65,8 @@ def offered_keys(record: Record) -> tuple[str, ...]:
             keys.append(turn_key(call.asked.history.content, content))
         if content != SILENCE:
             keys.append(echo_key(content))
+    if call.asked is not None and record.choices:
+        keys.append(asked_key(call.asked.history.content))
     return tuple(dict.fromkeys(keys))
 
 
@@ -75,6 +77,10 @@ def needed_keys(record: Record) -> tuple[str, ...]:
 
 def turn_key(history: str, reply: str) -> str:
     return f"t{history}{reply}"
+
+
+def asked_key(history: str) -> str:
+    return f"a{history}"
 
 
 def echo_key(reply: str) -> str:

@@ -1,46 +1,38 @@
 """The exact tokens that a request continues, for a proxy to put before the new messages.
 
 No tokens prove the parent yet, so content alone must leave no doubt. A client may have left out
-reasoning, trimmed a reply's ends, respelt a tool call's JSON, or renamed call ids throughout. Any
-other difference gives no prefix, as the old ids would hide it from the model.
+reasoning or put it inline, trimmed a reply's ends, respelt a tool call's JSON, filled in its
+schema's defaults, or renamed call ids throughout. Any other difference gives no prefix, as the old
+ids would hide it from the model.
 """
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from .._core.digests import Conversation
 from .._core.packed import TokenIds
 from .._core.record import Record
 from .._wire.conversation.echoes import stop_strings
-from .._wire.conversation.fingerprint import UNDIGESTIBLE, digest_request
-from .._wire.conversation.reading import read_request
+from .._wire.conversation.fingerprint import UNDIGESTIBLE
+from .._wire.conversation.forgiving import as_sampled
+from .._wire.conversation.hashing import digest_turn
+from .._wire.conversation.reading import read_reply
+from .._wire.conversation.tools import shown_tools
 from .._wire.conversation.transcript import ModelTurn, Transcript
-from .._wire.conversation.verbatim import rendering
+from .._wire.finish_reasons import LEFT_OPEN
 from .._wire.request import Request
-from .calls import ABORTS, Draw
+from .calls import Draw
 from .changes import Echo, changed_rendering, hidden_change
 from .drift import ended_on_stop_string
 from .exchanges import calls_of
-from .keys import echo_key, needed_keys, offered_keys, response_key, turn_key
+from .hints import edited_clues, edited_keys
+from .keys import asked_key, echo_key, needed_keys, offered_keys, response_key, turn_key
 from .replies import SILENCE, Clue, GivenReply, ReplyIndex, firm_keys, replies_of, turn_keys
 from .tokens import tokens_of
 
 __all__ = ["Match", "Prefix", "PrefixSearch", "needed_keys", "offered_keys"]
-
-# The finish reasons of a reply whose ids do not end in the token that closes a turn.
-_LEFT_OPEN = (
-    None,
-    *ABORTS,
-    "length",
-    "limit",
-    "max_tokens",
-    "MAX_TOKENS",
-    "incomplete",
-    "repetition",
-)
 
 
 class Prefix(Struct, frozen=True, kw_only=True):
@@ -72,28 +64,43 @@ class Match(NamedTuple):
     """Whether the client renamed a call id, which some templates print."""
 
 
+class _Candidate(NamedTuple):
+    reply: GivenReply
+    echo: Echo | None
+    """That reply as the request has it, unless the server is to look it up."""
+
+
 class PrefixSearch:
     """Reads a request once, and then decides its prefix from the records that may be its parent.
 
     Attributes:
         keys: Those records are the ones that offer any of these, and all that those need.
+        wider_key: If none of those is the parent, it may be one that offers this: any reply to the
+            same messages, which the client has added to or rewritten.
         hint: A record that offers this key only makes a `parent_not_found` more precise.
         previous_response_id: The response that the request names, if any.
     """
 
     def __init__(
-        self, request: Mapping[str, Any] | bytes | str, *, engine_strips_billing: bool = False
+        self,
+        request: Mapping[str, Any] | bytes | str | Request,
+        *,
+        engine_strips_billing: bool = False,
     ) -> None:
-        self._body = Request(request).body or {}
+        request = Request.of(request)
+        self._body = request.body or {}
         self._strips_billing = engine_strips_billing
-        self._read = _read(self._body)
+        self._read = request.conversation
         self._echoes = _echoes(*self._read) if self._read else []
         self.keys = tuple(turn_key(e.before.content, e.digests.content) for e in self._echoes)
+        self.wider_key: str | None = None
         self.hint: str | None = None
         self.previous_response_id: str | None = None
         if self._read is not None:
-            asked = self._read[1]
-            self.hint = echo_key(asked.echo.content) if asked.echo else None
+            asked = self._read.digests
+            if asked.echo and asked.before_echo:
+                self.wider_key = asked_key(asked.before_echo.content)
+                self.hint = echo_key(asked.echo.content)
             if asked.previous_response_id is not None:
                 self.previous_response_id = asked.previous_response_id
                 self.keys += (response_key(asked.previous_response_id),)
@@ -105,28 +112,56 @@ class PrefixSearch:
         if asked.thread is not None:
             return _refusal("server_holds_history")  # and anyone may have added to it
         replies = [reply for call in calls_of(records) for reply in replies_of(call) if reply.whole]
+        if candidates := self._candidates(replies, asked):
+            return self._decide(candidates, transcript, asked)
+        return _refusal(_why_none(asked, replies))
+
+    def _candidates(self, replies: list[GivenReply], asked: Conversation) -> list[_Candidate]:
+        """The replies that the request names, by the firmest evidence that names any."""
         index = ReplyIndex((key, reply) for reply in replies for key in firm_keys(reply))
         for echo in self._echoes:
             for key in turn_keys(asked, echo.before.content, echo.digests.content):
                 if named := index.named_by(Clue(key, echo.digests)):
-                    return self._decide(list(named), echo, transcript, asked)
+                    return [_Candidate(reply, self._restored(echo, reply)) for reply in named]
         if named := index.named_by(Clue(("response", asked.previous_response_id), None)):
-            return self._decide(list(named), None, transcript, asked)
-        return _refusal(_why_none(asked, replies))
+            return [_Candidate(reply, None) for reply in named]
+        if asked.echo is None:
+            return []
+        # The client may have added to the reply, which only the reply itself can show.
+        echo = self._echoes[-1]
+        restored = [
+            _Candidate(reply, own)
+            for reply in replies
+            if reply.answers and reply.answers.history.content == echo.before.content
+            if (own := self._restored(echo, reply)).digests.content == reply.digests.content
+        ]
+        same_ids = [it for it in restored if it.reply.digests.call_ids == echo.digests.call_ids]
+        return same_ids or restored
+
+    def _restored(self, echo: Echo, reply: GivenReply) -> Echo:
+        """The echo without what a client may add to this reply."""
+        is_as_said = (echo.digests.content, echo.digests.text) == (
+            reply.digests.content,
+            reply.digests.text,
+        )
+        if is_as_said or reply.answers is None or reply.answers.prefill is not None:
+            return echo
+        try:
+            tools = shown_tools(self._body.get("tools"))
+            turn = as_sampled(echo.turn, read_reply(reply.choice, None, tools), tools)
+            return echo._replace(turn=turn, digests=digest_turn(turn))
+        except UNDIGESTIBLE:
+            return echo
 
     def _decide(
-        self,
-        named: list[GivenReply],
-        echo: Echo | None,
-        transcript: Transcript,
-        asked: Conversation,
+        self, candidates: list[_Candidate], transcript: Transcript, asked: Conversation
     ) -> Match:
-        changes = [self._change_since(reply, echo, asked) for reply in named]
-        unchanged = [reply for reply, change in zip(named, changes, strict=True) if change is None]
+        changes = [self._change_since(reply, echo, asked) for reply, echo in candidates]
+        unchanged = [it for it, change in zip(candidates, changes, strict=True) if change is None]
         if not unchanged:
             return _refusal(changes[0])
-        parent, *rivals = unchanged
-        if not all(rival.same_as(parent) for rival in rivals):
+        (parent, echo), *rivals = unchanged
+        if not all(rival.reply.same_as(parent) for rival in rivals):
             return _refusal("parent_ambiguous")
         if not parent.exact:
             return _refusal("parent_not_exact")
@@ -134,7 +169,7 @@ class PrefixSearch:
             return _refusal("stop_string")
         new_items = transcript.items[echo.turn.end if echo else 0 :]
         continues = echo is not None and not new_items and not _opens_new_turn(self._body)
-        if continues and parent.draw.choice.finish_reason not in _LEFT_OPEN:
+        if continues and parent.draw.choice.finish_reason not in LEFT_OPEN:
             return _refusal("parent_closed")
         prefix = Prefix(
             token_ids=TokenIds.frombytes(tokens_of(parent.draw)),
@@ -148,7 +183,7 @@ class PrefixSearch:
     def _may_hold_stop_string(self, parent: GivenReply) -> bool:
         """Where a record cannot say that one matched, an agent that uses them gets no prefix.
 
-        The first release did not store it. Dynamo and llama.cpp say `stop`, as for any other end.
+        One with no `verbatim` lacks it. Dynamo and llama.cpp say `stop`, as for any other end.
         """
         is_old = parent.answers is not None and parent.answers.verbatim is None
         is_untold = is_old or parent.draw.record.engine in ("dynamo", "llamacpp")
@@ -165,16 +200,6 @@ class PrefixSearch:
             return changed or (hidden_change(parent, earlier, echo) if echo else None)
         except UNDIGESTIBLE:  # the parent's request was digested, so this is another
             return "history_edited"
-
-
-def _read(body: Mapping[str, Any]) -> tuple[Transcript, Conversation] | None:
-    try:
-        if (transcript := read_request(body)) is not None:
-            asked = digest_request(body, transcript)
-            return transcript, replace(asked, verbatim=rendering(body, transcript))
-    except UNDIGESTIBLE:
-        pass
-    return None
 
 
 def _echoes(transcript: Transcript, asked: Conversation) -> list[Echo]:
@@ -202,6 +227,11 @@ def _refusal(reason: str | None) -> Match:
 def _why_none(asked: Conversation, replies: list[GivenReply]) -> str:
     if asked.echo is None:
         return "parent_not_found" if asked.previous_response_id else "first_turn"
+    # The linker's evidence, so that a link and `supply` give one cause: an agent that replaces a
+    # call which it cannot run still keeps that call's id.
+    by_part = ReplyIndex((key, reply) for reply in replies for key in edited_keys(reply))
+    if any(map(by_part.named_by, edited_clues(asked))):
+        return "history_edited"
     for reply in replies:
         if reply.digests.content == asked.echo.content != SILENCE:
             return "history_edited" if reply.answers else "parent_request_missing"

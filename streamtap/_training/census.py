@@ -8,6 +8,7 @@ from .._core.findings import SPANS_INVALID
 from .._core.labels import is_aside
 from .._core.record import Record
 from .._core.text import natural_order
+from .._engines.findings import OF_THE_SERVER
 from .._rollouts import Rollout
 from .._rollouts.calls import Call
 from .._wire.sampling import unrecorded_filters
@@ -114,6 +115,8 @@ class Census:
             counts["verdicts", choice.verdict] += 1
         for code in {finding.code for finding in record.findings}:
             counts["findings", code] += 1
+        for message in {found.message for found in record.findings if found.code in OF_THE_SERVER}:
+            counts["server_findings", message] += 1
         if record.supply is not None:
             counts["supply", record.supply] += 1
         if "rollout" in record.labels or not is_aside(record.labels):

@@ -35,6 +35,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     """Choices by verdict."""
     findings: dict[str, int] = {}
     """Calls by the codes of their findings."""
+    server_findings: dict[str, int] = {}
+    """Steered calls by what their server did not do, in words that give the remedy."""
     links: dict[str, int] = {}
     """Links by kind."""
     drift: dict[str, int] = {}

@@ -1,6 +1,7 @@
 """The little that the pipeline needs to know of a request."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from .._core.deltas import Fault
@@ -9,6 +10,7 @@ from .._core.findings import REQUEST_UNREADABLE
 from .._core.json import Unreadable, loads
 from .._core.limits import MAX_TOKEN_ID
 from .._core.packed import TokenIds
+from .conversation.fingerprint import ReadConversation, read_conversation
 from .dialects import DIALECTS, REQUEST_FIELDS
 from .sampling import adapter_of, read_settings
 
@@ -36,8 +38,12 @@ class Request:
 
     @classmethod
     def of(cls, body: "Mapping[str, Any] | bytes | str | Request | None") -> "Request":
-        """Steering has read the request already, and hands that on so that nobody reads it twice."""
+        """Steering hands on the request that it has read, so that nobody reads it twice."""
         return body if isinstance(body, Request) else cls(body)
+
+    @cached_property
+    def conversation(self) -> ReadConversation | None:
+        return None if self.body is None else read_conversation(self.body)
 
     def with_adapter(self, model: str | None) -> str | None:
         """The name of what sampled. An engine echoes the base's, whichever adapter it used."""

@@ -60,7 +60,7 @@ class TokenReconciler:
             response_id=reply._snapshots.get("response_id"),
             engine=reply._snapshots.get("engine"),
             error=error,
-            conversation=fingerprint(self._request.body, choices),
+            conversation=fingerprint(self._request.body, self._request.conversation, choices),
             first_token_at=reply._first_token_at,
             ended_at=time.time(),
         )

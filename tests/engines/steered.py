@@ -55,9 +55,9 @@ class Done:
 
 
 class Host:
-    def __init__(self, server, ledger=None, ask="vllm", supply=False, strict=True):
+    def __init__(self, server, ledger=None, ask="vllm", supply=False, strict=True, **options):
         self.server, self.ledger, self.rollout = server, ledger, "r"
-        self.steering = Steering(ask, supply, strict)
+        self.steering = Steering(ask, supply, strict, **options)
         self.paths, self.calls = [], []
 
     def post(self, path, request, chunk_size=None):
@@ -97,6 +97,12 @@ class Host:
     def chat(self, *messages, **fields):
         return self.post(CHAT, {"model": "stub", "messages": list(messages), **fields})
 
+    @property
+    def generations(self):
+        """The paths of the requests that were not side requests."""
+        sides = ("/render", "/tokenize", "/detokenize", "/models", "/version", "/server_info")
+        return [path for path in self.paths if not path.endswith(sides)]
+
     def _send(self, path, body):
         self.paths.append(path)
         return self.server(path, body)
@@ -110,7 +116,7 @@ class Host:
             except StopIteration as stop:
                 return stop.value
             if not isinstance(need, Fetch):
-                answer = need.look_up(self.ledger, self.rollout)
+                answer = self.ledger and need.look_up(self.ledger, self.rollout)
             else:
-                replies = [self._send(side.path, side.body) for side in need.requests]
+                replies = [self._send(side.path, side.body or b"") for side in need.requests]
                 answer = [reply and SideReply(*reply) for reply in replies]

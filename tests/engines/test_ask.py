@@ -171,7 +171,7 @@ def test_llamacpp_gets_prompt_ids_from_its_own_rendering_if_the_count_agrees(pat
 def test_auto_asks_once_which_engine_it_is():
     host = Host(stub(), ask="auto")
     assert [host.chat(*HI).record.choices[0].verdict for _ in range(2)] == ["exact"] * 2
-    assert host.paths == ["/v1/models", CHAT, CHAT]
+    assert (host.paths.count("/v1/models"), host.generations) == (1, [CHAT, CHAT])
 
 
 def test_auto_changes_nothing_until_a_reply_has_named_the_engine():
@@ -183,18 +183,20 @@ def test_auto_changes_nothing_until_a_reply_has_named_the_engine():
     assert second.record.choices[0].verdict == "exact"
 
 
-def test_auto_outlasts_a_list_of_models_that_fails_at_first_and_again_later(monkeypatch):
-    monkeypatch.setattr("streamtap._engines.server._MEMORY_SECONDS", 0)
-    server, listings = stub(), iter([False, True, False])
+def test_auto_outlasts_a_list_of_models_that_fails_at_first_and_again_later():
+    server, lists = stub(), False
 
     def nameless(path, body):
-        if body or next(listings):
+        if body or lists:
             status, reply = server(path, body)
             return status, reply.replace(b"vllm-stub", b"fp")
         return None
 
     host = Host(nameless, ask="auto")
-    verdicts = [host.chat(*HI).record.choices[0].verdict for _ in range(3)]
+    verdicts = []
+    for lists in (False, True, False):  # noqa: B007
+        verdicts.append(host.chat(*HI).record.choices[0].verdict)
+        host.steering.lost_contact("server")
     assert verdicts == ["absent", "exact", "exact"]
 
 
@@ -206,7 +208,7 @@ def refusing(word):
 def test_a_server_that_refuses_spans_is_asked_for_them_once():
     host = Host(refusing(b"return_weight_versions"))
     assert [host.chat(*HI).record.choices[0].verdict for _ in range(2)] == ["exact"] * 2
-    assert len(host.paths) == 3
+    assert len(host.generations) == 3
 
 
 @pytest.mark.parametrize("odd", [{"model": "judge"}, {"user": "judge"}])

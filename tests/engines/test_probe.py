@@ -28,7 +28,7 @@ class Fake:
     def __init__(self, answer, owner="someone", models=None):
         self.answer = answer
         self.models = models or JSONResponse({"data": [{"id": "m", "owned_by": owner}]})
-        self.requests = []
+        self.requests, self.generations = [], []
 
     async def __call__(self, scope, receive, send):
         if scope["type"] != "http":
@@ -36,6 +36,8 @@ class Fake:
         request = Request(scope, receive)
         body = await request.json() if request.method == "POST" else None
         self.requests.append((request.headers.get("authorization"), body))
+        if body is not None and not scope["path"].endswith(("/render", "/tokenize")):
+            self.generations.append(body)
         response = self.models if body is None else await self.answer(scope["path"], body)
         await response(scope, receive, send)
 
@@ -122,8 +124,8 @@ def test_a_router_that_drops_the_ids_and_the_render_routes(probe):
 
     report, text = probe(Fake(router, owner="vllm"))
     assert (report["samples"], report["supply"]) == (True, False)
-    assert "no supply (the ids sent were not used)" in text
-    assert "/v1/messages, streamed: no samples" in text and "--enable-scale-out" in text
+    assert "/v1/messages, streamed: samples; no supply (The ids that were sent were not" in text
+    assert "--enable-prompt-token-ids" in text
 
 
 def test_logprobs_that_follow_the_temperature(probe):
@@ -234,9 +236,9 @@ def test_the_requests_are_few_and_tiny_and_carry_the_key_and_the_model(probe, mo
     assert KEY not in text
     assert len(server.requests) <= 2 * 36
     assert {key for key, _ in server.requests} == {f"Bearer {KEY}"}
-    for body in filter(None, (body for _, body in server.requests)):
+    assert {body["model"] for _, body in server.requests if body} == {"m"}
+    for body in server.generations:
         limits = body.get("sampling_params", body)
-        assert body["model"] == "m"
         assert (limits.get("max_tokens") or limits["max_output_tokens"]) <= 8
 
 

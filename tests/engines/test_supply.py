@@ -235,11 +235,30 @@ def test_a_template_that_changes_during_the_rollout_stops_it(host):
     assert_refused(restarted.chat(HI, one.message, MORE, two.message, MORE), "template_changed")
 
 
-def test_renamed_call_ids_stop_it(host):
-    agent = host(CALLING)
+def printing_call_ids(server):
+    """As Mistral's template does, it shows the model which call a result answers."""
+
+    def answer(path, body):
+        request = json.loads(body or "{}")
+        for message in request.get("messages", ()):
+            if message["role"] == "tool":
+                message["content"] = f"{message['tool_call_id']}: {message['content']}"
+        return server(path, body and json.dumps(request).encode())
+
+    return answer
+
+
+@pytest.mark.parametrize("later_turn", [False, True])
+@pytest.mark.parametrize(
+    ("around", "outcome"), [(None, "supplied"), (printing_call_ids, "call_ids_changed")]
+)
+def test_renamed_call_ids_stop_it_only_where_they_are_printed(host, around, outcome, later_turn):
+    replies = iter([CALLING, DRIFTING, DRIFTING])
+    agent = host(lambda body: next(replies), around=around)
     echo = agent.chat(HI, tools=TOOLS).message
+    after = [agent.chat(HI, echo, result(echo), tools=TOOLS).message, MORE] if later_turn else []
     echo["tool_calls"][0]["id"] = "mine"
-    assert_refused(agent.chat(HI, echo, result(echo), tools=TOOLS), "call_ids_changed")
+    assert agent.chat(HI, echo, result(echo), *after, tools=TOOLS).record.supply == outcome
 
 
 def test_the_callers_own_ids_are_left_alone(host):

@@ -197,13 +197,15 @@ def test_a_stream_that_is_cut_gets_no_ending(path):
 
 
 @each_path
-def test_without_the_render_route_the_flag_is_named(path, caplog):
-    server = stub()
-    host = Host(lambda at, body: (403, b"") if at.endswith("render") else server(at, body))
-    done = host.post(path, ASK[path])
-    assert (done.status, host.paths[-1]) == (200, path)
-    assert any("--enable-scale-out" in finding.message for finding in done.record.findings)
-    assert "--enable-scale-out" in caplog.text
+@pytest.mark.parametrize(
+    "missing", [(403, "render"), (404, ("messages/render", "responses/render"))]
+)
+def test_no_render_route_is_needed(path, missing):
+    server, (status, routes) = stub("Hello"), missing
+    host = Host(lambda at, body: (status, b"") if at.endswith(routes) else server(at, body))
+    record = host.post(path, ASK[path]).record
+    assert (host.generations, record.findings, record.choices[0].aligned) == ([CHAT], (), True)
+    assert record.prompt_token_ids == StubEngine.render(ASK[path])
 
 
 @each_path
@@ -228,22 +230,24 @@ def test_one_callers_unknown_model_is_not_taken_for_a_missing_route():
 @pytest.mark.parametrize(
     ("path", "fields"),
     [
-        (MESSAGES, {"messages": [user([{"type": "image", "source": {}}])]}),
+        (MESSAGES, {"messages": [user([{"type": "document", "source": {}}])]}),
         (RESPONSES, {"store": True}),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}),
+        (RESPONSES, {"tool_choice": {"type": "web_search"}}),
     ],
 )
 def test_what_chat_cannot_do_stays_on_its_own_route(path, fields):
     host = Host(stub())
-    assert host.post(path, ASK[path] | fields).status == 200
-    assert host.paths == [path]
+    done = host.post(path, ASK[path] | fields)
+    assert (done.status, host.generations) == (200, [path])
+    assert "not_through_chat" in [finding.code for finding in done.record.findings]
 
 
 def test_a_prefix_in_the_path_is_kept():
     server = stub()
     host = Host(lambda at, body: server(at.removeprefix("/llm"), body), ask="auto")
     host.post(f"/llm{MESSAGES}", ASK[MESSAGES])
-    assert host.paths == ["/llm/v1/models", f"/llm{MESSAGES}/render", f"/llm{CHAT}"]
+    assert all(path.startswith("/llm/") for path in host.paths)
+    assert host.generations == [f"/llm{CHAT}"]
 
 
 def test_responses_has_logprobs_only_for_a_caller_that_asks():

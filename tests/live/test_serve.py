@@ -27,7 +27,7 @@ def serving(*arguments):
             yield re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0]
         finally:
             process.send_signal(signal.SIGTERM)
-            assert process.communicate(timeout=60)[1] == ""
+            assert "Traceback" not in process.communicate(timeout=60)[1]
 
 
 def test_workers_share_rollouts_episodes_and_counts(engine, tmp_path):

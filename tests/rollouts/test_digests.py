@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from streamtap._wire.conversation.fingerprint import fingerprint
+import streamtap
 
 FROZEN = json.loads(Path(__file__).with_name("digests-v1.json").read_text())
 DATA = "QUJD"
@@ -16,9 +16,13 @@ DIGEST = hashlib.sha256(DATA.encode()).hexdigest()[:32]
 BLOCK = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": DATA}}
 
 
+def digests_of(request):
+    return streamtap.Capture(request=request, strict=True).close().conversation
+
+
 @pytest.mark.parametrize("case", FROZEN)
 def test_a_request_has_the_digests_that_the_first_release_gave_it(case):
-    now = msgspec.to_builtins(fingerprint(case["request"], ()))
+    now = msgspec.to_builtins(digests_of(case["request"]))
     assert {name: now.get(name) for name in case["digests"]} == case["digests"]
 
 
@@ -64,7 +68,7 @@ def asking(*parts, role="user"):
     ],
 )
 def test_a_medium_has_one_digest_however_it_is_sent(body):
-    assert fingerprint(body, ()).media == (DIGEST,)
+    assert digests_of(body).media == (DIGEST,)
 
 
 @pytest.mark.parametrize(
@@ -77,12 +81,12 @@ def test_a_medium_has_one_digest_however_it_is_sent(body):
     ],
 )
 def test_text_is_no_medium(body):
-    assert fingerprint(body, ()).media == ()
+    assert digests_of(body).media == ()
 
 
 def test_a_uuid_tells_two_images_at_one_address_apart():
     def media(uuid):
         part = {"type": "image_url", "image_url": {"url": "file:///screen.png"}, "uuid": uuid}
-        return fingerprint({"messages": [{"role": "user", "content": [part]}]}, ()).media
+        return digests_of({"messages": [{"role": "user", "content": [part]}]}).media
 
     assert media("1") == media("1") != media("2")

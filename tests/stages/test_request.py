@@ -45,9 +45,13 @@ class TestAPromptSentAsIds:
     def test_is_not_taken_if_the_server_may_have_used_something_else(self, request_body):
         assert prompts(record_of(tokens(7), Count(None, 1, 2), request=request_body)) == [None]
 
-    @pytest.mark.parametrize(("truncated", "prompt"), [(False, [1, 2]), (True, None)])
-    def test_is_not_taken_if_llamacpp_ran_out_of_context(self, truncated, prompt):
-        counts = {"tokens_predicted": 1, "tokens_evaluated": 2, "truncated": truncated}
+    @pytest.mark.parametrize(
+        ("truncated", "cached", "prompt"),
+        [(False, None, [1, 2]), (True, 2, [1, 2]), (True, 1, None), (True, None, None)],
+    )
+    def test_is_not_taken_if_llamacpp_dropped_some_of_its_context(self, truncated, cached, prompt):
+        counts = {"tokens_predicted": 1, "tokens_evaluated": 2, "tokens_cached": cached}
+        counts["truncated"] = truncated
         body = {"content": "a", "tokens": [7], "stop": True, **counts}
         record = capture(json.dumps(body).encode(), request={"prompt": [1, 2]})
         assert (prompts(record), record.choices[0].verdict) == ([prompt], "exact")

@@ -1,19 +1,20 @@
-"""Messages and Responses on vLLM, generated through Chat.
+"""Messages and Responses, generated through Chat.
 
-vLLM's Messages has no ids, and its streamed Responses lacks the logprobs of all but visible text.
-Chat has both. So the engine renders the caller's request, Chat generates from those very ids, and
-the reply is written again in the caller's dialect, event by event.
+On vLLM and SGLang alike, only Chat gives every id with its logprob. So the caller's request is
+converted, Chat generates, and the reply is written again in the caller's dialect, event by event.
 """
 
+from ..._core.json import dumps
 from ..endpoints import MESSAGES, RESPONSES
 from ..needs import Json
-from ..relay import ReplyFilter, StreamFilter, WholeFilter, dumps
+from ..relay import ReplyFilter, StreamFilter, WholeFilter
+from ..unstreamed import as_stream
 from .converter import ReplyConverter
 from .messages import MessagesConverter
-from .requests import can_serve, chat_request
+from .requests import ChatConversion, StaysOffChat, has_later_system
 from .responses import ResponsesConverter
 
-__all__ = ["can_serve", "chat_request", "error_body", "reply_filter"]
+__all__ = ["ChatConversion", "StaysOffChat", "error_body", "has_later_system", "reply_filter"]
 
 _CONVERTERS: dict[str, type[ReplyConverter]] = {
     MESSAGES: MessagesConverter,
@@ -21,10 +22,15 @@ _CONVERTERS: dict[str, type[ReplyConverter]] = {
 }
 
 
-def reply_filter(endpoint: str, request: Json, status: int, content_type: str) -> ReplyFilter:
+def reply_filter(
+    endpoint: str, request: Json, status: int, content_type: str, *, from_whole: bool = False
+) -> ReplyFilter:
+    """`from_whole`: the caller asked for a stream, and Chat was asked for a whole reply."""
     converter = _CONVERTERS[endpoint](request)
     if status != 200:
         return WholeFilter(lambda body: converter.refusal(status, body))
+    if from_whole:
+        return as_stream(converter.whole_as_events)
     return StreamFilter(converter.event) if request.get("stream") else WholeFilter(converter.whole)
 
 

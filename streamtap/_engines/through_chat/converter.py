@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..._core.json import Unreadable, loads
+from ..._core.json import Unreadable, dumps, loads
 from ..needs import Json
-from ..relay import data_span, dumps
+from ..relay import data_span
 
 PartKind = Literal["reasoning", "text", "call"]
 
@@ -91,8 +91,20 @@ class ReplyConverter(ABC):
             self._fail({"error": "The engine sent an event that cannot be read."})
         elif chunk.get("error"):
             self._fail(chunk)
-        else:
+        elif self.head or chunk.get("choices"):  # SGLang may send the prompt's ids by themselves
             self._read(chunk, "delta")
+        return self._taken_events()
+
+    def whole_as_events(self, body: bytes) -> bytes:
+        reply = _object(body) or {"error": "The engine sent a reply that cannot be read."}
+        if reply.get("error"):
+            self._fail(reply)
+        else:
+            self._read(reply, "message")
+            self._end()
+        return self._taken_events()
+
+    def _taken_events(self) -> bytes:
         events, self._events = self._events, []
         return b"".join(events)
 
@@ -124,7 +136,7 @@ class ReplyConverter(ABC):
             for position, call in enumerate(said.get("tool_calls") or ()):
                 self._read_call(call.get("index", position), call)
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
-            if isinstance(stop := choice.get("stop_reason"), str):
+            if isinstance(stop := choice.get("stop_reason") or choice.get("matched_stop"), str):
                 self.stop_string = stop
 
     def _read_call(self, key: object, call: Json) -> None:

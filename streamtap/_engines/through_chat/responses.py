@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+from ..._wire.conversation.tools import call_as_item, shown_tools
 from ..needs import Json
 from .converter import ReplyConverter, ReplyPart
 from .requests import LOGPROBS
@@ -28,6 +29,7 @@ class ResponsesConverter(ReplyConverter):
     def __init__(self, request: Json) -> None:
         super().__init__(request)
         self._sequence = itertools.count()
+        self._tools = shown_tools(request.get("tools"))
         self._wants_logprobs = LOGPROBS in (request.get("include") or ())
 
     @staticmethod
@@ -51,6 +53,8 @@ class ResponsesConverter(ReplyConverter):
             self._emit_for(part, "response.content_part.added", part=_content(part))
 
     def extend_part(self, part: ReplyPart, text: str, logprobs: list[Json]) -> None:
+        if self._is_disguised(part):
+            return  # what the agent is to get shows only once the arguments are whole
         logprobs = logprobs if self._wants_logprobs else []
         part.logprobs += logprobs
         more = {"logprobs": logprobs} if part.kind == "text" else {}
@@ -59,12 +63,24 @@ class ResponsesConverter(ReplyConverter):
     def end_part(self, part: ReplyPart) -> None:
         done = f"{_STREAMS[part.kind]}.done"
         if part.kind == "call":
-            self._emit_for(part, done, name=part.name, arguments=part.text)
+            self._end_call(part, self._done(part))
         else:
             more = {"logprobs": part.logprobs} if part.kind == "text" else {}
             self._emit_for(part, done, text=part.text, **more)
             self._emit_for(part, "response.content_part.done", part=_content(part))
         self.emit("response.output_item.done", output_index=part.index, item=self._done(part))
+
+    def _end_call(self, part: ReplyPart, item: Json) -> None:
+        if item["type"] == "function_call":
+            self._emit_for(part, f"{_STREAMS['call']}.done", name=item["name"], arguments=part.text)
+        elif item["type"] == "custom_tool_call":
+            self._emit_for(part, "response.custom_tool_call_input.delta", delta=item["input"])
+            self._emit_for(part, "response.custom_tool_call_input.done", input=item["input"])
+
+    def _is_disguised(self, part: ReplyPart) -> bool:
+        """Whether it is a call to a tool that only the model takes for a function."""
+        tool = self._tools.get(part.name)
+        return part.kind == "call" and tool is not None and tool.kind != "function"
 
     def end(self) -> None:
         response = self.result()
@@ -124,8 +140,7 @@ class ResponsesConverter(ReplyConverter):
             return item | {"type": "message", "role": "assistant", "content": [_content(part)]}
         if part.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [_content(part)]}
-        call = {"call_id": part.call_id, "name": part.name, "arguments": part.text}
-        return item | {"type": "function_call", **call}
+        return item | call_as_item(self._tools, part.call_id, part.name, part.text)
 
     def _item_id(self, part: ReplyPart) -> str:
         serial = str(self.head.get("id")).removeprefix("chatcmpl-")

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from .hashing import digest_turn
+from .forgiving import split_at_think_tags
+from .hashing import digest_turn, squeezed
 from .transcript import Input, ModelTurn
 
 Entries = Sequence[Input | ModelTurn]
@@ -26,6 +27,7 @@ def cuts(request: Mapping[str, Any], turn: ModelTurn, *, is_prefill: bool) -> tu
     """The content of a turn up to each place where a tool's result may begin, longest first.
 
     ReAct agents such as CrewAI append "Observation: ..." to the reply, and echo the two as one.
+    The last reading is the turn without any block of reasoning, as a client may put several inline.
     """
     text = "".join(turn.text)
     places = [found.start() for found in _OBSERVATION.finditer(text)][-_MOST:]
@@ -35,7 +37,11 @@ def cuts(request: Mapping[str, Any], turn: ModelTurn, *, is_prefill: bool) -> tu
         lines = islice(re.compile(r"\n+").finditer(text, start), _LINES)
         places += (start, *(line.start() for line in lines))
     heads = (text[:place] for place in sorted(set(places), reverse=True) if place > 0)
-    turns = (ModelTurn([head], calls=turn.calls) for head in heads if head.strip())
+    readings = [head for head in heads if head.strip()]
+    thoughts, spoken = split_at_think_tags(text)
+    if thoughts and squeezed("".join(spoken)) != squeezed(turn.reasoning_and_text()[1]):
+        readings.append("".join(spoken))
+    turns = (ModelTurn([reading], calls=turn.calls) for reading in readings)
     return tuple(dict.fromkeys(digest_turn(head).content for head in turns))
 
 

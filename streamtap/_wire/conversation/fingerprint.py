@@ -5,7 +5,7 @@ none of the content, and it raises nothing, whatever the request holds.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -15,9 +15,10 @@ from ..sampling import adapter_of
 from .echoes import cuts, earlier_echoes
 from .hashing import Hasher, digest_turn, digest_values
 from .media import media_beside_prompt, media_by_prompt, media_in
-from .reading import read_reply, read_request
+from .reading import is_conversation, read_reply, read_request
+from .tools import shown_tools
 from .transcript import Input, ModelTurn, Transcript
-from .verbatim import verbatim
+from .verbatim import verbatim, with_replies
 
 UNDIGESTIBLE = (RecursionError, TypeError, ValueError)
 """Raised for a request that is too deep, is circular, or has keys that JSON cannot have."""
@@ -25,26 +26,48 @@ UNDIGESTIBLE = (RecursionError, TypeError, ValueError)
 _TEMPLATE_OPTIONS = ("chat_template", "chat_template_kwargs", "documents")
 
 
-def fingerprint(
-    request: Mapping[str, Any] | None, choices: Sequence[Choice]
-) -> Conversation | None:
-    """`None` if nothing is known of the request. Such a call is linked by its tokens alone."""
-    if request is None:
-        return None
+class ReadConversation(NamedTuple):
+    """A request's messages, read and digested once for all who need them."""
+
+    transcript: Transcript
+    digests: Conversation
+    """All but the replies."""
+
+
+def read_conversation(request: Mapping[str, Any]) -> ReadConversation | None:
+    """`None` for a request that is no conversation, or that cannot be digested."""
     try:
         if (transcript := read_request(request)) is None:
-            return _digest_prompt(request, choices)
-        replies = [read_reply(choice, transcript.prefill) for choice in choices]
-        return replace(
-            digest_request(request, transcript),
-            replies=tuple(map(digest_turn, replies)),
-            verbatim=verbatim(request, transcript, replies),
+            return None
+        digests = _digest_request(request, transcript)
+        return ReadConversation(
+            transcript, replace(digests, verbatim=verbatim(request, transcript))
         )
     except UNDIGESTIBLE:
         return None
 
 
-def digest_request(request: Mapping[str, Any], transcript: Transcript) -> Conversation:
+def fingerprint(
+    request: Mapping[str, Any] | None, read: ReadConversation | None, choices: Sequence[Choice]
+) -> Conversation | None:
+    """`None` if nothing is known of the request. Such a call is linked by its tokens alone."""
+    try:
+        if request is None or (read is None and is_conversation(request)):
+            return None
+        if read is None:
+            return _digest_prompt(request, choices)
+        tools = shown_tools(request.get("tools")) if any(c.tool_calls for c in choices) else None
+        replies = [read_reply(choice, read.transcript.prefill, tools) for choice in choices]
+        return replace(
+            read.digests,
+            replies=tuple(map(digest_turn, replies)),
+            verbatim=read.digests.verbatim and with_replies(read.digests.verbatim, replies),
+        )
+    except UNDIGESTIBLE:
+        return None
+
+
+def _digest_request(request: Mapping[str, Any], transcript: Transcript) -> Conversation:
     """All but the replies and the verbatim digests."""
     entries, prefill = transcript.history, transcript.prefill
     turns = {at: entry for at, entry in enumerate(entries) if isinstance(entry, ModelTurn)}

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..._core.record import Choice
 from ..dialects import REQUEST_FIELDS
+from .tools import ShownTools, call_as_item
 from .transcript import Input, Invocation, ModelTurn, Transcript
 
 Fields = Mapping[str, Any]
@@ -42,12 +43,19 @@ _OF_CALL = _UNSEEN | {"function", "custom", "name", "arguments", "input", "args"
 _OF_TOOL = _UNSEEN | {"function", "custom", "name", "description", "parameters", "input_schema"}
 
 
+def is_conversation(request: Fields) -> bool:
+    items = _first(request, *REQUEST_FIELDS.conversation)
+    return isinstance(items, str | list | tuple) or bool(
+        _string(request.get("previous_response_id"))
+    )
+
+
 def read_request(request: Fields) -> Transcript | None:
     """`None` for a request that is not a conversation, such as a text or token prompt."""
+    if not is_conversation(request):
+        return None
     items = _first(request, *REQUEST_FIELDS.conversation)
     previous = _string(request.get("previous_response_id")) or None
-    if not isinstance(items, str | list | tuple) and previous is None:
-        return None
     transcript = Transcript(_listed(items), previous)
     system = _first(request, *REQUEST_FIELDS.system)
     transcript.instructions = _text_of(_fields(system).get("parts", system))
@@ -59,11 +67,16 @@ def read_request(request: Fields) -> Transcript | None:
     return transcript
 
 
-def read_reply(choice: Choice, prefill: ModelTurn | None = None) -> ModelTurn:
+def read_reply(
+    choice: Choice, prefill: ModelTurn | None = None, tools: ShownTools | None = None
+) -> ModelTurn:
+    """As its agent got it: with `tools`, a call to `team__spawn` is one into a namespace."""
     turn = prefill.copy() if prefill else ModelTurn()
     turn.text.append(choice.text)
     turn.reasoning.append(choice.reasoning)
-    turn.calls += (Invocation(call.id, call.name, call.arguments) for call in choice.tool_calls)
+    for call in choice.tool_calls:
+        item = call_as_item(tools or {}, call.id, call.name, call.arguments)
+        _read_model_item(turn, item, item["type"])
     for extra in choice.extras:
         if extra.kind == "refusal":
             turn.text.append(_string(extra.data))
@@ -80,7 +93,7 @@ def _read_plain_message(transcript: Transcript, item: Any, position: int) -> boo
     if role == "user":
         entries.append(Input("user ", text))
     elif role == "assistant" and entries and type(entries[-1]) is Input:
-        entries.append(ModelTurn([text], [], [], [], [], messages=1, end=position + 1))
+        entries.append(ModelTurn([text], [], [], [], [], 1, position, position + 1))
     else:
         return False
     return True
@@ -91,7 +104,7 @@ def _read_item(transcript: Transcript, item: Fields, position: int) -> None:
     if role in _MODEL_ROLES or kind.endswith("_call") or kind in _OTHER_MODEL_ITEMS:
         turn = entries[-1] if entries else None
         if not isinstance(turn, ModelTurn):
-            entries.append(turn := ModelTurn())
+            entries.append(turn := ModelTurn(start=position))
         turn.end = position + 1
         calls, unknown = len(turn.calls), len(turn.unknown)
         _read_model_item(turn, item, kind)

@@ -36,6 +36,8 @@ class ModelTurn:
     """Reasoning that only the server can read."""
     messages: int = 0
     """How many Chat messages it is made of. A template closes each one."""
+    start: int = 0
+    """The index of the first request item of this turn."""
     end: int = 0
     """The index of the first request item after this turn."""
 
@@ -77,6 +79,10 @@ class Transcript:
         """A model turn that ends the request, for the model to go on with."""
         last = self.entries[-1] if self.entries else None
         return last if isinstance(last, ModelTurn) else None
+
+    @property
+    def turns(self) -> list[ModelTurn]:
+        return [entry for entry in self.entries if isinstance(entry, ModelTurn)]
 
     @property
     def history(self) -> list[Input | ModelTurn]:

@@ -25,28 +25,25 @@ _OPTIONS = (
 _BILLING = "x-anthropic-billing-header"
 
 
-def verbatim(
-    request: Mapping[str, Any], transcript: Transcript, replies: Sequence[ModelTurn]
-) -> Verbatim:
+def verbatim(request: Mapping[str, Any], transcript: Transcript) -> Verbatim:
+    """Those of a request."""
     reasoning = reasoning_by_turn(transcript.history)
-    return replace(
-        rendering(request, transcript),
+    return Verbatim(
         history=digest_verbatim(transcript.history),
-        replies=tuple(digest_verbatim([reply]) for reply in replies),
-        reply_reasoning=tuple(map(digest_reasoning, replies)),
         last_reasoning=tuple(reasoning[-_REASONING_KEPT:]),
         all_reasoning=digest_values(reasoning) if len(reasoning) > _REASONING_KEPT else None,
-    )
-
-
-def rendering(request: Mapping[str, Any], transcript: Transcript) -> Verbatim:
-    """Only those that are not of the messages."""
-    return Verbatim(
-        history="",
         system=digest_values(transcript.system_layout),
         tools=digest_values(transcript.tool_options),
         options=digest_values(_options(request)),
         system_without_billing=_system_without_billing(request, transcript),
+    )
+
+
+def with_replies(asked: Verbatim, replies: Sequence[ModelTurn]) -> Verbatim:
+    return replace(
+        asked,
+        replies=tuple(digest_verbatim([reply]) for reply in replies),
+        reply_reasoning=tuple(map(digest_reasoning, replies)),
     )
 
 

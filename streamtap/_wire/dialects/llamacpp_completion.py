@@ -25,6 +25,7 @@ class _WireEvent(Struct, gc=False):
     truncated: Any = None
     tokens_predicted: Size | None = None
     tokens_evaluated: Size | None = None
+    tokens_cached: Any = None
     model: Any = None
     timings: Timings | None = None
     prompt_progress: Any = None
@@ -93,14 +94,25 @@ class LlamaCppCompletion(BuiltinDialect):
         return [End()] if all_stopped else []
 
 
+def _kept_every_token(wire: _WireEvent) -> bool:
+    """`truncated` only says that the context was full. By default the reply then simply ends.
+
+    With `--context-shift` it drops earlier tokens to go on, which shows in its cache: that
+    otherwise holds the prompt and all of the reply but its last token (b9222).
+    """
+    if wire.tokens_evaluated is None or wire.tokens_predicted is None:
+        return False
+    cached = wire.tokens_cached
+    return type(cached) is int and cached >= wire.tokens_evaluated + wire.tokens_predicted - 1
+
+
 def _finish(wire: _WireEvent) -> list[Delta]:
     deltas = identity(model=wire.model)
     if wire.stop_type is not None:
         deltas.append(Snapshot("finish_reason", wire.stop_type, wire.index or 0))
     if stop := name(wire.stopping_word):
         deltas.append(Snapshot("stop_string", stop, wire.index or 0))
-    if wire.truncated is True:
-        # The context was full, and it may have dropped earlier tokens to go on. No count shows it.
+    if wire.truncated is True and not _kept_every_token(wire):
         deltas.append(Snapshot("context_cut", True, wire.index or 0))
     if wire.timings is not None and wire.timings.draft_n > 0:
         # It has no logprob for a token from a speculative round, and writes 0.0.

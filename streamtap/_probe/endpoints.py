@@ -101,11 +101,10 @@ ADVICE = {
     "vllm": [
         "With flags alone, /v1/messages carries no ids, and `include_reasoning: false` hides them "
         "on chat. `ask=` deals with both.",
-        "--logprobs-mode processed_logprobs gives logprobs after temperature.",
     ],
     "sglang": [
-        "/v1/responses and /v1/messages carry no ids.",
-        "Logprobs are after temperature, unless the server has SGLANG_RETURN_ORIGINAL_LOGPROB set.",
+        "With flags alone, /v1/responses and /v1/messages carry no ids. `ask=` deals with both.",
+        "Its logprobs come before top-p, top-k and min-p, so calls that name those are left out.",
     ],
     "llamacpp": [
         "llama.cpp drops tokens from every stream and from its /v1 endpoints, although a call on "

@@ -1,0 +1,20 @@
+"""What each API's finish reasons say of how a reply ended. All others say nothing for certain."""
+
+CLOSED = frozenset({"stop", "tool_calls", "function_call", "completed", "end_turn", "tool_use"})
+"""The model ended its turn. Chat says `stop` for a stop string too: see `Choice.stop_string`."""
+
+AT_LIMIT = frozenset(
+    {"length", "limit", "max_tokens", "MAX_TOKENS", "max_output_tokens", "incomplete"}
+    | {"model_length", "model_context_window_exceeded"}
+)
+"""It ran out of tokens, or of context."""
+
+AT_STOP_STRING = frozenset({"stop_sequence", "word"})
+
+ABORTS = frozenset(
+    {"abort", "aborted", "cancelled", "canceled", "timeout", "not_finished", "error", "none"}
+)
+"""It was stopped from outside."""
+
+LEFT_OPEN = frozenset({None, "repetition", *ABORTS, *AT_LIMIT})
+"""Its ids do not end in the token that closes a turn."""
