@@ -27,7 +27,7 @@ _OWNERS = {
 _VERSION_ROUTES = {"vllm": "/version", "sglang": "/server_info"}
 _RELEASE = re.compile(r"\d+(?:\.\d+)+")
 _CHAT_PATH = "/v1/chat/completions"
-_HI = [{"role": "user", "content": "Hi"}]
+_TASK = [{"role": "user", "content": "Name a colour."}]
 
 _HOT = 2.0  # the highest temperature that OpenAI's API allows
 _KEPT, _RIVALS = 3, 5
@@ -81,7 +81,7 @@ def build(root: str, engine: str) -> Steps[Build]:
 
 def defaults(root: str, model: object) -> Steps[dict[str, Any]]:
     """vLLM's render route gives the settings that a request would have, and generates nothing."""
-    (reply,) = yield from _lasting(_post(f"{root}{_CHAT_PATH}/render", model, messages=_HI))
+    (reply,) = yield from _lasting(_post(f"{root}{_CHAT_PATH}/render", model, messages=_TASK))
     resolved = fields_of(reply).get("sampling_params")
     return resolved if isinstance(resolved, dict) else {}
 
@@ -95,7 +95,7 @@ def logprobs_mode(root: str, model: object) -> Steps[LogprobsMode | None]:
     """
     chat = {"logprobs": True, "top_logprobs": _RIVALS}
     prompts: list[tuple[str, Json]] = [
-        (_CHAT_PATH, {"messages": _HI, **chat}),
+        (_CHAT_PATH, {"messages": _TASK, **chat}),
         (_CHAT_PATH, {"messages": [{"role": "user", "content": "Say OK."}], **chat}),
         ("/v1/completions", {"prompt": "One, two, three,", "logprobs": _RIVALS}),
     ]
@@ -131,7 +131,7 @@ def _mode_between(plain: list[float], hot: list[float]) -> LogprobsMode | None:
 
 def sglang_streams_ids(root: str, model: object) -> Steps[bool]:
     """For a server that does not tell its version. It refuses no flag that it lacks."""
-    request = {"messages": _HI, "max_tokens": 1, "stream": True}
+    request = {"messages": _TASK, "max_tokens": 1, "stream": True}
     flagged, _ = impose_flags(request, "sglang", CHAT, weight_versions=False)
     (reply,) = yield from _lasting(_post(root + _CHAT_PATH, model, **flagged))
     choice = _choice_in(reply)
@@ -140,10 +140,10 @@ def sglang_streams_ids(root: str, model: object) -> Steps[bool]:
 
 def takes_later_system(root: str, model: object) -> Steps[bool]:
     """Both engines apply the template at `/tokenize`, and refuse what it raises for."""
-    system = {"role": "system", "content": "Hi"}
+    system = {"role": "system", "content": "Be brief."}
     first, later = yield from _lasting(
-        _post(f"{root}/tokenize", model, messages=[system, *_HI]),
-        _post(f"{root}/tokenize", model, messages=[system, *_HI, system, *_HI]),
+        _post(f"{root}/tokenize", model, messages=[system, *_TASK]),
+        _post(f"{root}/tokenize", model, messages=[system, *_TASK, system, *_TASK]),
     )
     return first.status != 200 or later.status == 200
 

@@ -177,7 +177,8 @@ async def test_events_are_relayed_whole_however_they_were_cut(server, store):
 
 def test_a_client_that_leaves_stops_the_engine(server, store):
     server.play(Reply([b"".join(EVENTS[:3])], ending="stall"), Reply(status=None, ending="stall"))
-    with served(server.url, store, ask="vllm", supply=False) as url, httpx.Client() as http:
+    # Steered, but as an engine that is sent no side request: this server has only two replies.
+    with served(server.url, store, ask="ollama", supply=False) as url, httpx.Client() as http:
         with http.stream("POST", url + CHAT, json=REQUEST) as reply:
             next(reply.iter_bytes())
         assert server.client_left.wait(10)
