@@ -62,6 +62,9 @@ RECORD_MISSING = FindingKind(
     "record_missing",
     "It is still running, or its process or disk failed. Leave its rollout out of training.",
 )
+ENGINE_UNAVAILABLE = FindingKind(
+    "engine_unavailable", "The agent is not to blame. Pause for less long, or raise `max_wait`."
+)
 REQUEST_UNREADABLE = FindingKind(
     "request_unreadable", "Pass the request's JSON body, uncompressed, so that calls can be linked."
 )

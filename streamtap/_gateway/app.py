@@ -15,7 +15,7 @@ from .._core.labels import current_labels
 from .._engines import CallFailed
 from .._ledger import Ledger
 from .._ledger.episodes.attempts import episode_progress
-from .._live.asgi import Receive, Scope, Send
+from .._live.asgi import Receive, Scope, Send, credentials_of
 from .._live.call import LiveCall, calls_of_app
 from .._live.lifespan import run_lifespan, store_everything
 from .._live.pending import MAX_SILENCE, MAX_WAIT, PendingCall, settings_for
@@ -163,6 +163,7 @@ class Gateway:
             labels = current_labels(own if rollout is None else {**own, "rollout": rollout})
             pending = PendingCall(self._settings, path, labels, "")
             pending.add(body)
+            pending.credentials = credentials_of(scope)
             del request  # it can be many times the size of the body, and a call can take an hour
             return await self._generate(pending, upstream, receive, send)
 

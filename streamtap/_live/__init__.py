@@ -3,6 +3,7 @@ only by `ask=` and `supply=`.
 
 call                  One call on its way to the ledger. Every tap is a thin carrier around it.
 batch                 Lets its capture read several events at once.
+sequel                A second reply, after the terminal event.
 pending               The call before its response: its host's settings, and its request.
 steered/              Carries out a steered call, for `attach`, the middleware and the gateway.
 recording             `Recording`, for a host that pushes chunks.

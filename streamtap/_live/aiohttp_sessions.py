@@ -12,6 +12,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
+from .._wire.redaction import credentials_in
 from .aiohttp_responses import tap_response
 from .attachment import Attachment
 from .pending import PendingCall
@@ -42,10 +43,13 @@ class _SessionSender:
             url = self._session._build_url(target)
         except (ValueError, TypeError):  # aiohttp has its own words for that
             return await self.untapped(method, target, **options)
-        encoding = self._session._prepare_headers(options.get("headers")).get("content-encoding")
+        headers = self._session._prepare_headers(options.get("headers"))
+        encoding = headers.get("content-encoding")
         pending = self._attachment.pending_call(method.upper(), url.path, encoding or "")
         if pending is None:
             return await self.untapped(method, target, **options)
+        raw = ((k.encode(), str(v).encode(errors="replace")) for k, v in headers.items())
+        pending.credentials = credentials_in(raw, url.raw_query_string.encode())
         try:
             steered = url.absolute and await is_steered_async(pending)
             if steered:

@@ -7,6 +7,8 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
+from .._wire.redaction import credentials_in
+
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -17,6 +19,10 @@ Headers = Iterable[tuple[bytes, bytes]]
 
 def header(headers: Headers, name: bytes) -> str:
     return ",".join(value.decode("latin-1") for key, value in headers if key.lower() == name)
+
+
+def credentials_of(scope: Scope) -> list[str]:
+    return credentials_in(scope.get("headers", ()), scope.get("query_string", b""))
 
 
 def without(headers: Headers, names: tuple[str, ...]) -> list[tuple[bytes, bytes]]:

@@ -4,6 +4,7 @@ Between two events of a live stream the CPU's caches go cold, and a capture then
 as long as it does in a run of events. A chunk is put off only if it cannot hold the terminal event.
 """
 
+from .._wire.events import pieces_of
 from ..stages._capture import Capture
 
 _MIN_BYTES = 32 << 10
@@ -33,14 +34,19 @@ class Batch:
             return True
         return False
 
-    def feed(self, chunk: bytes) -> None:
-        """Feed the capture what was put off, and `chunk`."""
+    def feed(self, chunk: bytes) -> bytes:
+        """Feed the capture what was put off, and `chunk`. Returns what follows a terminal event."""
         held, self._held, self._room = self._held, [], 0
-        if held or chunk:
-            self._capture.feed(b"".join([*held, chunk]) if held else chunk)
-        capture = self._capture
+        capture, pieces = self._capture, pieces_of(chunk)
+        if held:
+            capture.feed(b"".join(held))
+        for at, piece in enumerate(pieces):
+            capture.feed(piece)
+            if capture._record is not None:
+                return b"".join(pieces[at + 1 :])
         if chunk.endswith(b"\n\n") and capture._record is None and capture._waits_for_done:
             self._room = self._limit
+        return b""
 
     def flush(self) -> None:
         self.feed(b"")

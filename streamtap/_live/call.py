@@ -11,7 +11,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakValueDictionary
@@ -21,7 +22,7 @@ from msgspec.structs import replace
 
 from .._core.deltas import Fault
 from .._core.errors import CaptureError, Error, UsageError
-from .._core.findings import CAPTURE_FAULT
+from .._core.findings import CAPTURE_FAULT, RESPONSES_MIXED
 from .._core.record import Record
 from .._engines import Plan
 from .._ledger import Commit, Intake, Ledger, RawCall
@@ -33,6 +34,7 @@ from ..stages._call import new_record_id
 from ..stages._capture import Capture, StagesHook
 from .batch import Batch
 from .findings import BODY_UNDECODABLE, CHUNK_NOT_BYTES, CLIENT_LEFT, STREAM_INTERRUPTED
+from .sequel import Sequel
 
 RequestBody = Request | Mapping[str, Any] | bytes | str | None
 
@@ -59,14 +61,18 @@ class LiveCall:
         http_status: int | None = None,
         strict: bool = False,
         stages: StagesHook | None = None,
+        credentials: Sequence[str] = (),
     ) -> None:
         self.ledger = ledger
         self.record: Record | None = None
         self._intake = intake = None if ledger is None else Intake(ledger)
         self._strict = strict or (intake is not None and intake.strict)
         self._request, self._dialect, self._stages = request, dialect, stages
-        self._capture = self._new_capture(labels, http_status)
+        self._credentials = credentials
         self._plan: Plan | None = None
+        self._faults: list[Fault] = []  # for a capture that takes this one's place
+        self._capture = self._new_capture(labels, http_status)
+        self._sequel: Sequel | LiveCall | None = None  # from the terminal event to the body's end
         self._batch = Batch(self._capture)
         keep_raw = intake is not None and intake.keep_raw
         self._raw_request = _serialised(request) if keep_raw else None
@@ -92,12 +98,12 @@ class LiveCall:
 
     def follow(self, plan: Plan) -> None:
         """Have the record say what came of the way in which the request was steered."""
-        self._plan = plan
         if self._open and plan.request is not self._request:  # it is not the first that was made
             mark, self._request = self._capture._begin_mark, plan.request
             self._capture = self._new_capture(mark.labels, mark.http_status)
             self._capture._change_begin_mark(id=mark.id, started_at=mark.started_at)
             self._batch = Batch(self._capture)
+        self._plan = plan
         self._capture._amend_with(plan.finish)
         for fault in plan.faults:
             self.add_fault(fault)
@@ -120,8 +126,6 @@ class LiveCall:
                 self._stages = _in_turn(self._stages, stages)
                 self._capture = self._new_capture(labels, mark.http_status)
                 self._batch = Batch(self._capture)
-                if self._plan is not None:
-                    self.follow(self._plan)
             self._capture._change_begin_mark(
                 id=mark.id, started_at=mark.started_at, labels=dict(labels)
             )
@@ -139,6 +143,7 @@ class LiveCall:
 
     def add_fault(self, fault: Fault) -> None:
         if self.record is None:
+            self._faults.append(fault)
             self._capture._add_fault(fault)
 
     def feed(self, chunk: object) -> bool:
@@ -147,11 +152,14 @@ class LiveCall:
             return False
         with self._lock:
             if not self._open:
+                with suppress(Undecodable, _NotBytes):
+                    if self._sequel is not None:
+                        self._feed_sequel(self._prepare(chunk))
                 return False
             try:
                 if self._batch.hold(data := self._prepare(chunk)):
                     return False
-                self._batch.feed(data)
+                after_end = self._batch.feed(data)
             except Undecodable as reason:
                 self.end(BODY_UNDECODABLE.fault(f"The body cannot be decoded: {reason}"))
             except Exception as error:
@@ -159,13 +167,42 @@ class LiveCall:
             else:
                 if self._capture._record is None:
                     return False
+                request = self._request
                 self.end()
+                if self._intake is not None:
+                    self._sequel, self._request = Sequel(self._dialect), request
+                    self._feed_sequel(after_end)
         return True
+
+    def _feed_sequel(self, data: bytes) -> None:
+        if isinstance(self._sequel, Sequel) and self._sequel.shows_a_reply(data):
+            data, self._sequel = self._sequel.body, self._second_call()
+        if isinstance(self._sequel, LiveCall):
+            self._sequel.feed(data)
+
+    def _second_call(self) -> "LiveCall":
+        mark = self._capture._begin_mark
+        exchange = {"exchange": new_record_id()} if "exchange" in mark.labels else {}
+        second = LiveCall(
+            self.ledger,
+            request=self._request,
+            labels=mark.labels | exchange,
+            dialect=self._dialect,
+            http_status=mark.http_status,
+            stages=self._stages,
+            credentials=self._credentials,
+        )
+        second.add_fault(RESPONSES_MIXED.fault("This reply came after another's terminal event"))
+        return second
 
     def end(self, cause: BaseException | Fault | None = None) -> None:
         """Make the record and queue it for the ledger, unless that has been done."""
         with self._lock:
             if not self._open:
+                sequel, self._sequel, self._request = self._sequel, None, None
+                if isinstance(sequel, LiveCall):
+                    sequel.end(cause)
+                    self.commit = sequel.commit  # it is queued behind our own
                 return
             self._open = False
             try:
@@ -219,14 +256,19 @@ class LiveCall:
         options: dict[str, Any] = {"dialect": self._dialect, "stages": self._stages}
         options |= {"labels": labels, "http_status": http_status}
         try:
-            return Capture(request=self._request, strict=self._strict, **options)
+            capture = Capture(request=self._request, strict=self._strict, **options)
         except Error:
             raise
         except Exception as error:  # the request is the one input that the caller did not choose
             self._report(error)
             capture = Capture(**options)
             capture._add_fault(_own_fault(error))
-            return capture
+        capture._keep_out(self._credentials)
+        if self._plan is not None:
+            capture._amend_with(self._plan.finish)
+        for fault in self._faults:
+            capture._add_fault(fault)
+        return capture
 
     def _prepare(self, chunk: object) -> bytes:
         if not isinstance(chunk, bytes | bytearray | memoryview):

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._core.errors import UsageError
 from .attachment import Attachment
-from .httpx_responses import library_of, response_in, tap_response, wrap_stream
+from .httpx_responses import credentials_of, library_of, response_in, tap_response, wrap_stream
 from .pending import PendingCall
 from .steered.choosing import is_steered, is_steered_async
 from .steered.httpx_calls import Sending, send_steered, send_steered_async
@@ -38,7 +38,10 @@ class _Sender:
 
     def _pending_call(self, request: Any) -> PendingCall | None:
         encoding = request.headers.get("content-encoding", "")
-        return self._attachment.pending_call(request.method, request.url.path, encoding)
+        pending = self._attachment.pending_call(request.method, request.url.path, encoding)
+        if pending is not None:
+            pending.credentials = credentials_of(request)
+        return pending
 
 
 class _SyncSender(_Sender):

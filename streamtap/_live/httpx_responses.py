@@ -11,6 +11,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
+from .._wire.redaction import credentials_in
 from .call import LiveCall
 
 
@@ -35,6 +36,10 @@ def tap_response(response: Any, call: LiveCall) -> None:
         call.end()
     else:
         response.stream = wrap_stream(response, _SyncBody, _AsyncBody, call)
+
+
+def credentials_of(request: Any) -> list[str]:
+    return credentials_in(request.headers.raw, request.url.query)
 
 
 def response_in(error: BaseException) -> Any:

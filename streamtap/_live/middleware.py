@@ -14,7 +14,7 @@ from .._wire.dialects import DialectOption
 from .._wire.paths import is_generation
 from ..stages._call import new_record_id
 from ..stages._capture import StagesHook
-from .asgi import App, Message, Receive, Scope, Send, header, task_group
+from .asgi import App, Message, Receive, Scope, Send, credentials_of, header, task_group
 from .call import LiveCall, calls_of_app, logger
 from .findings import LABELS_FAILED
 from .lifespan import run_lifespan, store_everything
@@ -98,6 +98,7 @@ class TapMiddleware:
         labels = current_labels({"exchange": new_record_id(), **own, "side": "served"})
         encoding = header(scope.get("headers", ()), b"content-encoding")
         pending = PendingCall(self._settings, scope["path"], labels, encoding)
+        pending.credentials = credentials_of(scope)
         pending.faults += [fault] if fault else []
         scope[_TAPPED_BY] = self._settings
         try:

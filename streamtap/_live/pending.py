@@ -101,6 +101,8 @@ class PendingCall:
         self.path = path
         self.labels = labels
         self.call: LiveCall | None = None
+        self.credentials: list[str] = []
+        """Those of the request, to keep out of an error that quotes them."""
         self.faults: list[Fault] = []
         """For the record, once the call begins."""
         self._content_encoding = content_encoding
@@ -153,6 +155,7 @@ class PendingCall:
             dialect=dialect_to_force(self.path, settings.dialect),
             strict=settings.strict,
             stages=settings.stages,
+            credentials=self.credentials,
         )
 
     def _body(self) -> bytes | None:

@@ -69,8 +69,10 @@ class ServedCall:
         if self._unsent is not None:
             self._unsent -= len(body)
         # A client that knows the length is done at the last byte, whatever `more_body` says.
-        if held or not more or self._unsent == 0:
+        is_last = not more or self._unsent == 0
+        if is_last:
             call.end()
+        if held or is_last:
             self._is_storing = call.commit is not None
             await call.wait_async()
             self._is_storing = False

@@ -1,6 +1,7 @@
 """`tap`: chooses the iterator that suits a source."""
 
 from collections.abc import AsyncIterable, Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from .._core.errors import UsageError
@@ -9,7 +10,7 @@ from .._ledger import Ledger
 from .._wire.dialects import DialectOption
 from ..stages._capture import StagesHook
 from .call import LiveCall, RequestBody, check_ledger
-from .httpx_responses import call_of, library_of, tap_response
+from .httpx_responses import call_of, credentials_of, library_of, tap_response
 from .taps import AsyncTap, DualTap, SyncTap
 
 T = TypeVar("T")
@@ -88,6 +89,8 @@ def tap(
         if not (is_unread or hasattr(response, "_content")):
             raise UsageError("Tap an event source before you read from it")
         request = _request_of(response) if request is None else request
+        with suppress(RuntimeError):  # it has no request
+            options["credentials"] = credentials_of(response.request)
         call = LiveCall(ledger, request=request, labels=labels, **options)
         tap_response(response, call)
     return DualTap(_Events(chunks, response), call, fed_below=True)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from .._core.digests import Conversation
 from .._core.episodes import EpisodeState
+from .._core.findings import ENGINE_UNAVAILABLE
 from .._core.labels import is_aside
 from .calls import ABORTS, Call, Draw, client_left, is_hole
 from .links import Link
@@ -88,6 +89,8 @@ def _was_aborted(call: Call) -> bool:
     """By the engine. An agent that stops reading, as at its own timeout, has earned its reward."""
     if call.is_step or any(map(client_left, call.fronts)):
         return False
+    if any(finding.code == ENGINE_UNAVAILABLE.code for finding in call.record.findings):
+        return True
     if any(draw.delivered and _engine_stopped(draw) for draw in call.draws):
         return True
     # A proxy that cannot go on with an aborted reply serves an error in its place.

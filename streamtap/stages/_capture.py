@@ -189,6 +189,10 @@ class Capture:
         """Have the record pass through `amend` before any stage after the reconciler sees it."""
         self._reconciler._amend = amend
 
+    def _keep_out(self, credentials: Sequence[str]) -> None:
+        """Have these taken out of an error that quotes them."""
+        self._reconciler._credentials = credentials
+
     @property
     def _waits_for_done(self) -> bool:
         """The first token has been timed, and nothing but `[DONE]` can end the record."""

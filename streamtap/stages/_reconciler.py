@@ -8,7 +8,7 @@ Invariants:
 """
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,10 +18,12 @@ from .._core.errors import UsageError
 from .._core.findings import CHOICE_MISSING, SERVER_ERROR, STREAM_TRUNCATED
 from .._core.record import Record, ServerError, Status, Usage
 from .._wire.conversation.fingerprint import fingerprint
+from .._wire.redaction import Redactor
 from .._wire.request import Request
 from ._call import begin_call
 from ._reconcile.choices import ChoiceJudge
 from ._reconcile.prompts import Prompts
+from ._reconcile.quotes import without_excerpt, without_quotes
 from ._reply import Reply
 
 
@@ -38,15 +40,19 @@ class TokenReconciler:
         self._request = Request.of(request)
         self._begun = begin_call(labels, self._request, http_status)
         self._amend: Callable[[Record], Record] | None = None  # for the taps to add to a record
+        self._credentials: Sequence[str] = ()  # those that a tap saw, to keep out of an error
 
     def feed(self, reply: Reply) -> list[Record]:
         """Check a reply, and return its one record."""
         if not isinstance(reply, Reply):
             raise UsageError(f"TokenReconciler takes a Reply, not {type(reply).__name__}")
+        redactor = Redactor(self._request.body, self._credentials)
         error = self._error(reply)
+        error = error and without_quotes(error, redactor)
         status = "error" if error else self._status(reply)
         prompts = Prompts(reply, self._request)
-        faults = [*self._request.faults, *self._ending_faults(reply, status, error), *reply._faults]
+        faults = [*self._request.faults, *self._ending_faults(reply, status, error)]
+        faults += (without_excerpt(f, redactor, of_error=bool(error)) for f in reply._faults)
         choices, all_faults = ChoiceJudge(reply, prompts, faults).judge()
         record = replace(
             self._begun,

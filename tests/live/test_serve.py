@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
@@ -16,6 +17,8 @@ from streamtap._cli import main
 from streamtap.testing import StubReply
 
 from .engine import ASK, CHAT
+
+LISTENING = re.compile(r"(?<=Listening on )http://127\.0\.0\.1:\d+")
 
 
 @contextmanager
@@ -71,3 +74,27 @@ def test_bad_options_are_named(engine, tmp_path, capsys, arguments, cause):
 def test_a_port_that_is_taken(engine, tmp_path, capsys):
     assert main(["serve", engine.url, str(tmp_path), "--port", engine.url.split(":")[2]]) == 2
     assert "in use" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it finds the workers through /proc")
+def test_a_workers_death_is_logged_and_workers_end_with_a_killed_parent(engine, tmp_path):
+    def workers():
+        children = Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().split()
+        return [
+            int(id) for id in children if b"spawn_main" in Path(f"/proc/{id}/cmdline").read_bytes()
+        ]
+
+    command = [sys.executable, "-m", "streamtap", "serve", engine.url, tmp_path, "--port", "0"]
+    with subprocess.Popen(
+        [*command, "--workers", "2"], stderr=subprocess.PIPE, text=True
+    ) as parent:
+        try:
+            url = next(found[0] for line in parent.stderr if (found := LISTENING.search(line)))
+            httpx.get(f"{url}/health", timeout=60)
+            os.kill(victim := workers()[0], signal.SIGKILL)
+            assert str(victim) in next(line for line in parent.stderr if "died" in line)
+        finally:
+            parent.kill()
+        parent.communicate(timeout=60)  # the pipe ends only when every worker has
+    with pytest.raises(httpx.ConnectError):
+        httpx.get(f"{url}/health")

@@ -95,6 +95,21 @@ async def test_past_the_limit_a_call_fails_with_a_status_that_sdks_retry(
     assert (store.only().status, store.only().http_status) == ("error", 503)
 
 
+async def test_an_episode_whose_agent_gave_up_on_a_paused_engine_is_not_trained_on(engine, store):
+    async with (
+        store.ledger.episode(rollout="r") as episode,
+        open_host(gateway, engine, store.ledger, max_wait=0.1) as call,
+    ):
+        await call(ASK)
+        engine.instead = first(1000, JSONResponse(PAUSED, 503), lambda path, body: path == CHAT)
+        assert (
+            await call(ASK | {"messages": [{"role": "user", "content": "More"}]})
+        ).status_code == 503
+        episode.reward(0)
+    (group,) = streamtap.follow(store.path, timeout=0)
+    assert group.dropped == {"r": "interrupted"}
+
+
 async def test_outside_a_rollout_the_caller_hears_of_it_at_once(engine, store):
     engine.instead = first(1, JSONResponse(PAUSED, 503), is_generation)
     async with async_client(engine, store.ledger, ask="vllm") as post:

@@ -1,5 +1,7 @@
 """One unstreamed reply, over as many legs as it takes. It can always be asked for again."""
 
+from copy import copy
+
 from ..._core.json import dumps, loads
 from ..._wire.paths import dialect_at
 from ..endpoints import CHAT, COMPLETIONS, MESSAGES, RESPONSES
@@ -37,9 +39,14 @@ class WholeReply:
             reply = yield from self._joined(payload, loads(body))
             if not payload.is_abort:
                 return dumps(reply)
-            yield from self._keep(payload, loads(body), reply)
         except Inexact:
             self._start_again()
+            return None
+        before = copy(self._legs)
+        try:
+            yield from self._keep(payload, loads(body), reply)
+        except Inexact:
+            self._legs = before  # only this leg is asked for again
         return None
 
     def give_up_continuing(self) -> None:
@@ -49,7 +56,6 @@ class WholeReply:
     def _start_again(self) -> None:
         self.request: Json | None = None
         self._legs = Legs(self._plan)
-        self._speech = Speech()
         self._so_far: Json | None = None
 
     def _joined(self, payload: ChatPayload, reply: Json) -> Steps[Json]:
@@ -90,13 +96,13 @@ class WholeReply:
             raise Inexact("the engine did not send all of its ids")
         if not ids:
             return
-        self._speech = Speech()
+        speech = Speech()
         so_far = read_chat(dumps(joined))
         for channel, text in so_far.choices[0].speech() if so_far and so_far.choices else ():
-            self._speech.add(channel, text)
-        if self._speech.channel is None:
+            speech.add(channel, text)
+        if speech.channel is None:
             raise Inexact("it had said nothing")
         spans = own["choices"][0].get("weight_versions")
         self._legs.add(payload, payload.prompt_token_ids or [], ids, usage, spans)
+        self.request = yield from self._legs.next_request(speech, flushed=True)
         self._so_far = joined
-        self.request = yield from self._legs.next_request(self._speech, flushed=True)

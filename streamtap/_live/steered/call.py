@@ -10,6 +10,7 @@ Invariants:
 import math
 
 from ..._core.deltas import Fault
+from ..._core.findings import ENGINE_UNAVAILABLE
 from ..._core.json import dumps
 from ..._engines import CallFailed, Plan, Wait
 from ..._engines.aborts import Inexact, StreamedReply, WholeReply
@@ -19,14 +20,15 @@ from ..asgi import header
 from ..call import logger
 from ..findings import BODY_UNDECODABLE
 from ..pending import PendingCall
-from .needs import ENGINE_BUSY, Needs
+from .needs import Needs
 from .orders import ConnectionLost, Head, Open, Orders, Read
 from .output import Output, refusal
-from .patience import Patience, Trouble
+from .patience import GaveUp, Patience, Trouble, trouble_of
 
 _REFUSALS = (400, 413, 422)  # 413: ids can double a body, past the limit of a proxy on the way
 _STALE_CONNECTION_SECONDS = 0.2
 _READ = Read()
+_GAVE_UP = ENGINE_UNAVAILABLE.fault("The engine was paused, busy or aborting for too long")
 _ABORTED = "The engine aborted this reply. Try again: it cannot be continued, because"
 
 EPISODE_ENDED = 410, "This episode has ended"
@@ -81,10 +83,12 @@ class SteeredCall:
             failure = lost.error
         except Undecodable as reason:
             fault = BODY_UNDECODABLE.fault(f"The body cannot be decoded: {reason}")
-            self.pending.begin().add_fault(fault)
+            self.output.add_fault(fault)
             failure = CallFailed(502, "The engine's reply cannot be decoded")
         except CallFailed as error:
             failure = error
+            if isinstance(error, GaveUp):
+                self.output.add_fault(_GAVE_UP)
         if not isinstance(failure, CallFailed):
             raise failure  # an attached client's own exception, which its SDK knows
         return (yield from self.output.fail(failure, self._reply.close() if self._reply else b""))
@@ -162,6 +166,8 @@ class SteeredCall:
             return False
         if self.output.has_started:
             raise Inexact(f"the engine answered {head.status} when it was asked for the rest")
+        if self._in_rollout and trouble_of(head.status) is Trouble.BUSY:
+            self.output.add_fault(_GAVE_UP)
         yield from self.output.whole(head, body)
         return True
 
@@ -194,7 +200,7 @@ class SteeredCall:
         if gained:
             self._aborts = Patience(math.inf)
         elif (pause := self._aborts.pause_after(Trouble.ABORT)) is None:
-            raise CallFailed(503, "The engine aborts this reply each time. Try again")
+            raise GaveUp("The engine aborts this reply each time")
         else:
             yield Wait(pause)
 
@@ -259,7 +265,7 @@ class SteeredCall:
         if reply.turned_away:
             reply.drop_leg()
             if (pause := self._patience.pause_after(Trouble.BUSY)) is None:
-                raise CallFailed(*ENGINE_BUSY)
+                raise GaveUp()
             yield from self._hold(pause)
             return False
         if reply.aborted:

@@ -16,11 +16,9 @@ from ..._engines.needs import Steps
 from ..call import logger
 from ..pending import Settings
 from .orders import LookUp, Orders, SendAside
-from .patience import Patience, Trouble, trouble_of
+from .patience import GaveUp, Patience, Trouble, trouble_of
 
 T = TypeVar("T")
-
-ENGINE_BUSY = 503, "The engine has been paused or busy for too long. Try again"
 
 _HASTY_LOOK_UP_SECONDS = 10.0
 
@@ -107,7 +105,7 @@ class Needs:
             elif worst is Trouble.UNREACHABLE:
                 raise CallFailed(502, "The engine did not answer")
             else:
-                raise CallFailed(*ENGINE_BUSY)
+                raise GaveUp()
 
 
 def _trouble_in(outcome: object) -> Trouble | None:

@@ -36,6 +36,9 @@ class Output:
         self._plan = plan
         self._pending.begin(plan.request if plan else None)
 
+    def add_fault(self, fault: Fault) -> None:
+        self._pending.begin().add_fault(fault)
+
     def whole(self, head: Head, body: bytes) -> Orders[None]:
         self._start(head)
         call = self._pending.begin()
@@ -52,8 +55,7 @@ class Output:
         if self._in_rollout and (marked := self._pending.begin().marked) is not None:
             yield from self._wait_until_stored(marked)
         self._start(head)
-        if not self._in_rollout:
-            yield from self._serve(b"")
+        yield from self._serve(b"")
 
     def stream(self, data: bytes) -> Orders[None]:
         if self._pending.begin().feed(data):

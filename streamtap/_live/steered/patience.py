@@ -7,10 +7,18 @@ from collections import Counter
 from contextlib import suppress
 from enum import Enum
 
+from ..._engines import CallFailed
 from ..asgi import header
 from .orders import Head
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+
+
+class GaveUp(CallFailed):
+    """The call fails for what its engine is doing, and for nothing that its agent did."""
+
+    def __init__(self, what: str = "The engine has been paused or busy for too long") -> None:
+        super().__init__(503, f"{what}. Try again")
 
 
 class Trouble(Enum):

@@ -28,6 +28,7 @@ class _Seen(Struct):
     finished: bool = False
     finished_under: str | None = None
     count: int = 0
+    prompt_count: int | None = None
     fall: str | None = None
     ids_after_finish: bool = False
     spoke_after_finish: bool = False
@@ -54,6 +55,12 @@ class Witnesses:
                 seen.spoke_again |= seen.finished_under not in (None, self._response_id)
 
     def note_count(self, count: Count) -> None:
+        if count.choice is not None and count.prompt_tokens:
+            # llama.cpp's own stream has no response id, but counts its prompt in every event.
+            seen, now = self._seen[count.choice], count.prompt_tokens
+            if seen.prompt_count not in (None, now):
+                seen.mixture = f"The prompt's count changed from {seen.prompt_count} to {now}"
+            seen.prompt_count = now
         if count.completion_tokens is not None:
             seen = self._seen[count.choice]
             if count.completion_tokens < seen.count:
