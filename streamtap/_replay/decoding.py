@@ -1,42 +1,21 @@
 """A file's content as UTF-8, however it was compressed and encoded."""
 
 import codecs
-import re
+import json
 from collections.abc import Callable, Iterator
-from itertools import chain
+from itertools import chain, dropwhile
 from pathlib import Path
 from typing import IO
 
 from .._core.errors import UsageError
-from .._wire.codings import Undecodable, coding_of, expand
+from .._wire.codings import Undecodable
+from .._wire.files import SIGNATURE_BYTES, coding_of, container_of, expand
 from .._wire.sizes import SizeLimit
-from .notices import LogError, refusal
+from .notices import LogError, NoStream, refusal
 
 CHUNK_BYTES = 1 << 18
 _MAX_LAYERS = 3
-_UNPACK = "unpack it, and replay the folder"
-_EXPORT = "export the responses as JSON lines"
-# Files that may well hold responses, out of reach. Each is known by how it begins.
-_CONTAINERS = [
-    (rb"PK\x03\x04", "a zip archive", _UNPACK),
-    (rb"[^\0\n]{1,99}\0.{99,255}(?<=^.{257})ustar", "a tar archive", _UNPACK),
-    (rb"[^\0\n]{1,99}\0+(?<=^.{100})(?:[0-7 ]{7}\0){3}", "a tar archive", _UNPACK),
-    (rb"7z\xbc\xaf|Rar!\x1a|!<arch>\n|07070[127][0-9A-Fa-f]{60}", "an archive of files", _UNPACK),
-    (rb"\x04\x22\x4d\x18|\xff\x06\0\0sNaPpY|\x1f\x9d|LZIP|\x5d\0\0", "compressed in another way",
-     "compress it with gzip, bzip2, xz or zstd, or not at all"),
-    (rb"\d{2,12}:\d{1,2}:[a-z_]+[;,]\d", "a mitmproxy flow file", "export it as HAR"),
-    (rb"\xd4\xc3\xb2\xa1|\xa1\xb2\xc3\xd4|\n\r\r\n.{4}\x4d\x3c", "a packet capture",
-     "export the HTTP bodies from it"),
-    (rb"PAR1|ARROW1|Obj\x01|\x80[\x04\x05]\x95", "a Parquet, Arrow, Avro or pickle file", _EXPORT),
-    (rb"\0.{12}[:\w-]{0,20}:event-type", "an AWS event stream, as Bedrock sends", _EXPORT),
-    (rb"%PDF-|\{\\rtf", "a PDF or RTF document", "save it as plain text"),
-]  # fmt: skip
-_MARKS = {  # UTF-32's begin with UTF-16's, so they come first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_HOLE = bytes(4)  # more zeros than a text begins with, in any encoding
 
 
 def chunks_of(file: IO[bytes], on_read: Callable[[int], object]) -> Iterator[bytes]:
@@ -57,41 +36,43 @@ def peek(chunks: Iterator[bytes], enough: Callable[[bytes], bool]) -> tuple[byte
 
 
 def as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    head, chunks = peek(chunks, _shows_container)
+    """A file's text. Raises `LogError` where it cannot go on, after all that came before."""
+    head, chunks = peek(chunks, _shows_signature)
     for _ in range(_MAX_LAYERS):
-        if coding := coding_of(head[:8]):
-            head, chunks = peek(_decompressed(chunks, coding), _shows_container)
-    for start, what, remedy in _CONTAINERS:
-        if re.match(start, head[:512], re.DOTALL):
-            raise refusal(what, remedy)
-    encoding = _encoding_of(head)
-    yield from chunks if encoding is None else _transcoded(chunks, encoding)
+        if coding := coding_of(head):
+            head, chunks = peek(_decompressed(chunks, coding), _shows_signature)
+    if container := container_of(head):
+        raise refusal(container.what, container.remedy)
+    if head.startswith(_HOLE):
+        head, chunks = peek(_after_hole(chunks), _shows_signature)
+    yield from _transcoded(chunks, json.detect_encoding(head))
 
 
-def _shows_container(head: bytes) -> bool:
+def _shows_signature(head: bytes) -> bool:
     """A stream on a pipe is not kept waiting for the length of a tar file's header."""
-    return len(head) >= 512 or (len(head) >= 8 and head.startswith((b"data:", b"event:")))
+    return len(head) >= SIGNATURE_BYTES or head.startswith((b"data:", b"event:"))
 
 
-def _encoding_of(head: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # With no mark, the zero half of each ASCII character gives UTF-16 away.
-    zeros = [byte == 0 for byte in head[:8]]
-    if zeros == [False, True] * 4:
-        return "utf-16-le"
-    return "utf-16-be" if zeros == [True, False] * 4 else None
+def _after_hole(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Logrotate's `copytruncate` leaves zeros in place of all that the program wrote before."""
+    rest = dropwhile(lambda chunk: not chunk.strip(b"\0"), chunks)
+    yield next(rest, b"").lstrip(b"\0")
+    yield from rest
 
 
 def _transcoded(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    if encoding.startswith("utf-8"):
+        yield from chunks  # undecoded, so that a bad byte costs only its own event
+        return
     decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
+    failure: type[LogError] = NoStream  # if it fails at once, it is some binary file
     try:
-        for chunk in chunks:
+        for text in map(decoder.decode, chunks):
             # A lone surrogate stays invalid, so its event is reported and not mended.
-            yield decoder.decode(chunk).encode("utf-8", "surrogatepass")
+            yield text.encode("utf-8", "surrogatepass")
+            failure = LogError
     except UnicodeDecodeError as error:
-        raise LogError(f"it is not valid {encoding}") from error
+        raise failure(f"it is binary data, or {encoding} that is damaged") from error
 
 
 def _decompressed(chunks: Iterator[bytes], coding: str) -> Iterator[bytes]:
@@ -114,18 +95,34 @@ def line_batches(chunks: Iterator[bytes], limit: int) -> Iterator[list[bytes | N
     head, chunks = peek(chunks, lambda head: b"\n" in head or len(head) > 1 << 16)
     if b"\r" in head and b"\n" not in head:
         chunks = (chunk.replace(b"\r", b"\n") for chunk in chunks)
-    held, size, most = bytearray(), 0, SizeLimit(limit)
+    unended = _UnendedLine(limit)
     for chunk in chunks:
-        first, *lines = (chunk.replace(b"\r\n", b"\n") if 13 in chunk else chunk).split(b"\n")
-        size += len(first)
-        if most.is_passed(size, held, first):
-            held.clear()
-        else:
-            held += first
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n")
+        first, *lines = chunk.split(b"\n")
+        unended.add(first)
         if lines:
-            whole = bytes(held) if size <= most.most else None
-            held, most = bytearray(lines.pop()), SizeLimit(limit)
-            size = len(held)
-            yield [whole, *lines]
-    if size:
-        yield [bytes(held) if size <= most.most else None]
+            ended, unended = unended, _UnendedLine(limit)
+            unended.add(lines.pop())
+            yield [ended.line(), *lines]
+    if unended.size:
+        yield [unended.line()]
+
+
+class _UnendedLine:
+    """A line that spans chunks. Past the limit it is only measured, and no longer held."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = SizeLimit(limit)
+        self._held = bytearray()
+        self.size = 0
+
+    def add(self, piece: bytes) -> None:
+        self.size += len(piece)
+        if self._limit.is_passed(self.size, self._held, piece):
+            self._held.clear()
+        else:
+            self._held += piece
+
+    def line(self) -> bytes | None:
+        return bytes(self._held) if self.size <= self._limit.most else None

@@ -39,7 +39,7 @@ def read_log(chunks: Iterator[bytes], name: str, options: Options) -> Iterator[F
         raise LogError(f"{name}: {failures[0] if failures else error}") from error
     yield from notices
     if failure := next(iter(failures), sorter.failure):
-        raise LogError(f"{name}: {failure}") from failure
+        raise type(failure)(f"{name}: {failure}") from failure
     if not (sorter.found or notices.have_errors):
         line, why = (1, "no exchange is a call to a model") if archive else _instead(sorter.noise)
         raise NoStream(f"{name}, line {line}: there is no stream here: {why}")

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from .._core.json import Unreadable, loads
 from .._core.limits import MAX_EXPERTS_EVENT_BYTES
-from .._wire.codings import TooLarge, Undecodable, coding_of, decoder_for
+from .._wire.codings import TooLarge, Undecodable, decoder_for
 from .._wire.dialects.routing import fields, name, objects
+from .._wire.files import coding_of
 from .._wire.other_apis import api_at
 from .._wire.paths import is_generation
 

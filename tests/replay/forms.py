@@ -70,6 +70,8 @@ FORMS = {
     "bom": lambda body: b"\xef\xbb\xbf" + body,
     "powershell": powershell,
     "utf-16 with no mark": lambda body: body.decode().encode("utf-16-be"),
+    "utf-32 with no mark": lambda body: body.decode().encode("utf-32-be"),
+    "after copytruncate": lambda body: bytes(300_000) + body,
     "gzip": gzip.compress,
     "bzip2": bz2.compress,
     "xz": lzma.compress,

@@ -241,3 +241,15 @@ def test_aliases_are_bounded(items):
 def test_a_cassettes_merge_keys_and_tags():
     one = yaml.dump([interaction({"string": BODY.decode()})]).replace("- ", "- &a\n  ", 1)
     assert_exact(f"interactions:\n{one}- <<: *a\n  at: !ruby/time {{t: !x 1}}\n".encode(), 2)
+
+
+def test_joined_cassettes_may_use_one_anchor_twice():
+    one = yaml.dump([interaction({"string": BODY.decode()})]).replace("- ", "- &id001\n  ", 1)
+    assert_exact(f"interactions:\n{one}- *id001\nversion: 1\n".encode() * 2, 4)
+
+
+@pytest.mark.parametrize("item", ["&a [*a]", "[" * 5000 + "]" * 5000], ids=["endless", "deep"])
+def test_an_item_without_a_bottom_costs_no_other(item):
+    one = yaml.dump([interaction({"string": BODY.decode()})])
+    with pytest.warns(streamtap.LogWarning, match="not valid YAML"):
+        assert_exact(f"interactions:\n- {item}\n{one}".encode())

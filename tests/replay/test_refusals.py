@@ -180,3 +180,10 @@ def test_whole_replies_may_come_in_any_order():
 def test_another_apis_replies_are_counted_in_any_log(log, said):
     records, found = outcome(log + sse(chunk(finish="stop"), usage(0)))
     assert said in found and [codes(record) for record in records] == [[]]
+
+
+@pytest.mark.parametrize("start", [b"\x50\0\0\0\0\0\0\0", b"\0\0\0\x20ftyp", b"\1\0\2\0"])
+def test_a_binary_file_that_begins_like_wide_text_does_not_fail_its_folder(tmp_path, start):
+    (tmp_path / "a.sse").write_bytes(BODY)
+    (tmp_path / "weights").write_bytes(start + bytes(range(256)) * 40)
+    assert run("replay", tmp_path).returncode == 0

@@ -22,7 +22,8 @@ from typing import IO, NamedTuple
 
 from cachetools import LRUCache
 
-from ..._wire.codings import Undecodable, coding_of, expand
+from ..._wire.codings import Undecodable
+from ..._wire.files import OTHER_COMPRESSION, UNPACK, ZIP, coding_of, container_of, expand
 from ..errors import FORMAT_VERSION, Moved, check_version
 from ..format.entries import START
 from ..sqlite.connection import APPLICATION_ID, application_of
@@ -186,9 +187,12 @@ def _is_sqlites(path: str) -> bool:
 def _refuse_containers(name: str, start: bytes) -> None:
     if start.startswith(b"SQLite format 3\0") and start[68:72] == APPLICATION_ID.to_bytes(4):
         raise SkippedFile("it is a SQLite ledger, which is read by its own path, uncompressed")
+    if (container := container_of(start)) is None:
+        return
     # A model's checkpoint is a zip file too, so that signature alone is no cause for a warning.
-    is_zip = start.startswith(b"PK\3\4") and (name.endswith(".zip") or b".jsonl" in start)
-    if is_zip or start[257:262] == b"ustar" or start.startswith((b"7z\xbc\xaf", b"\4\x22\x4d\x18")):
+    if container is ZIP and not (name.endswith(".zip") or b".jsonl" in start):
+        return
+    if container.remedy == UNPACK or container is OTHER_COMPRESSION:
         raise SkippedFile("it is an archive; unpack it if it holds part of this ledger")
 
 

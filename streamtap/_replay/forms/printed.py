@@ -1,6 +1,8 @@
 """Lines or chunks that were printed as literals: `b'data: ...'`, alone or in a list."""
 
+import ast
 import re
+from contextlib import suppress
 
 from ..._core.json import Unreadable, is_json, loads
 from ..._wire.other_apis import may_hold_a_reply
@@ -14,6 +16,8 @@ _OF_A_STREAM = re.compile(rb'data:|event:|":|\\n')
 _DOUBLE_QUOTE = re.compile(rb'"|\\x22')
 _HIGH_BYTE = re.compile(rb"\\x([89a-fA-F][0-9a-fA-F])|\\.", re.DOTALL)
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
+_BYTES_ESCAPES = b"\\'\"abfnrtvx0123"
+_TEXT_ESCAPES = _BYTES_ESCAPES + b"uU"
 
 
 class Printed(Form):
@@ -88,29 +92,40 @@ def _stands_as_it_is(literal: bytes) -> bool:
 
 
 def value_of(literal: bytes) -> bytes | None:
-    """The bytes of a JSON or Python literal, or `None` if it is neither.
-
-    `ast.literal_eval` would warn of an unknown escape, and a warning cannot be silenced on one
-    thread alone. So such an escape has its backslash doubled, which is what it means.
-    """
-    try:
-        if literal.startswith(b'"'):
+    """The bytes of a JSON or Python literal, or `None` if it is neither."""
+    if literal.startswith(b'"'):
+        with suppress(Unreadable):
             return str(loads(literal)).encode("utf-8", "surrogatepass")
-    except Unreadable:
-        pass
-    is_bytes = literal.startswith(b"b")
-    known = b"\\'\"abfnrtvx0123" + (b"" if is_bytes else b"uU")
-    body = literal[1 + is_bytes : -1]
-    body = _ESCAPE.sub(lambda found: (b"" if found[0][1] in known else b"\\") + found[0], body)
-    # nginx and Go write a byte as `\xC3`, where Python means a letter. Python uses double quotes
-    # only for text that has a single quote in it and no double one.
-    pythons = not literal.startswith(b'"') or (b"'" in body and not _DOUBLE_QUOTE.search(body))
-    if not (is_bytes or pythons):
-        body = _HIGH_BYTE.sub(lambda found: b"\\udc" + found[1] if found[1] else found[0], body)
     try:
-        if is_bytes:
-            return body.decode("unicode_escape").encode("latin-1")
-        text = body.decode().encode("latin-1", "backslashreplace").decode("unicode_escape")
-        return text.encode("utf-8", "surrogatepass" if pythons else "surrogateescape")
-    except UnicodeError:
+        if literal.startswith(b"b"):
+            code = _escape_unknown(literal, _BYTES_ESCAPES).decode("ascii", "backslashreplace")
+            return bytes(ast.literal_eval(code))
+        literal = _escape_unknown(literal, _TEXT_ESCAPES)
+        if _is_pythons(literal):
+            return str(ast.literal_eval(literal.decode())).encode("utf-8", "surrogatepass")
+        # nginx and Go write a byte as `\xC3`, where Python means a letter.
+        literal = _HIGH_BYTE.sub(_as_escaped_byte, literal)
+        return str(ast.literal_eval(literal.decode())).encode("utf-8", "surrogateescape")
+    except (SyntaxError, ValueError):
         return None
+
+
+def _escape_unknown(literal: bytes, known: bytes) -> bytes:
+    """Double the backslash of an escape that Python does not know, as it would keep it anyway.
+
+    Python would also warn of it, and a warning cannot be silenced on one thread alone.
+    """
+    return _ESCAPE.sub(
+        lambda found: found[0] if found[0][1] in known else b"\\" + found[0], literal
+    )
+
+
+def _is_pythons(literal: bytes) -> bool:
+    """`repr` uses double quotes only for text that has a single quote in it and no double one."""
+    if literal.startswith(b"'"):
+        return True
+    return b"'" in literal and not _DOUBLE_QUOTE.search(literal[1:-1])
+
+
+def _as_escaped_byte(escape: re.Match[bytes]) -> bytes:
+    return b"\\udc" + escape[1] if escape[1] else escape[0]
