@@ -9,6 +9,7 @@ from importlib import import_module
 
 from .._core.errors import Error
 from .._view.text import visible
+from ._progress import showing_indexing
 
 COMMANDS = {
     "replay": "read saved streams and print or store their records",
@@ -53,7 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model can write any character
     try:
-        status: int = args.run(args)
+        with showing_indexing():
+            status: int = args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader has all it wants, as with `| head`. Python would complain again on exit.

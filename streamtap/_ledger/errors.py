@@ -4,7 +4,7 @@ import errno
 import logging
 import sqlite3
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -69,26 +69,6 @@ def noting_damage() -> Iterator[list[str]]:
         yield noted
     finally:
         _damage.reset(token)
-
-
-_on_indexing: ContextVar[Callable[[int, int], object] | None] = ContextVar(
-    "streamtap.indexing", default=None
-)
-
-
-def report_indexing(done: int, total: int) -> None:
-    if (callback := _on_indexing.get()) is not None:
-        callback(done, total)
-
-
-@contextmanager
-def watching_indexing(callback: Callable[[int, int], object]) -> Iterator[None]:
-    """While a look in this block reads much of a folder, say how many bytes of how many."""
-    token = _on_indexing.set(callback)
-    try:
-        yield
-    finally:
-        _on_indexing.reset(token)
 
 
 def is_disk_full(error: BaseException) -> bool:

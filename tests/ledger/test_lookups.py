@@ -7,6 +7,7 @@ import os
 import shutil
 import sqlite3
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -298,3 +299,30 @@ def test_a_labelled_calls_ids_may_be_in_a_proxys_record_with_no_label(path):
         write_to(ledger, [inner, outer])
         assert list(ledger.prefix(messages(1, 1), rollout="7").token_ids) == [1] * 100 + [0, 2]
         assert not ledger.prefix(messages(1, 1), rollout="8")
+
+
+SLOW_FIRST_LOOK = """
+import itertools, time
+from streamtap._cli import main
+sys.stderr.isatty = lambda: True
+os.environ.update(TTY_COMPATIBLE="1", FORCE_COLOR="1", TERM="xterm")
+time.monotonic = itertools.count(step=0.01).__next__
+for _ in range(2):
+    main(["audit", path])
+    print("LOOKED", file=sys.stderr)
+"""
+
+
+def test_a_command_shows_the_progress_of_a_hosts_first_look_only(tmp_path, fill):
+    first, second, _ = program(SLOW_FIRST_LOOK, fill(tmp_path / "runs")).stderr.split("LOOKED")
+    assert "indexing the ledger" in first and "indexing" not in second
+
+
+def test_a_process_that_holds_the_cache_for_a_while_delays_a_look_and_no_more(tmp_path, fill):
+    check_answers(folder := fill(tmp_path / "runs"))
+    write(folder, late := [record([1], [2], rollout="late")])
+    (cache,) = caches_of(folder)
+    with closing(sqlite3.connect(cache / "index.db", check_same_thread=False)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        threading.Timer(0.7, other.rollback).start()
+        assert list(streamtap.read(folder, "late")) == late

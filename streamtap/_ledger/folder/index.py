@@ -21,7 +21,8 @@ from typing import Any
 
 import msgspec
 
-from ..errors import Moved, StorageError, log, report_indexing
+from ..._core.progress import report_indexing
+from ..errors import Moved, StorageError, log
 from ..sqlite.connection import SafeConnection, failed_with, transaction
 from ..sqlite.moves import inode_of
 from . import cache
@@ -63,6 +64,7 @@ class FolderIndex:
         self._inode: int | None = None
         self._in_memory = False
         self._failures = 0
+        self._waiting_since: float | None = None
         self._view: FolderView | None = None
         self._files: dict[int, Indexed] = {}
         self._version: int | None = None
@@ -72,33 +74,16 @@ class FolderIndex:
 
     def look(self) -> FolderView:
         """The folder as it is now."""
-        seconds, backlog, waiting_since = _TURN_SECONDS, None, time.monotonic()
-        while True:
-            with self._link.lock:
-                listing = list_folder(self._path)
-                if self._view is not None and listing == self._view.listing:
-                    return self._view
-                self._view = None
-                try:
-                    with suppress(Moved):
-                        self._take_turn(listing, seconds)
-                    waiting_since = time.monotonic()
-                except sqlite3.Error as error:
-                    if not failed_with(error, sqlite3.SQLITE_BUSY):
-                        self._recover(error)
-                    elif self._others_have_moved():
-                        waiting_since = time.monotonic()
-                    elif time.monotonic() - waiting_since > _PATIENCE_SECONDS:
-                        self._go_on_in_memory(error)
-                if self._view is not None:
-                    self._failures = 0
-                    return self._view
-                done, total = _bytes_indexed(self._files)
+        view, seconds, backlog = self._try_look(_TURN_SECONDS), _TURN_SECONDS, None
+        while view is None:
+            time.sleep(0.001)  # so that others get their turn
+            view = self._try_look(seconds)
+            done, total = _bytes_indexed(self._files if view is None else view.files)
             report_indexing(done, total)
             if backlog is not None and total - done > backlog:
                 seconds *= 2  # writers are outrunning us
             backlog = total - done
-            time.sleep(0.001)  # so that others get their turn
+        return view
 
     def query(self, view: FolderView, query: str, values: Sequence[object]) -> list[Any]:
         """Raises `Moved` if the cache no longer has all that `view` saw."""
@@ -119,6 +104,25 @@ class FolderIndex:
         with self._link.lock:
             self._doubted.add(file)
             self._view = None
+
+    def _try_look(self, seconds: float) -> FolderView | None:
+        """Index for about so long. `None` if there is more to do."""
+        with self._link.lock:
+            listing = list_folder(self._path)
+            if self._view is not None and listing == self._view.listing:
+                return self._view
+            self._view = None
+            try:
+                with suppress(Moved):
+                    self._take_turn(listing, seconds)
+                    self._failures = 0
+                self._waiting_since = None
+            except sqlite3.Error as error:
+                if failed_with(error, sqlite3.SQLITE_BUSY):
+                    self._wait_or_give_up(error)
+                else:
+                    self._recover(error)
+            return self._view
 
     def _take_turn(self, listing: Listing, seconds: float) -> None:
         if not self._in_memory and inode_of(self._cache) != self._inode:
@@ -141,12 +145,15 @@ class FolderIndex:
             self._doubted.clear()
             self._view = FolderView(listing, work.files, top, edition) if is_done else None
 
-    def _others_have_moved(self) -> bool:
-        """Whether another process has indexed anything since we last asked."""
+    def _wait_or_give_up(self, error: sqlite3.Error) -> None:
+        """Another process holds the cache. It may be at work on a first look, or be stopped."""
         before = self._files
         with suppress(sqlite3.Error), self._link.use() as connection:
             self._files, self._version = _load(connection), None
-        return self._files != before
+        if self._waiting_since is None or self._files != before:
+            self._waiting_since = time.monotonic()
+        elif time.monotonic() - self._waiting_since > _PATIENCE_SECONDS:
+            self._go_on_in_memory(error)
 
     def _connect(self) -> sqlite3.Connection:
         self._version = None

@@ -98,15 +98,29 @@ class CatchUp:
 
     def _take_up(self, name: str, stamp: Stamp, unclaimed: set[int]) -> bool:
         """Give a new or changed file the rows that still fit it. False if it is no ledger's."""
+        for number in unclaimed:  # the usual case, which need not be recognised again
+            before = self.files[number].file
+            has_grown = before.stamp.inode == stamp.inode and before.stamp.size < stamp.size
+            has_entries = self.files[number].lines > 1 and not before.coding
+            is_candidate = before.path == name and has_grown and has_entries
+            if is_candidate and self._claim(number, before._replace(stamp=stamp), unclaimed):
+                return True
         if (file := recognise(name, stamp)) is None:
             return False
-        for number in unclaimed:
-            if (known := self.files[number]).file.id == file.id and _fits(file, known):
-                unclaimed.remove(number)
-                is_whole = known.is_whole and file.coding is not None  # such a file never grows
-                self._keep(number, replace(known, file=file, is_whole=is_whole))
-                return True
-        self._keep(None, Indexed(file))
+        alike = [number for number in unclaimed if self.files[number].file.id == file.id]
+        if not any(self._claim(number, file, unclaimed) for number in alike):
+            self._keep(None, Indexed(file))
+        return True
+
+    def _claim(self, number: int, file: LedgerFile, unclaimed: set[int]) -> bool:
+        known = self.files[number]
+        if not _fits(file, known):
+            return False
+        unclaimed.remove(number)
+        if known.is_whole and file.coding:  # such a file never grows
+            self._keep(number, replace(known, file=file))
+        else:  # it is kept once it has been read on
+            self.files[number] = replace(known, file=file, is_whole=False)
         return True
 
     def _read_on(self, number: int, known: Indexed) -> bool:

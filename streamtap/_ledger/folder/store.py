@@ -12,14 +12,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..errors import (
-    Moved,
-    PartlyStored,
-    StorageError,
-    is_disk_full,
-    storage_errors,
-    watching_indexing,
-)
+from ..._core.progress import watching_indexing
+from ..errors import Moved, PartlyStored, StorageError, is_disk_full, storage_errors
 from ..format.bases import Bases
 from ..format.entries import Entry
 from ..format.episode_entries import new_stream, positioned
