@@ -1,10 +1,8 @@
-"""Export beside the first release's, which is taken from git. Each run is a process. Linux only."""
+"""The speed and memory of an export. Each run is a process. Linux only."""
 
-import io
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 import uuid
 from itertools import product
@@ -16,7 +14,6 @@ import streamtap
 
 from .records import rollout, write
 
-RELEASE = "387ad11"
 ROOT = Path(__file__).parent.parent
 _EXPORT = """
 import re, sys, time, streamtap
@@ -28,20 +25,10 @@ print(summary.calls, time.process_time() - started, peak)
 """
 
 
-def unpack_release(folder):
-    """`None` in a copy of the project that lacks its history."""
-    done = subprocess.run(["git", "archive", RELEASE, "streamtap"], cwd=ROOT, capture_output=True)
-    if done.returncode:
-        return None
-    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-        archive.extractall(folder, filter="data")
-    return folder
-
-
-def measure(source, ledger, output=os.devnull):
-    """Calls for each second of CPU, and peak megabytes, with the package that is in `source`."""
+def measure(ledger, output=os.devnull):
+    """Calls for each second of CPU, and peak megabytes."""
     command = [sys.executable, "-c", _EXPORT, ledger, output]
-    done = subprocess.run(command, cwd=source, capture_output=True, check=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, check=True)
     calls, seconds, peak = map(float, done.stdout.split())
     return calls / seconds, peak * 1024 / 1e6
 
@@ -55,17 +42,16 @@ def as_captured(call):
     return replace(call, choices=choices, response_id=uuid.uuid4().hex, usage=usage)
 
 
-def many_rollouts(folder, release, workloads, rounds):
+def many_rollouts(folder, workloads, rounds):
     for (rollouts, kind), file in product(workloads, ("runs", "runs.db")):
         path = folder / f"{kind}-{rollouts}" / file
         calls = (call for n in range(rollouts) for call in rollout(str(n), 4, 300, 200))
         write(path, map(as_captured, calls) if kind == "captured" else calls)
-        runs = [[measure(s, path) for s in (ROOT, release or ROOT)] for _ in range(rounds)]
-        (rate, peak), (old_rate, _) = map(max, zip(*runs, strict=True))
-        beside = f", {rate / old_rate:.1f}x the release's {old_rate:,.0f}" * bool(release)
+        first, *later = (measure(path) for _ in range(1 + rounds))
+        rate, peak = max(later)
         print(
-            f"{rollouts:,} rollouts of 4 {kind} calls in {file}: "
-            f"{peak:.0f} MB, {rate:,.0f} calls a second{beside}"
+            f"{rollouts:,} rollouts of 4 {kind} calls in {file}: {peak:.0f} MB, "
+            f"{rate:,.0f} calls a second; {first[0] / rate:.2f}x that at a host's first look"
         )
 
 
@@ -74,7 +60,7 @@ def one_long_rollout(folder, lengths):
         for turns in lengths:
             path, output = folder / f"long-{turns}" / file, folder / "row.jsonl"
             write(path, rollout("long", turns, 32, 32))
-            rate, peak = measure(ROOT, path, output)
+            rate, peak = measure(path, output)
             print(
                 f"One rollout of {turns:,} turns in {file}: {peak:.0f} MB for "
                 f"{output.stat().st_size / 1e6:.1f} MB of rows, {rate:,.0f} calls a second"
@@ -84,10 +70,8 @@ def one_long_rollout(folder, lengths):
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        if (release := unpack_release(folder / "release")) is None:
-            print(f"Git does not have the release, {RELEASE}, so there is no comparison.")
         workloads = [(1_000, "captured"), (1_000, "bare"), (10_000, "bare")]
-        many_rollouts(folder, release, workloads, rounds=2)
+        many_rollouts(folder, workloads, rounds=2)
         one_long_rollout(folder, lengths=(150, 1_500))
 
 

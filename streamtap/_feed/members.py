@@ -2,6 +2,9 @@
 
 An export sees the whole ledger, and so finds a call's second recording, or the other side of its
 exchange, wherever that is filed. A follower must come to the same samples by looking them up.
+
+An export cannot go this way too. It also trains on calls with no label, so it must find the
+unlabelled twin of a call that has no response id, and only a pass over all of them does.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
