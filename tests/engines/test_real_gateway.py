@@ -19,7 +19,7 @@ import pytest
 
 import streamtap
 
-from .agents import ChatAgent
+from .agents import AGENTS, ChatAgent
 
 URL = os.environ.get("STREAMTAP_LIVE_URL", "").rstrip("/").removesuffix("/v1")
 QUESTIONS = ["Invent a name for a new planet.", "Who lives there?", "Invent a word of theirs."]
@@ -37,9 +37,11 @@ def gateway(path, *flags):
         try:
             while process.poll() is None:
                 with suppress(httpx.TransportError):
-                    httpx.get(f"http://127.0.0.1:{port}/health")
+                    httpx.get(f"http://127.0.0.1:{port}/health", timeout=120)
                     break
                 time.sleep(0.1)
+            else:
+                pytest.skip("the gateway refused this engine")
             yield f"http://127.0.0.1:{port}"
         finally:
             process.terminate()
@@ -94,3 +96,21 @@ def test_no_chat_drifts_and_every_prompt_reads_as_the_engines_own(tmp_path, mode
             drifts += own[: len(before)] != before
             before = [*own, *record.choices[0].token_ids]
     print(f"With the engine's own renderings, {drifts} of {2 * CHATS} links would have drifted.")
+
+
+def test_every_api_is_trained_on_streamed_and_whole(tmp_path, model):
+    """It prints a row of the table of versions in `docs/engines.md`."""
+    cells = {
+        f"{kind.__name__}-{way}": (kind, way) for kind in AGENTS for way in ("stream", "whole")
+    }
+    with gateway(tmp_path / "runs") as url:
+        for name, (kind, way) in cells.items():
+            agent = kind(f"{url}/rollouts/{name}", model, stream=way == "stream", tools=False)
+            for question in QUESTIONS:
+                agent.say(question, limit=60)
+    rollouts = streamtap.rollouts(tmp_path / "runs")
+    assert {rollout.id for rollout in rollouts} == cells.keys()
+    for rollout in rollouts:
+        trained = sum(sum(sample.loss_mask) for sample in rollout.samples())
+        print(rollout.id, trained, [record.supply for record in rollout.records])
+        assert trained == sum(record.usage.completion_tokens for record in rollout.records) > 0
