@@ -5,7 +5,7 @@ as long as it does in a run of events. A chunk is put off only if it cannot hold
 """
 
 from .._wire.events import pieces_of
-from ..stages._capture import Capture
+from ..stages._hosted import HostedCapture
 
 _MIN_BYTES = 32 << 10
 
@@ -13,12 +13,12 @@ _MIN_BYTES = 32 << 10
 class Batch:
     __slots__ = ("_capture", "_held", "_limit", "_room")
 
-    def __init__(self, capture: Capture) -> None:
+    def __init__(self, capture: HostedCapture) -> None:
         self._capture = capture
         self._held: list[bytes] = []
         self._room = 0  # how many more bytes may be put off
         # An engine steps all its streams together, and they should not all fall due together.
-        self._limit = _MIN_BYTES + hash(capture._begin_mark.id) % _MIN_BYTES
+        self._limit = _MIN_BYTES + hash(capture.begin_mark.id) % _MIN_BYTES
 
     def hold(self, chunk: object) -> bool:
         """Put the chunk off, if it can be. For nearly every event, this is all that a tap does.
@@ -42,9 +42,9 @@ class Batch:
             capture.feed(b"".join(held))
         for at, piece in enumerate(pieces):
             capture.feed(piece)
-            if capture._record is not None:
+            if capture.record is not None:
                 return b"".join(pieces[at + 1 :])
-        if chunk.endswith(b"\n\n") and capture._record is None and capture._waits_for_done:
+        if chunk.endswith(b"\n\n") and capture.record is None and capture.waits_for_done:
             self._room = self._limit
         return b""
 

@@ -31,7 +31,8 @@ from .._wire.codings import Decode, Undecodable, decoder_for
 from .._wire.dialects import DialectOption
 from .._wire.request import Request
 from ..stages._call import new_record_id
-from ..stages._capture import Capture, StagesHook
+from ..stages._capture import StagesHook
+from ..stages._hosted import HostedCapture
 from .batch import Batch
 from .findings import BODY_UNDECODABLE, CHUNK_NOT_BYTES, CLIENT_LEFT, STREAM_INTERRUPTED
 from .sequel import Sequel
@@ -88,23 +89,23 @@ class LiveCall:
         self._open = True
         if intake is not None:
             intake.track(self)
-            self.marked = intake.begin(self._capture._begin_mark)
+            self.marked = intake.begin(self._capture.begin_mark)
         if (running := calls_of_app.get()) is not None:
-            running[self._capture._begin_mark.id] = self
+            running[self._capture.begin_mark.id] = self
 
     @property
     def labels(self) -> Mapping[str, str]:
-        return self._capture._begin_mark.labels
+        return self._capture.begin_mark.labels
 
     def follow(self, plan: Plan) -> None:
         """Have the record say what came of the way in which the request was steered."""
         if self._open and plan.request is not self._request:  # it is not the first that was made
-            mark, self._request = self._capture._begin_mark, plan.request
+            mark, self._request = self._capture.begin_mark, plan.request
             self._capture = self._new_capture(mark.labels, mark.http_status)
-            self._capture._change_begin_mark(id=mark.id, started_at=mark.started_at)
+            self._capture.change_begin_mark(id=mark.id, started_at=mark.started_at)
             self._batch = Batch(self._capture)
         self._plan = plan
-        self._capture._amend_with(plan.finish)
+        self._capture.amend_with(plan.finish)
         for fault in plan.faults:
             self.add_fault(fault)
 
@@ -117,7 +118,7 @@ class LiveCall:
     ) -> None:
         """Add a `tap`'s options to those of `attach`. Only labels can follow the first byte."""
         with self._lock:
-            mark = self._capture._begin_mark
+            mark = self._capture.begin_mark
             self._strict |= strict
             if not self._open:
                 return
@@ -126,14 +127,14 @@ class LiveCall:
                 self._stages = _in_turn(self._stages, stages)
                 self._capture = self._new_capture(labels, mark.http_status)
                 self._batch = Batch(self._capture)
-            self._capture._change_begin_mark(
+            self._capture.change_begin_mark(
                 id=mark.id, started_at=mark.started_at, labels=dict(labels)
             )
             if self._intake is not None and self.labels != mark.labels:
-                self._intake.begin(self._capture._begin_mark)
+                self._intake.begin(self._capture.begin_mark)
 
     def start_response(self, http_status: int, content_encoding: str = "") -> None:
-        self._capture._change_begin_mark(http_status=int(http_status))
+        self._capture.change_begin_mark(http_status=int(http_status))
         self._decode = decoder_for(content_encoding)
         self._plain = self._decode is None and self._raw_body is None
 
@@ -144,7 +145,7 @@ class LiveCall:
     def add_fault(self, fault: Fault) -> None:
         if self.record is None:
             self._faults.append(fault)
-            self._capture._add_fault(fault)
+            self._capture.add_fault(fault)
 
     def feed(self, chunk: object) -> bool:
         """Take the next chunk. If this returns true, wait before you release it."""
@@ -165,7 +166,7 @@ class LiveCall:
             except Exception as error:
                 self._fail(error)
             else:
-                if self._capture._record is None:
+                if self._capture.record is None:
                     return False
                 request = self._request
                 self.end()
@@ -181,7 +182,7 @@ class LiveCall:
             self._sequel.feed(data)
 
     def _second_call(self) -> "LiveCall":
-        mark = self._capture._begin_mark
+        mark = self._capture.begin_mark
         exchange = {"exchange": new_record_id()} if "exchange" in mark.labels else {}
         second = LiveCall(
             self.ledger,
@@ -212,8 +213,8 @@ class LiveCall:
                 self.record = self._capture.close()
             except Exception as error:
                 findings = (_own_fault(error).finding,)
-                mark = replace(self._capture._begin_mark, findings=findings, ended_at=time.time())
-                self.record = self._capture._record or mark
+                mark = replace(self._capture.begin_mark, findings=findings, ended_at=time.time())
+                self.record = self._capture.record or mark
                 self._report(error)
             finally:
                 self._store()
@@ -252,22 +253,24 @@ class LiveCall:
         if self._strict and not quietly and commit and (failure := commit.failure) is not None:
             raise StorageError(f"a record was lost: {failure}") from failure
 
-    def _new_capture(self, labels: Mapping[str, str] | None, http_status: int | None) -> Capture:
+    def _new_capture(
+        self, labels: Mapping[str, str] | None, http_status: int | None
+    ) -> HostedCapture:
         options: dict[str, Any] = {"dialect": self._dialect, "stages": self._stages}
         options |= {"labels": labels, "http_status": http_status}
         try:
-            capture = Capture(request=self._request, strict=self._strict, **options)
+            capture = HostedCapture(request=self._request, strict=self._strict, **options)
         except Error:
             raise
         except Exception as error:  # the request is the one input that the caller did not choose
             self._report(error)
-            capture = Capture(**options)
-            capture._add_fault(_own_fault(error))
-        capture._keep_out(self._credentials)
+            capture = HostedCapture(**options)
+            capture.add_fault(_own_fault(error))
+        capture.keep_out(self._credentials)
         if self._plan is not None:
-            capture._amend_with(self._plan.finish)
+            capture.amend_with(self._plan.finish)
         for fault in self._faults:
-            capture._add_fault(fault)
+            capture.add_fault(fault)
         return capture
 
     def _prepare(self, chunk: object) -> bytes:

@@ -85,6 +85,8 @@ class AsyncTap(_Tap, Generic[T]):
     """Gives an async source's chunks, and records them."""
 
     _entered = False
+    _held: tuple[T, ...] = ()
+    """The chunk that waits for the commit. If that is cancelled, the next read gets it."""
     _read: Callable[[], Awaitable[T]] | None = None
 
     def __aiter__(self) -> Self:
@@ -94,9 +96,13 @@ class AsyncTap(_Tap, Generic[T]):
         if self._closed:
             raise StopAsyncIteration
         try:
-            chunk = await (self._read or self._start())()
-            if self._feed(chunk):
-                await self._hold(chunk)
+            if not self._held:
+                chunk = await (self._read or self._start())()
+                if not self._feed(chunk):
+                    return chunk
+                self._held = (chunk,)
+            await self._call.wait_async()
+            (chunk,), self._held = self._held, ()
         except GeneratorExit:  # the reading coroutine is being collected, and cannot await
             self._call.end()
             raise
@@ -123,18 +129,6 @@ class AsyncTap(_Tap, Generic[T]):
         read: Callable[[], Awaitable[T]] = self._iterator.__anext__
         self._read = read
         return read
-
-    async def _hold(self, chunk: T) -> None:
-        """Wait for the commit. If that is cancelled, the next read gets the chunk."""
-        read = self._read
-
-        async def release() -> T:
-            await self._call.wait_async()
-            self._read = read
-            return chunk
-
-        self._read = release
-        await release()
 
     async def _afinish(self, cause: BaseException | None) -> None:
         try:

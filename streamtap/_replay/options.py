@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from .._core.findings import REQUEST_UNREADABLE
 from .._wire.dialects import DialectOption, dialect_named
 from .._wire.dialects.base import BuiltinDialect, Dialect
-from ..stages._capture import Capture, StagesHook
+from ..stages._capture import StagesHook
+from ..stages._hosted import HostedCapture
 from .round_trips import UnreadRequest
 
 Body = Mapping[str, Any] | bytes | str | None
@@ -25,9 +26,9 @@ class Options(NamedTuple):
         dialect = None if self.dialect is None else dialect_named(self.dialect)
         return None if dialect is None or issubclass(dialect, BuiltinDialect) else dialect
 
-    def capture(self, http_status: int | None = None, request: Body = None) -> Capture:
+    def capture(self, http_status: int | None = None, request: Body = None) -> HostedCapture:
         """A request that was saved with its response wins over the one given for all."""
-        capture = Capture(
+        capture = HostedCapture(
             request=None if isinstance(request, UnreadRequest) else request or self.request,
             labels=self.labels,
             dialect=self.dialect,
@@ -37,5 +38,5 @@ class Options(NamedTuple):
         )
         if isinstance(request, UnreadRequest):
             what = f"The request cannot be decoded: {request.decode()}"
-            capture._add_fault(REQUEST_UNREADABLE.fault(what))
+            capture.add_fault(REQUEST_UNREADABLE.fault(what))
         return capture

@@ -3,14 +3,14 @@
 from .._core.deltas import JSON_EVENT, Event
 from .._core.findings import LOG_AMBIGUOUS
 from .._core.record import Record
-from ..stages._capture import Capture
+from ..stages._hosted import HostedCapture
 from .authors import may_be_the_same
 from .items import Item
 
 
 class LoggedResponse:
-    def __init__(self, capture: Capture, first: Item, name: str, began: int) -> None:
-        self._capture: Capture | None = capture
+    def __init__(self, capture: HostedCapture, first: Item, name: str, began: int) -> None:
+        self._capture: HostedCapture | None = capture
         self._name = name
         self._record: Record | None = None
         self.line = first.line
@@ -46,11 +46,11 @@ class LoggedResponse:
     def take(self, item: Item, at: int) -> None:
         self.learn(item, at)
         if self._capture is not None:
-            self._capture._feed_events([item.event])
+            self._capture.feed_events([item.event])
 
     def take_run(self, events: list[Event], start: int) -> int:
         """Read events from `start` while they are only more of its tokens. Return where not."""
-        stop = start if self._capture is None else self._capture._feed_run(events, start)
+        stop = start if self._capture is None else self._capture.feed_run(events, start)
         self.events += max(stop - start - 1, 0)  # the caller gives the last to `learn`
         return stop
 
@@ -154,7 +154,7 @@ class LoggedResponse:
 
     def doubt(self, line: int, why: str) -> None:
         if not self.doubted and self._capture is not None:
-            self._capture._add_fault(LOG_AMBIGUOUS.fault(f"{self._name}, line {line}: {why}"))
+            self._capture.add_fault(LOG_AMBIGUOUS.fault(f"{self._name}, line {line}: {why}"))
         self.doubted = True
 
     def close(self) -> Record:

@@ -87,7 +87,7 @@ class Redactor:
     def _unless_harmless(self, quoted: re.Match[str]) -> str:
         """A quotation stays only if it is a name, or is shown not to be the request's."""
         mark, inside, closing = quoted.groups()
-        is_name = inside.lower() in _ERROR_WORDS or _FIELD_NAME.fullmatch(inside)
+        is_name = inside.lower() in _ERROR_WORDS or bool(_FIELD_NAME.fullmatch(inside))
         is_name = is_name or inside == (self._request or {}).get("model")
         words = _words_of(inside)
         is_unrelated = self._request is not None and not _ESCAPED.search(inside)

@@ -2,13 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from inspect import iscoroutinefunction
 from typing import Any
 
 from msgspec.structs import replace
 
-from .._core.deltas import Delta, Event, Fault
+from .._core.deltas import Fault
 from .._core.errors import CaptureError, UsageError
 from .._core.findings import REQUEST_UNREADABLE, STAGE_FAILED
 from .._core.record import Record
@@ -118,9 +118,11 @@ class Capture:
         if not withheld and refusal is None:
             record: Record = output[0]
             late = tuple(failure.fault.finding for failure in failures if not failure.in_record)
-            if late or record.id != self._begin_mark.id:
+            if late or record.id != self._reconciler._begun.id:
                 # Under another id, it would leave its begin mark behind as a lost call.
-                record = replace(record, id=self._begin_mark.id, findings=record.findings + late)
+                record = replace(
+                    record, id=self._reconciler._begun.id, findings=record.findings + late
+                )
             return record
         if refusal is not None and not faults:
             self._hook_fault = STAGE_FAILED.fault(f"The stages {failed_with(refusal)}")
@@ -128,7 +130,7 @@ class Capture:
             self._report(self._hook_fault, refusal)
             return self._record
         findings = tuple(fault.finding for fault in faults)
-        return replace(self._begin_mark, findings=findings, ended_at=time.time())
+        return replace(self._reconciler._begun, findings=findings, ended_at=time.time())
 
     def _refusal(self, output: list[Any]) -> UsageError | None:
         """Why what the stages gave cannot be stored. A record from ours alone always can."""
@@ -174,60 +176,6 @@ class Capture:
             self._report(fault, error)
             return None
 
-    # For the rest of the package:
-
-    @property
-    def _begin_mark(self) -> Record:
-        """The record that stands for this call until it ends."""
-        return self._reconciler._begun
-
-    def _change_begin_mark(self, **fields: Any) -> None:
-        """For what is learnt after the capture began. The record gets these fields too."""
-        self._reconciler._begun = replace(self._begin_mark, **fields)
-
-    def _amend_with(self, amend: Callable[[Record], Record]) -> None:
-        """Have the record pass through `amend` before any stage after the reconciler sees it."""
-        self._reconciler._amend = amend
-
-    def _keep_out(self, credentials: Sequence[str]) -> None:
-        """Have these taken out of an error that quotes them."""
-        self._reconciler._credentials = credentials
-
-    @property
-    def _waits_for_done(self) -> bool:
-        """The first token has been timed, and nothing but `[DONE]` can end the record."""
-        return self._plain and self._detector._ends_with_done and self._merger._flowing
-
-    def _feed_events(self, events: Sequence[Event]) -> None:
-        """`feed`, for a caller that has had to parse the events itself."""
-        if not self._reading:
-            return
-        if self._driver.stages[0] is self._default[0]:
-            self._finish(self._driver.feed(events, 1))
-        else:  # a user's stage wants the bytes
-            self.feed(b"".join(map(_framed, events)))
-
-    def _feed_run(self, events: Sequence[Event], start: int) -> int:
-        """Read the ordinary token events from place `start` on, and return where they stop.
-
-        Each is of this response, by every sign that it has, and of a choice that is under way.
-        """
-        if not (self._reading and self._plain):
-            return start
-        deltas: list[Delta] = []
-        stop = self._detector._take_run(events, start, deltas)
-        if deltas:
-            self._finish(self._driver.feed(deltas, self._default.index(self._merger)))
-        return stop
-
-    def _add_fault(self, fault: Fault) -> None:
-        """Report what only the carrier of the bytes can know, such as a broken connection."""
-        self._merger.feed(fault)
-
-    def _add_delta(self, delta: Delta) -> None:
-        """Add what is known from outside the body, such as the prompt that an engine rendered."""
-        self._merger.feed(delta)
-
 
 def check_options(*, dialect: DialectOption = None, stages: object = None) -> None:
     """Refuse, before any call is made, what could not work for any."""
@@ -257,12 +205,6 @@ def checked_stages(line: object) -> list[Stage]:
 
 def _same(stage: Stage, default: Stage) -> bool:
     return stage is default
-
-
-def _framed(event: Event) -> bytes:
-    """Bytes that parse as this event."""
-    heading = "" if event.event == "message" else f"event: {event.event}\n"
-    return heading.encode() + b"data: " + event.data.replace(b"\n", b"\ndata: ") + b"\n\n"
 
 
 def _as_bytes(chunk: object) -> bytes:

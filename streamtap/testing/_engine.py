@@ -6,9 +6,9 @@ from typing import Any
 
 import anyio
 import anyio.lowlevel
-import orjson
 
 from .._core.errors import UsageError
+from .._core.json import Unreadable, as_text, dumps, loads
 from . import _tokenizer as tokenizer
 from ._endpoints import ENDPOINTS, Endpoint, endpoint_for, error_body
 from ._queries import QUERIES
@@ -76,7 +76,7 @@ class StubEngine:
             await self._answer(ENDPOINTS[path], receive, send)
         elif scope["method"] == "POST" and path in QUERIES:
             try:
-                status, answer = 200, QUERIES[path](orjson.loads(await _read_body(receive)))
+                status, answer = 200, QUERIES[path](await _read_json(receive))
             except ValueError as error:
                 status, answer = 400, error_body(400, f"bad request: {error}")
             await _send_json(send, status, answer)
@@ -85,7 +85,7 @@ class StubEngine:
 
     async def _answer(self, kind: type[Endpoint], receive: Receive, send: Send) -> None:
         try:
-            body = orjson.loads(await _read_body(receive))
+            body = await _read_json(receive)
             endpoint = kind(body, f"{next(self._serial):08x}")
         except ValueError as error:
             await _send_json(send, 400, kind.error(400, f"bad request: {error}"))
@@ -133,7 +133,7 @@ class StubEngine:
         elif fault == "fail":
             await _send_json(send, 500, endpoint.error(500))
         else:
-            body = orjson.dumps(endpoint.whole(samples))
+            body = dumps(endpoint.whole(samples))
             await _start(send, 200, b"application/json")
             await _send_each(send, [body[: len(body) // 2]])
             await _end(send, fault)
@@ -173,11 +173,17 @@ async def _live(receive: Receive, send: Send) -> None:
         await send({"type": f"lifespan.{phase}.complete"})
 
 
-async def _read_body(receive: Receive) -> bytes:
+async def _read_json(receive: Receive) -> Any:
+    """Raises `ValueError`, also for a lone surrogate, which no tokenizer takes."""
     messages = [await receive()]
     while messages[-1].get("more_body"):
         messages.append(await receive())
-    return b"".join(message.get("body", b"") for message in messages)
+    try:
+        request = loads(b"".join(message.get("body", b"") for message in messages))
+        as_text(request).encode()
+    except Unreadable as reason:
+        raise UsageError(str(reason)) from None
+    return request
 
 
 async def _start(send: Send, status: int, media_type: bytes, *more: tuple[bytes, bytes]) -> None:
@@ -197,6 +203,6 @@ async def _end(send: Send, fault: str | None) -> None:
 
 
 async def _send_json(send: Send, status: int, value: object) -> None:
-    body = orjson.dumps(value)
+    body = dumps(value)
     await _start(send, status, b"application/json", (b"content-length", b"%d" % len(body)))
     await send({"type": "http.response.body", "body": body, "more_body": False})

@@ -8,6 +8,7 @@ import httpx2
 
 import streamtap
 from streamtap._engines import Fetch, SideReply, Steering
+from streamtap.stages._hosted import HostedCapture
 from streamtap.testing import StubEngine, StubReply
 
 from .calls import CHAT, Exchange
@@ -67,9 +68,9 @@ class Host:
             plan = plan.fallback
             status, body = self._send(plan.path, plan.body)
         labels = {"rollout": self.rollout}
-        capture = streamtap.Capture(request=plan.request, http_status=status, labels=labels)
+        capture = HostedCapture(request=plan.request, http_status=status, labels=labels)
         for fault in plan.faults:
-            capture._add_fault(fault)
+            capture.add_fault(fault)
         capture.feed(body)
         record = plan.finish(capture.close())
         if self.ledger is not None:

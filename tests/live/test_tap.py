@@ -310,7 +310,6 @@ def test_a_chunk_that_is_not_bytes(tmp_path, caplog, odd):
         "streamtap.Capture.close",
         "streamtap.stages.DeltaMerger.feed",
         "streamtap.stages.TokenReconciler.feed",
-        "streamtap._wire.request.Request._parse",
     ],
 )
 def test_a_fault_in_capture_breaks_the_stream_only_if_strict(tmp_path, monkeypatch, place):
@@ -322,6 +321,18 @@ def test_a_fault_in_capture_breaks_the_stream_only_if_strict(tmp_path, monkeypat
     assert all(choice.verdict != "exact" for choice in record.choices)
     with pytest.raises(streamtap.Error, match="ZeroDivisionError"):
         list(streamtap.tap(EVENTS, request=REQUEST, strict=True))
+
+
+def test_so_does_a_fault_in_reading_the_request(tmp_path):
+    class Hostile(dict):
+        def items(self):
+            raise ZeroDivisionError
+
+    store = Store(tmp_path / "ledger", strict=False)
+    assert list(streamtap.tap(EVENTS, store.ledger, request=Hostile(REQUEST))) == EVENTS
+    assert "capture_fault" in codes(store.only())
+    with pytest.raises(streamtap.Error, match="ZeroDivisionError"):
+        list(streamtap.tap(EVENTS, request=Hostile(REQUEST), strict=True))
 
 
 @pytest.mark.parametrize(

@@ -235,3 +235,15 @@ async def test_a_reply_whose_agent_left_while_it_was_stored(engine, path, stream
                 engine.reset("Received")
                 await http.post(path, json=question)
     assert trained(disk.read()) == ["Received<|end|>"]
+
+
+# With no `ask`
+
+
+async def test_an_episodes_sampling_steers_a_host_that_only_taps(host, engine, store):
+    await anyio.to_thread.run_sync(
+        lambda: store.ledger.episode(rollout="r", sampling={"temperature": 1})
+    )
+    async with host(ask=None) as call:
+        await call(ASK | {"temperature": 0.2})
+    assert engine.bodies()[-1]["temperature"] == 1

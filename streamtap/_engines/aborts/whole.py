@@ -20,7 +20,9 @@ class WholeReply:
         self._endpoint = dialect.name if dialect else None
         self._plan = plan
         self._may_continue = True
-        self._start_again()
+        self._legs = Legs(plan)
+        self._so_far: Json | None = None
+        self.request: Json | None = None
 
     @property
     def kept(self) -> int:
@@ -54,9 +56,7 @@ class WholeReply:
         self._start_again()
 
     def _start_again(self) -> None:
-        self.request: Json | None = None
-        self._legs = Legs(self._plan)
-        self._so_far: Json | None = None
+        self._legs, self._so_far, self.request = Legs(self._plan), None, None
 
     def _joined(self, payload: ChatPayload, reply: Json) -> Steps[Json]:
         """`reply`, with all that came before it."""

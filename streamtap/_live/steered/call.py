@@ -8,12 +8,14 @@ Invariants:
 """
 
 import math
+import time
 
 from ..._core.deltas import Fault
 from ..._core.findings import ENGINE_UNAVAILABLE
 from ..._core.json import dumps
 from ..._engines import CallFailed, Plan, Wait
 from ..._engines.aborts import Inexact, StreamedReply, WholeReply
+from ..._engines.knowledge import QUIET_SECONDS
 from ..._wire.codings import Decode, Undecodable, decoder_for
 from ..._wire.events import EventCutter
 from ..asgi import header
@@ -45,8 +47,9 @@ class SteeredCall:
         self._server = server
         self._in_rollout = rollout is not None
         self._mends_aborts = self._in_rollout or settings.is_gateway
-        self._needs = Needs(settings, rollout, self._hold)
+        self._needs = Needs(settings, server, rollout, self._hold)
         self._plan: Plan | None = None
+        self._plan_lapses = 0.0
         self._continuation: bytes | None = None  # the body of a leg that is not the first
         self._reply: StreamedReply | None = None
         self._whole_reply: WholeReply | None = None
@@ -77,7 +80,6 @@ class SteeredCall:
             if self._settings.is_gateway and (yield from self._has_ended()):
                 self._is_turned_away = True  # and, like any request that is refused, not recorded
                 return (yield from refusal(self.pending.path, CallFailed(*EPISODE_ENDED)))
-            yield from self._make_plan()
             return (yield from self._answer())
         except ConnectionLost as lost:
             failure = lost.error
@@ -107,7 +109,7 @@ class SteeredCall:
             self._take_up(None)
 
     def _take_up(self, plan: Plan | None) -> None:
-        self._plan = plan
+        self._plan, self._plan_lapses = plan, time.monotonic() + QUIET_SECONDS
         self._continuation = self._reply = self._whole_reply = None
         self.output.begin(plan)
 
@@ -115,6 +117,10 @@ class SteeredCall:
         """Ask until there is a reply to serve, and serve it."""
         is_over = False
         while not is_over:
+            # An engine that was away may be back with other flags.
+            has_begun = self.output.has_started or self._continuation is not None
+            if time.monotonic() > self._plan_lapses and not has_begun:
+                yield from self._make_plan()
             try:
                 head = yield from self._open()
                 if head.status != 200:
@@ -182,17 +188,15 @@ class SteeredCall:
         return True
 
     def _reconnect(self, lost: ConnectionLost) -> Orders[None]:
+        self._settings.steering.lost_contact(self._server)
         # Of a stream that broke, nothing says which weights drew the tokens that were served.
         can_ask_again = self._reply.drop_leg() if self._reply else not self.output.has_started
         if not (can_ask_again and self._mends_aborts):
             raise lost
         if (pause := self._patience.pause_after(Trouble.UNREACHABLE)) is None:
             raise lost
+        self._plan_lapses = 0
         yield from self._hold(pause)
-        # Once is a stale connection. Twice, and the engine may come back with other flags.
-        if self._patience.tries[Trouble.UNREACHABLE] == 2 and not self.output.has_started:
-            self._settings.steering.lost_contact(self._server)
-            yield from self._make_plan()
 
     def _after_abort(self, *, gained: bool) -> Orders[None]:
         self._settings.counts["aborts", "continued" if gained else "asked_again"] += 1

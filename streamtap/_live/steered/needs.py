@@ -25,9 +25,14 @@ _HASTY_LOOK_UP_SECONDS = 10.0
 
 class Needs:
     def __init__(
-        self, settings: Settings, rollout: str | None, hold: Callable[[float], Orders[None]]
+        self,
+        settings: Settings,
+        server: str,
+        rollout: str | None,
+        hold: Callable[[float], Orders[None]],
     ) -> None:
         self._settings = settings
+        self._server = server
         self._rollout = rollout
         self._hold = hold
         self._episode: list[EpisodeState | None] = []  # once it has been looked up
@@ -77,16 +82,24 @@ class Needs:
                 raise CallFailed(503, "The ledger cannot be read. Try again")
             yield from self._hold(pause)
 
+    def _send(self, order: SendAside) -> Orders[list[SideReply | Exception]]:
+        outcomes: list[SideReply | Exception] = yield order
+        if any(isinstance(outcome, ConnectionError) for outcome in outcomes):
+            self._settings.steering.lost_contact(self._server)
+        return outcomes
+
     def _fetch(self, need: Fetch) -> Orders[list[SideReply | None]]:
         if self._rollout is None:
-            outcomes = yield SendAside(need.requests, need.timeout, need.timeout)
+            outcomes = yield from self._send(SendAside(need.requests, need.timeout, need.timeout))
             return [None if isinstance(outcome, Exception) else outcome for outcome in outcomes]
         replies: list[SideReply | None] = [None] * len(need.requests)
         patience, seconds = Patience(self._settings.max_wait), 2 * need.timeout
         unanswered = list(range(len(replies)))
         while True:
             requests = tuple(need.requests[at] for at in unanswered)
-            outcomes = yield SendAside(requests, min(seconds, patience.left), patience.left)
+            outcomes = yield from self._send(
+                SendAside(requests, min(seconds, patience.left), patience.left)
+            )
             troubles = {}
             for at, outcome in zip(unanswered, outcomes, strict=True):
                 replies[at] = None if isinstance(outcome, Exception) else outcome

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-import orjson
 
 from ..._core.errors import UsageError
+from ..._core.json import dumps
 from .._sampling import StubChoice, StubStep
 from .._template import StubTurn, render
 from .._tokenizer import decode
@@ -130,7 +130,7 @@ def stream_options(options: StreamOptions | None, streamed: bool) -> tuple[bool,
 
 
 def data_event(payload: Json) -> bytes:
-    return b"data: %b\n\n" % orjson.dumps(payload)
+    return b"data: %b\n\n" % dumps(payload)
 
 
 def named_event(name: str, /, **fields: Any) -> bytes:
