@@ -96,6 +96,10 @@ class TokenIds(Packed[int]):
     __slots__ = ()
     _typecode = "i"
 
+    def _same_items(self, other: Self) -> bool:
+        # Bytes are compared at once, and views one item at a time.
+        return len(self) == len(other) and self.tobytes() == other.tobytes()
+
 
 class Logprobs(Packed[float]):
     """Logprobs: a read-only sequence of floats, at 8 bytes each. NaN stands for no value."""

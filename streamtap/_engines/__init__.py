@@ -13,6 +13,7 @@ findings      what a server ignored, and the remedy for its version
 relay         cuts a reply into events, to be rewritten one by one
 unstreamed    a whole reply, served as a stream
 rendering     has an engine turn a request into ids
+written_ids   ids that stay the text in which they came
 prompt_ids    the fields in which engines take ids
 supply        when a parent's ids may be sent
 variants      the conversations that show where a template ends a turn

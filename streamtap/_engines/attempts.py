@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from .._core.packed import TokenIds
 from .._core.record import Record
 from .._wire.request import Request
 from . import through_chat
@@ -103,7 +104,7 @@ class Attempts:
 
     def _supplied_ids(
         self, renderer: Renderer, *, is_converted: bool
-    ) -> Steps[tuple[list[int] | None, str]]:
+    ) -> Steps[tuple[TokenIds | None, str]]:
         if not self._supply or not (is_converted or (self._engine, self._endpoint) in TAKES_IDS):
             return None, "not_supported"
         try:
@@ -113,7 +114,7 @@ class Attempts:
             return None, refusal.args[0]
         return ids, "ids_refused"  # which is what it means to get past the attempts that have them
 
-    def _fit_limit(self, renderer: Renderer, ids: list[int] | None) -> Steps[None]:
+    def _fit_limit(self, renderer: Renderer, ids: TokenIds | None) -> Steps[None]:
         """`max_tokens` is a cap. Most engines take it for room to reserve, and refuse the call."""
         wanted = limit_of(self._request, self._endpoint)
         if (
@@ -124,7 +125,7 @@ class Attempts:
         may_not_fit = len(self._base.original) + wanted >= context  # a token has a byte or more
         if may_not_fit and not renderer.tried and not has_media(self._read):
             yield from renderer.render(self._request)
-        prompt = max(len(ids or ()), len(renderer.own.ids if renderer.own else ()))
+        prompt = max(len(ids or ()), renderer.own.ids.count if renderer.own else 0)
         room = context - prompt - 1  # SGLang keeps one position for itself
         if prompt and 0 < room < wanted:
             self._request, self._is_capped = capped(self._request, self._endpoint, room), True
@@ -187,7 +188,7 @@ class Attempts:
             plan = replace(base, fields=fields, make_filter=serving(added))
             yield reviewed(plan, partial(_note_flags, self._known, ("flags", *kind), spans))
 
-    def _with_ids(self, plan: Plan, ids: list[int]) -> Plan:
+    def _with_ids(self, plan: Plan, ids: TokenIds) -> Plan:
         fields = with_prompt_ids(plan.fields or self._request, self._engine, ids)
         return replace(plan, fields=fields, supplied_ids=ids)
 

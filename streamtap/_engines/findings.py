@@ -10,10 +10,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from .._core.findings import FindingKind
+from .._core.packed import TokenIds
 from .._core.record import Finding, Record
 from .knowledge import Knowledge
 from .needs import Steps
 from .trials import Build
+from .written_ids import WrittenIds
 
 STEERING_FAILED = FindingKind(
     "steering_failed", "The request went as it was. This is a bug in streamtap: report it."
@@ -66,8 +68,8 @@ class ReplyCheck(NamedTuple):
     build: Build
     behind_sglang_router: bool
     expects_ids: bool = True
-    supplied_ids: list[int] | None = None
-    rendered_ids: list[int] | None = None
+    supplied_ids: TokenIds | None = None
+    rendered_ids: WrittenIds | None = None
     """The prompt that the caller's own API renders, for a call that goes through Chat."""
 
     @classmethod
@@ -91,7 +93,7 @@ class ReplyCheck(NamedTuple):
             return
         if self.supplied_ids is not None:
             yield IDS_IGNORED.finding(f"The supplied ids were not used. {self.why_ignored()}")
-        if self.rendered_ids is not None and prompt != self.rendered_ids:
+        if self.rendered_ids is not None and not self.rendered_ids.are(prompt):
             what = "Chat rendered another prompt than the caller's API, whose ids were not used"
             yield PROMPT_CHANGED.finding(f"{what}. {self.why_ignored()}")
 

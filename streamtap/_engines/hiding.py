@@ -6,6 +6,7 @@ ids and logprobs can be a hundred times the size. So each flag that `ask` added 
 
 from typing import Any, NamedTuple
 
+from .._wire.long_prompts import set_prompt_aside
 from .endpoints import CHAT, COMPLETIONS, LLAMACPP_COMPLETION, OLLAMA, RESPONSES
 from .needs import Json
 from .relay import ReplyFilter, StreamFilter, WholeFilter, data_span, edited
@@ -45,6 +46,7 @@ _BRINGS = {
         )
     },
 }
+_PROMPT_FLAGS = ("return_token_ids", "return_prompt_token_ids", "return_input_ids_in_sglext")
 _RESPONSES_LOGPROBS = "message.output_text.logprobs"
 
 
@@ -79,6 +81,9 @@ class Hider:
         self._drops_silent = engine == "vllm" and ("return_token_ids" in added or self._reasoning)
         self._timings = "timings_per_token" in added
         self._hides_trailer = self._usage or "return_output_ids_in_sglext" in added
+        # SGLang has several flags for the prompt's ids, and the caller may have set one itself.
+        asked = any(request.get(flag) for flag in _PROMPT_FLAGS)
+        self._hides_prompt = not asked and not added.isdisjoint(_PROMPT_FLAGS)
         self._finishes = False
         self._held = b""
 
@@ -92,7 +97,7 @@ class Hider:
         if self._streamed and "json" not in content_type:
             # It was relayed by a proxy that lost the type.
             return StreamFilter(self._rewrite_event, release=self._release)
-        return WholeFilter(lambda body: edited(body, self._edit) or body)
+        return WholeFilter(lambda body: self._edited(body) or body)
 
     def _rewrite_event(self, event: bytes) -> bytes:
         """An event with a finish reason waits for the next one that the caller is to get.
@@ -102,7 +107,7 @@ class Hider:
         """
         start, end = data_span(event)
         self._finishes = False
-        data = edited(event[start:end], self._edit)
+        data = self._edited(event[start:end])
         if data is None:
             return b""
         event = event[:start] + data + event[end:]
@@ -110,6 +115,9 @@ class Hider:
             event, self._held = self._held, event
             return event
         return self._release() + event if self._held else event
+
+    def _edited(self, data: bytes) -> bytes | None:
+        return edited(set_prompt_aside(data)[0] if self._hides_prompt else data, self._edit)
 
     def _release(self) -> bytes:
         held, self._held = self._held, b""

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
-import msgspec
 from msgspec.structs import replace
 
 from .._core.deltas import Fault
@@ -14,6 +12,7 @@ from .._wire.request import Request
 from .needs import Json
 from .relay import ReplyFilter
 from .supply import IGNORED, SUPPLIED
+from .written_ids import encode_request
 
 
 @dataclass(kw_only=True)
@@ -32,7 +31,7 @@ class Plan:
 
     strict: bool = False
     make_filter: Callable[[int, str], ReplyFilter | None] | None = None
-    supplied_ids: list[int] | None = None
+    supplied_ids: TokenIds | None = None
     refusal: str | None = None
     rendered_ids: list[int] | None = None
     """The engine's own rendering, where its reply has no prompt ids."""
@@ -43,9 +42,10 @@ class Plan:
     def changed(self) -> bool:
         return self.fields is not None
 
-    @cached_property
+    @property
     def body(self) -> bytes:
-        return self.original if self.fields is None else msgspec.json.encode(self.fields)
+        """It is not kept: with its ids it is the largest thing that an open stream would hold."""
+        return self.original if self.fields is None else encode_request(self.fields)
 
     def reply_filter(self, status: int, content_type: str) -> ReplyFilter | None:
         """`None` if the caller can have the engine's bytes as they are."""
@@ -69,7 +69,7 @@ class Plan:
             return None
         if record.prompt_token_ids is None:
             return IGNORED if record.status == "complete" else None
-        return SUPPLIED if record.prompt_token_ids.tolist() == self.supplied_ids else IGNORED
+        return SUPPLIED if record.prompt_token_ids == self.supplied_ids else IGNORED
 
 
 def _with_prompt(record: Record, ids: list[int]) -> Record:

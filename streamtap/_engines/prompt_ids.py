@@ -1,9 +1,10 @@
 """The fields in which engines take a prompt as ids, or as embeddings, and not as text."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .needs import Json
+from .written_ids import WrittenIds
 
 _FIELDS = (
     *("input_ids", "token_ids", "prompt_token_ids", "prompt_token_ids_b64"),
@@ -25,7 +26,7 @@ def prompt_ids_field(request: Mapping[str, Any]) -> str | None:
     return next((name for name in _TEXT_OR_IDS if _has_number(request.get(name))), None)
 
 
-def with_prompt_ids(request: Json, engine: str, ids: list[int]) -> Json:
+def with_prompt_ids(request: Json, engine: str, ids: Sequence[int] | WrittenIds) -> Json:
     """The request with ids that vLLM or SGLang is to use in place of rendering its messages."""
     if engine == "sglang":
         return {**request, "input_ids": ids}

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -10,6 +11,7 @@ from .._core.json import dumps
 from .endpoints import CHAT, root_of
 from .knowledge import Knowledge
 from .needs import Fetch, Json, SideReply, SideRequest, Steps, fields_of
+from .written_ids import WrittenIds
 
 _UNKNOWN_MODEL = re.compile(rb'"param": ?"model"|[Tt]he model .{0,300}does not exist')
 # All that vLLM's `/tokenize` reads of a Chat request.
@@ -20,14 +22,35 @@ _TOKENIZE_FIELDS = (
 # A render is refused for these, as a generation would be: SGLang's for a stream, and vLLM 0.33's
 # for a limit that does not fit beside the prompt.
 _ONLY_FOR_GENERATING = ("stream", "stream_options", "max_completion_tokens", "max_output_tokens")
+_NO_IDS = msgspec.Raw(b"[]")
 
 
 class Rendering(NamedTuple):
-    ids: list[int]
+    ids: WrittenIds
     template_options: Json
     """As the server resolved them, if it says. Its parsers read them too."""
     by_own_route: bool
     """Whether the request's own API made it, and not Chat from our conversion."""
+
+
+class _Rendered(msgspec.Struct):
+    """The answer of any of the routes."""
+
+    token_ids: msgspec.Raw = _NO_IDS
+    tokens: msgspec.Raw = _NO_IDS
+    parse_context: Any = None
+    reasoning_parser_kwargs: Any = None
+
+    def ids(self) -> WrittenIds | None:
+        return WrittenIds.from_json(self.token_ids) or WrittenIds.from_json(self.tokens)
+
+    def template_options(self) -> Json:
+        context = self.parse_context or self.reasoning_parser_kwargs
+        options = context.get("chat_template_kwargs") if isinstance(context, dict) else None
+        return options if isinstance(options, dict) else {}
+
+
+_RENDERED = msgspec.json.Decoder(_Rendered)
 
 
 class _Route(NamedTuple):
@@ -67,7 +90,7 @@ class Renderer:
 
     def render(
         self, request: Json, others: Sequence[Json] = (), *, own_route_only: bool = False
-    ) -> Steps[list[list[int]] | None]:
+    ) -> Steps[list[WrittenIds] | None]:
         """The prompt ids for the caller's request and then for the others; `None` if any fails."""
         self.lacks_route = True
         for route in self._routes:
@@ -81,16 +104,14 @@ class Renderer:
             self.known.remember(missing, True)
         return None
 
-    def _read(self, route: _Route, replies: list[SideReply | None]) -> list[list[int]] | None:
+    def _read(self, route: _Route, replies: list[SideReply | None]) -> list[WrittenIds] | None:
         self.tried = True
         self.rejected = route.is_own and bool(replies[0] and 400 <= replies[0].status < 429)
-        answers = [fields_of(reply) for reply in replies]
-        ids = [_ids(answer.get("token_ids") or answer.get("tokens")) for answer in answers]
-        if ids[0]:
-            context = answers[0].get("parse_context") or answers[0].get("reasoning_parser_kwargs")
-            options = context.get("chat_template_kwargs") if isinstance(context, dict) else None
-            self.own = Rendering(ids[0], options if isinstance(options, dict) else {}, route.is_own)
-        return ids if all(ids) else None
+        answers = list(map(_answer_in, replies))
+        ids = [answer.ids() for answer in answers]
+        if ids[0] is not None:
+            self.own = Rendering(ids[0], answers[0].template_options(), route.is_own)
+        return None if None in ids else list(filter(None, ids))
 
     def _post(self, path: str, bodies: list[Json]) -> Steps[list[SideReply | None]]:
         replies: list[SideReply | None] = yield Fetch(tuple(_post(path, body) for body in bodies))
@@ -126,7 +147,8 @@ def llamacpp_prompt(endpoint: str, path: str, request: Json) -> Steps[list[int]]
     fields = {"content": text, "add_special": True, "parse_special": True}
     model = {"model": request["model"]} if "model" in request else {}
     (reply,) = yield Fetch((_post(f"{root}/tokenize", fields | model),))
-    return _ids(fields_of(reply).get("tokens"))
+    ids = _answer_in(reply).ids()
+    return [] if ids is None else ids.tolist()
 
 
 def _post(path: str, body: Json) -> SideRequest:
@@ -140,12 +162,11 @@ def _lacks_route(reply: SideReply | None) -> bool:
     return _UNKNOWN_MODEL.search(reply.body) is None
 
 
-def _ids(value: object) -> list[int]:
-    try:
-        ids = msgspec.convert(value, list[int])
-    except msgspec.ValidationError:
-        return []
-    return ids if ids and min(ids) >= 0 else []
+def _answer_in(reply: SideReply | None) -> _Rendered:
+    if reply is not None and reply.status == 200:
+        with suppress(ValueError, RecursionError):
+            return _RENDERED.decode(reply.body)
+    return _Rendered()
 
 
 def _as_it_is(body: Json) -> Json:

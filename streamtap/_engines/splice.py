@@ -14,6 +14,7 @@ to look for the token that ended the reply. Past `end`, the same token closes th
 and a cut made there would delete that message.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -22,7 +23,7 @@ class NoSupply(Exception):
 
 
 class Seam(NamedTuple):
-    """The range from `start` to `end` in the real rendering."""
+    """The range from `start` to `end` in the real rendering, or in enough of its end."""
 
     real: list[int]
     start: int
@@ -58,7 +59,7 @@ def find_seam(real: list[int], stand_in: list[int], marked: list[int]) -> Seam:
     return Seam(real, start, end)
 
 
-def shared_start(a: list[int], b: list[int]) -> int:
+def shared_start(a: Sequence[int], b: Sequence[int]) -> int:
     """It bisects, as comparing slices is far quicker than a loop over a long prompt."""
     shared, at_most = 0, min(len(a), len(b))
     while shared < at_most:

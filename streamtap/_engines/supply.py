@@ -5,6 +5,9 @@ rendered. No sampled id is removed or changed. Any doubt raises `NoSupply`, and 
 forks just as it would without `supply`.
 """
 
+from collections.abc import Sequence
+
+from .._core.packed import TokenIds
 from .._rollouts.calls import Draw
 from .._rollouts.prefix import Match
 from .._wire.finish_reasons import AT_LIMIT, CLOSED
@@ -14,7 +17,7 @@ from .needs import FindPrefix, Json, Steps
 from .prompt_ids import prompt_ids_field
 from .rendering import Renderer
 from .settings import limit_of
-from .splice import NoSupply, find_seam, shared_start
+from .splice import NoSupply, find_seam
 from .texts import texts_of
 from .variants import Variants
 
@@ -35,7 +38,7 @@ def has_media(request: Request) -> bool:
     return request.conversation is not None and bool(request.conversation.digests.media)
 
 
-def spliced_prompt(read: Request, renderer: Renderer, *, same_text: bool) -> Steps[list[int]]:
+def spliced_prompt(read: Request, renderer: Renderer, *, same_text: bool) -> Steps[TokenIds]:
     """The prompt ids for a request that continues a recorded call."""
     request = dict(read.body or {})
     _check_request(request)
@@ -53,7 +56,7 @@ def spliced_prompt(read: Request, renderer: Renderer, *, same_text: bool) -> Ste
         raise NoSupply("new_assistant_turn")
     _check_ending(parent)
 
-    ids = prefix.token_ids.tolist()
+    ids = prefix.token_ids
     prompt, sampled = ids[: prefix.prompt_length], ids[prefix.prompt_length :]
     variants = Variants(request, read.conversation.transcript)
     ids += yield from _rest(request, renderer, variants, match, prompt, sampled)
@@ -101,8 +104,8 @@ def _rest(
     renderer: Renderer,
     variants: Variants,
     match: Match,
-    prompt: list[int],
-    sampled: list[int],
+    prompt: TokenIds,
+    sampled: TokenIds,
 ) -> Steps[list[int]]:
     """The ids that come after the sampled ones."""
     parent = match.draw
@@ -124,22 +127,24 @@ def _rest(
         raise NoSupply("render_unavailable" if renderer.lacks_route else "render_failed")
     real, rendered = renderings[0], dict(zip(wanted, renderings[1:], strict=True))
 
-    if rendered.get("other_call_ids", real) != real:
+    if rendered.get("other_call_ids", real).text != real.text:
         # This template prints them, so the new results would answer calls that were never made.
         raise NoSupply("call_ids_changed")
     earlier = rendered["earlier"]
     if was_supplied:
         # Its prompt is no rendering, but has to open as this one does. Otherwise something that
         # digests do not show has changed, such as the server's template or the date in it.
-        if shared_start(real, prompt) < shared_start(real, earlier):
+        opening = real.shared_start(earlier)
+        if len(prompt) < opening or not real.starts_with(prompt[:opening]):
             raise NoSupply("template_changed")
-    elif earlier != prompt:
+    elif not earlier.are(prompt):
         # The same request gave the parent other ids, so this is not how the engine generates.
         raise NoSupply("calibration_failed")
-    seam = find_seam(real, rendered["plain"], rendered["marked"])
+    plain = rendered["plain"].tolist()
+    seam = find_seam(real.last(len(plain)), plain, rendered["marked"].tolist())
     if not (cut or doubted):
         return seam.after(sampled[-1])
-    rest = seam.after_text(rendered["plain"], rendered["other_ending"])
+    rest = seam.after_text(plain, rendered["other_ending"].tolist())
     # SGLang says `length` even if the last token that fitted was the end token.
     if sampled[-1] == rest[0] and not choice.text[-1:].isspace():
         return rest[1:]
@@ -150,7 +155,7 @@ def _rest(
 
 
 def _check_cut(
-    request: Json, renderer: Renderer, prompt: list[int], sampled: list[int], shown: str
+    request: Json, renderer: Renderer, prompt: TokenIds, sampled: TokenIds, shown: str
 ) -> Steps[None]:
     """A parser holds back the start of a tool call, so only the ids show a cut made there."""
     opening = prompt[-_GENERATION_PROMPT_IDS:]
@@ -167,7 +172,7 @@ def _check_cut(
         raise NoSupply("cut_in_tool_call" if seen else "cut_in_reasoning")
 
 
-def _texts(request: Json, renderer: Renderer, *runs: list[int]) -> Steps[list[str] | None]:
+def _texts(request: Json, renderer: Renderer, *runs: Sequence[int]) -> Steps[list[str] | None]:
     return texts_of(runs, renderer.engine, renderer.known.root, request.get("model"))
 
 
@@ -176,7 +181,7 @@ def _legible(text: str) -> str:
     return "".join(text.replace("\ufffd", "").split())
 
 
-def _check_length(request: Json, renderer: Renderer, ids: list[int]) -> Steps[None]:
+def _check_length(request: Json, renderer: Renderer, ids: TokenIds) -> Steps[None]:
     """Reasoning that is kept takes room from the reply, which may then be cut where it would not.
 
     `max_tokens` is only a cap, and agents set it near the context length. So the reply has to keep
@@ -185,16 +190,16 @@ def _check_length(request: Json, renderer: Renderer, ids: list[int]) -> Steps[No
     context = yield from renderer.known.context_length(request.get("model"))
     if context is None or renderer.own is None:
         return
-    room, room_without = context - len(ids), context - len(renderer.own.ids)
+    room, room_without = context - len(ids), context - renderer.own.ids.count
     needed = min(limit_of(request, renderer.endpoint) or context, room_without // 2)
-    if room <= max(needed, 1):
+    if room < max(needed, 2):
         raise NoSupply("too_long")
 
 
-def _check_text(request: Json, renderer: Renderer, ids: list[int]) -> Steps[None]:
+def _check_text(request: Json, renderer: Renderer, ids: TokenIds) -> Steps[None]:
     assert renderer.own is not None
-    if ids != renderer.own.ids:
-        texts = yield from _texts(request, renderer, ids, renderer.own.ids)
+    if not renderer.own.ids.are(ids):
+        texts = yield from _texts(request, renderer, ids, renderer.own.ids.tolist())
         if texts is None:
             raise NoSupply("render_failed")
         if texts[0] != texts[1]:

@@ -13,13 +13,12 @@ from typing import Any, TypeVar
 from urllib.error import URLError
 from urllib.parse import urlsplit
 
-import msgspec
-
 from .._core.errors import Error, UsageError
 from .._engines import Fetch, SideReply, SideRequest
 from .._engines.knowledge import Knowledge
 from .._engines.needs import Steps
 from .._engines.trials import ListedModel
+from .._engines.written_ids import encode_request
 
 T = TypeVar("T")
 
@@ -54,7 +53,7 @@ class Server:
         """POST `body`, or GET if there is none."""
         request = urllib.request.Request(self.url + path, headers={"User-Agent": "streamtap"})
         if body is not None:
-            request.data = body if isinstance(body, bytes) else msgspec.json.encode(body)
+            request.data = body if isinstance(body, bytes) else encode_request(body)
             request.add_header("Content-Type", "application/json")
         if self._key:
             request.add_header("Authorization", f"Bearer {self._key}")

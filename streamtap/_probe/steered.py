@@ -118,7 +118,7 @@ class SteeredServer:
         rendered = self._server.run(renderer.render(request))
         if rendered is None:
             return "The server does not render the request"
-        if rendered != [prompt]:
+        if rendered[0].tolist() != prompt:
             return "Its rendering is not the prompt that it generates from"
         # Only ids that the server has itself given are sent: an unknown one can end SGLang.
         other = [*prompt, prompt[-1]]

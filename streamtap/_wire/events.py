@@ -25,11 +25,20 @@ class EventCutter:
         resume = max(len(unfinished) - 3, 0)  # an ending may have begun in the last chunk
         unfinished += chunk
         events, start = [], 0
-        for end in [match.end() for match in self._ending.finditer(unfinished, resume)]:
+        while end := self._end_of_event(max(start, resume)):
             events.append(bytes(unfinished[start:end]))
             start = end
         del unfinished[:start]
         return events
+
+    def _end_of_event(self, start: int) -> int | None:
+        """A pattern is slow to pass a prompt's ids, so `find` takes it to the line's end."""
+        text = self._unfinished
+        feed = text.find(b"\n", start)
+        carriage_return = text.find(b"\r", start, len(text) if feed < 0 else feed)
+        line_end = feed if carriage_return < 0 else carriage_return
+        ending = None if line_end < 0 else self._ending.search(text, line_end)
+        return ending and ending.end()
 
     def close(self) -> bytes:
         """What came after the last ending."""

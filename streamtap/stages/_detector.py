@@ -25,6 +25,7 @@ from .._core.limits import MAX_EVENT_BYTES, MAX_HELD_EVENTS
 from .._wire.dialects import DialectOption, dialect_named, recognise
 from .._wire.dialects.base import BuiltinDialect, Dialect
 from .._wire.dialects.errors import error_in, server_error
+from .._wire.long_prompts import set_prompt_aside
 from ._checks import checked_deltas
 
 _LONGEST_RUN = 128  # events; a longer one is no quicker, and holds more memory
@@ -165,7 +166,7 @@ def _with_stray_error(deltas: list[Delta], event: Event) -> list[Delta]:
 
 def _dialect_of(event: Event) -> type[Dialect] | None:
     try:
-        payload = loads(event.data)
+        payload = loads(set_prompt_aside(event.data)[0])
     except Unreadable:
         return None
     return recognise(payload) if isinstance(payload, dict) else None

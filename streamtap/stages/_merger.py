@@ -9,6 +9,7 @@ Invariants:
 """
 
 import time
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from msgspec.structs import replace
 from .._core.deltas import Count, Delta, End, ExtraStep, Fault, Snapshot, Step, ToolCallStep
 from .._core.errors import UsageError
 from .._core.findings import PROMPT_FOREIGN, VALUES_DISAGREE
+from .._core.packed import TokenIds
 from ._fault_log import FaultLog
 from ._merge.draft import DraftChoice
 from ._merge.rules import DISPUTED, SNAPSHOT_RULES, merge_counts
@@ -108,6 +110,10 @@ class DeltaMerger:
             return
         values = self._snapshots if choice is None else self._choices[choice].snapshots
         value = [snapshot.value] if field == "token_ids" else snapshot.value
+        if field == "prompt_token_ids" and type(value) is list:
+            # It is held for the whole stream, and a list is nine times as large. An array takes
+            # unsigned numbers at twice the speed, and an id has the same bytes either way.
+            value = TokenIds.frombytes(array("I", value).tobytes())
         if field in values:
             values[field] = SNAPSHOT_RULES[field](values[field], value)
             return

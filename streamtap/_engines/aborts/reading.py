@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.json import Decoder
 
 from ..._core.json import Unreadable, decode, loads
+from ..._wire.long_prompts import set_prompt_aside
 
 Channel = Literal["reasoning", "content", "tool_calls"]
 
@@ -55,6 +56,21 @@ class ChatPayload(Struct, gc=False):
     sglext: SglangIds | None = None
     usage: dict[str, Any] | None = None
     error: Any = None
+    long_prompt: Any = None
+    """Not of the wire: the prompt's ids as JSON text, if the fields above have only the first."""
+
+    @property
+    def has_prompt(self) -> bool:
+        return bool(self.prompt_token_ids or (self.sglext and self.sglext.input_ids))
+
+    def prompt(self) -> list[int]:
+        """It is decoded only now, as most replies are never aborted. Empty if there is none."""
+        if self.long_prompt is None:
+            return self.prompt_token_ids or (self.sglext and self.sglext.input_ids) or []
+        try:
+            return decode(_IDS, self.long_prompt)
+        except Unreadable:
+            return []
 
     @property
     def is_abort(self) -> bool:
@@ -67,13 +83,17 @@ class ChatPayload(Struct, gc=False):
 
 
 _CHAT = Decoder(ChatPayload)
+_IDS = Decoder(list[int])
 
 
 def read_chat(data: bytes) -> ChatPayload | None:
+    data, long_prompt = set_prompt_aside(data)
     try:
-        return decode(_CHAT, data)
+        payload = decode(_CHAT, data)
     except Unreadable:
         return None
+    payload.long_prompt = long_prompt
+    return payload
 
 
 def is_native_abort(data: bytes) -> bool:

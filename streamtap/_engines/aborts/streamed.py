@@ -24,7 +24,7 @@ _NATIVE_ENDS = (b'"message_delta"', b'"cancelled"', b'"incomplete"')
 @dataclass
 class _Leg:
     first: ChatPayload | None = None
-    prompt: list[int] | None = None
+    with_prompt: ChatPayload | None = None
     ids: list[int] = field(default_factory=list)
     given: int = 0
     """How many of `ids` are in events that were given out."""
@@ -85,7 +85,7 @@ class StreamedReply:
         """Give what is held, if this leg is shown to go on where the last one stopped."""
         leg, seam, self.must_check = self._leg, self._legs.seam, False
         assert seam is not None
-        if leg.prompt != self._legs.next_prompt:
+        if leg.with_prompt is None or leg.with_prompt.prompt() != self._legs.next_prompt:
             raise Inexact("the engine ignores prompt ids (vLLM needs --enable-prompt-token-ids)")
         if leg.opening is not None:
             channel, said = leg.opening
@@ -120,7 +120,11 @@ class StreamedReply:
         if self.drop_leg():
             return b"", None
         legs.check_continuable()
-        if leg.first is None or leg.is_odd or not leg.prompt:
+        if (
+            leg.first is None
+            or leg.is_odd
+            or not (prompt := leg.with_prompt and leg.with_prompt.prompt())
+        ):
             raise Inexact("the engine did not send its prompt's ids")
         if leg.usage.get("completion_tokens") != len(leg.ids):
             raise Inexact("the engine did not send all of its ids")
@@ -128,7 +132,7 @@ class StreamedReply:
         if leg.ids_come_last:
             rest = yield from self._keep_all()
         kept = leg.ids if leg.ids_come_last else leg.ids[: leg.given]
-        legs.add(leg.first, leg.prompt, kept, leg.usage, leg.spans)
+        legs.add(leg.first, prompt, kept, leg.usage, leg.spans)
         request = yield from legs.next_request(self._speech, flushed=leg.ids_come_last)
         self._leg = _Leg()
         return rest, request
@@ -158,7 +162,7 @@ class StreamedReply:
             return self._give()
         if leg.aborted or finishes or not leg.unspoken:
             return b""
-        if self._legs.seam is not None and leg.prompt is None:
+        if self._legs.seam is not None and leg.with_prompt is None:
             # SGLang's ids come last, and are checked then. A change of channel cannot wait.
             if leg.opening and leg.opening[0] not in (self._legs.seam.channel, "tool_calls"):
                 raise Inexact("the engine's parsers did not take it up where it was")
@@ -170,7 +174,7 @@ class StreamedReply:
         leg, finishes = self._leg, False
         leg.first = leg.first or payload
         leg.is_odd |= payload.id != leg.first.id
-        leg.prompt = payload.prompt_token_ids or leg.prompt
+        leg.with_prompt = payload if payload.has_prompt else leg.with_prompt
         leg.usage = payload.usage or leg.usage
         leg.turned_away |= payload.is_busy and not leg.has_given
         leg.aborted |= leg.turned_away
@@ -184,7 +188,7 @@ class StreamedReply:
         if leg.opening is None and leg.unspoken:
             leg.opening, leg.opening_at = leg.unspoken[0], len(leg.held)
         if payload.sglext is not None and payload.sglext.output_ids:
-            leg.prompt, leg.ids = payload.sglext.input_ids, payload.sglext.output_ids[0]
+            leg.ids = payload.sglext.output_ids[0]
             leg.ids_come_last = True
         return finishes
 

@@ -65,12 +65,12 @@ class WholeReply:
         if not (self._may_continue and choices and legs.engine == "vllm"):
             raise Inexact("only vLLM's whole replies are continued")
         ids, speech = choices[0].token_ids or [], choices[0].speech()
-        if not payload.prompt_token_ids:
+        if not payload.has_prompt:
             raise Inexact("the engine did not send its prompt's ids")
         if self._so_far is None or legs.seam is None:
             return reply
         self._may_continue = False  # an engine that fails these checks would do so each time
-        if payload.prompt_token_ids != legs.next_prompt:
+        if payload.prompt() != legs.next_prompt:
             raise Inexact("the engine ignores prompt ids")
         lost = legs.seam.lost_before(*speech[0], (yield from legs.text_with(ids))) if speech else ""
         self._may_continue = True
@@ -103,6 +103,6 @@ class WholeReply:
         if speech.channel is None:
             raise Inexact("it had said nothing")
         spans = own["choices"][0].get("weight_versions")
-        self._legs.add(payload, payload.prompt_token_ids or [], ids, usage, spans)
+        self._legs.add(payload, payload.prompt(), ids, usage, spans)
         self.request = yield from self._legs.next_request(speech, flushed=True)
         self._so_far = joined

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..._core.json import Unreadable, dumps, loads
+from ..._wire.long_prompts import set_prompt_aside
 from ..needs import Json
 from ..relay import data_span
 
@@ -37,7 +38,8 @@ class ReplyConverter(ABC):
     def __init__(self, request: Json) -> None:
         self.request = request
         self.head: Json = {}
-        """The first chunk, which has the id, the model and the prompt's ids."""
+        """The first chunk's id, model and time."""
+        self.prompt_length = 0
         self.parts: list[ReplyPart] = []
         self.usage: Json = {}
         self.finish_reason: str | None = None
@@ -87,7 +89,7 @@ class ReplyConverter(ABC):
             return event  # a comment, which keeps the connection alive
         if event[start:end] == b"[DONE]":
             self._end()
-        elif (chunk := _object(event[start:end])) is None:
+        elif (chunk := self._payload(event[start:end])) is None:
             self._fail({"error": "The engine sent an event that cannot be read."})
         elif chunk.get("error"):
             self._fail(chunk)
@@ -96,7 +98,7 @@ class ReplyConverter(ABC):
         return self._taken_events()
 
     def whole_as_events(self, body: bytes) -> bytes:
-        reply = _object(body) or {"error": "The engine sent a reply that cannot be read."}
+        reply = self._payload(body) or {"error": "The engine sent a reply that cannot be read."}
         if reply.get("error"):
             self._fail(reply)
         else:
@@ -104,12 +106,19 @@ class ReplyConverter(ABC):
             self._end()
         return self._taken_events()
 
+    def _payload(self, data: bytes) -> Json | None:
+        """Of the prompt's ids, only their number is of use here."""
+        data, prompt = set_prompt_aside(data)
+        if (payload := _object(data)) is not None and (ids := payload.get("prompt_token_ids")):
+            self.prompt_length = len(ids) if prompt is None else prompt.count(b",") + 1
+        return payload
+
     def _taken_events(self) -> bytes:
         events, self._events = self._events, []
         return b"".join(events)
 
     def whole(self, body: bytes) -> bytes:
-        reply = _object(body)
+        reply = self._payload(body)
         if reply is None:
             return body  # it was cut short, which the client then sees for itself
         if reply.get("error"):
@@ -122,7 +131,7 @@ class ReplyConverter(ABC):
 
     def _read(self, chunk: Json, key: str) -> None:
         if not self.head:
-            self.head = chunk
+            self.head = {name: chunk.get(name) for name in ("id", "model", "created")}
             self.begin()
         self.usage = chunk.get("usage") or self.usage
         for choice in chunk.get("choices") or ():

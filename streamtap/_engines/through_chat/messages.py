@@ -74,7 +74,7 @@ class MessagesConverter(ReplyConverter):
 
     def _usage(self) -> Json:
         """Unlike Chat's count of the prompt, Anthropic's leaves out what was cached."""
-        prompt = self.usage.get("prompt_tokens") or len(self.head.get("prompt_token_ids") or ())
+        prompt = self.usage.get("prompt_tokens") or self.prompt_length
         usage = {"input_tokens": prompt, "output_tokens": self.usage.get("completion_tokens") or 0}
         if cached := (self.usage.get("prompt_tokens_details") or {}).get("cached_tokens"):
             usage |= {"input_tokens": prompt - cached, "cache_read_input_tokens": cached}

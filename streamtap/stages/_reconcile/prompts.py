@@ -1,6 +1,6 @@
 """The prompt side of a reply: its ids, its count, and its logprobs where they were echoed."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from ..._core.deltas import Fault
@@ -128,8 +128,8 @@ class Prompts:
         return self.count() if known_single or len(self._reply.choices) == 1 else None
 
 
-def _packed(ids: list[int] | None) -> TokenIds | None:
-    return None if ids is None else TokenIds(ids)
+def _packed(ids: Sequence[int] | None) -> TokenIds | None:
+    return ids if isinstance(ids, TokenIds | None) else TokenIds(ids)
 
 
 def _own_count(choice: ReplyChoice) -> int | None:
