@@ -22,6 +22,7 @@ class Decoder:
         """`with_key` finds the record from which a prompt borrows."""
         self._path = path
         self._with_key = with_key
+        self._last: tuple[object, Record] | None = None
 
     def records(
         self, entries: Iterable[Entry], prompts: PromptReader | None = None, *, display: bool = True
@@ -34,7 +35,7 @@ class Decoder:
                 kind, call = entry.head.kind, entry.head.id
                 if kind == "record" and call not in ended:
                     try:
-                        record = decode_record(entry, prompts, display=display)
+                        record = self._record(entry, prompts, display)
                     except Damaged as error:
                         self._warn_of(entry, error)
                         continue
@@ -46,6 +47,13 @@ class Decoder:
                 elif kind == WITHDRAWN and _withdraws(entry, unended.get(call)):
                     del unended[call]
         yield from filter(None, (self._decode(entry, decode_mark) for entry in unended.values()))
+
+    def _record(self, entry: Entry, prompts: PromptReader, display: bool) -> Record:
+        """The last one is kept: the search for a parent finds one record under several keys."""
+        wanted, last = (entry.head.id, entry.head.key, display), self._last
+        if last is None or last[0] != wanted:
+            last = self._last = wanted, decode_record(entry, prompts, display=display)
+        return last[1]
 
     def raw_calls(self, entries: Iterable[Entry]) -> Iterator[tuple[Record, RawCall]]:
         """The records whose bytes were kept. Those are written just before the record."""

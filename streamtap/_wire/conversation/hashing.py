@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
@@ -10,6 +11,7 @@ from .transcript import Input, ModelTurn
 
 _SEED = sha256(b"streamtap conversation %d" % VERSION)
 _CONTENT_DIGITS = 32
+_MODEL_HEADING = b"1 5:model"  # `framed("model")`
 _DETAIL_DIGITS = 16  # only ever compared between turns whose content already matches
 
 
@@ -24,12 +26,14 @@ class Hasher:
 
     def add(self, entry: Input | ModelTurn) -> None:
         if isinstance(entry, Input):
-            self._content.update(framed("input", entry.role, entry.content))
+            self._content.update(_input_heading(entry.role))
+            self._content.update(_frame(entry.content))
             return
         reasoning, text = entry.reasoning_and_text()
         # Clients trim and join the blocks of a turn, so no whitespace in it can be relied on.
-        self._content.update(framed("model", squeezed(text)))
-        self._add_detail("reasoning", squeezed(reasoning))
+        self._content.update(_MODEL_HEADING + _frame(squeezed(text)))
+        if reasoning:
+            self._add_detail("reasoning", squeezed(reasoning))
         self._add_detail("text", text)
         for call in entry.calls:
             self._content.update(framed("call", call.name, canonical_arguments(call.arguments)))
@@ -41,7 +45,7 @@ class Hasher:
         if value:
             if name not in self._details:
                 self._details[name] = _SEED.copy()
-            self._details[name].update(framed(value))
+            self._details[name].update(_frame(value))
 
     def digests(self) -> Digests:
         details = {name: h.hexdigest()[:_DETAIL_DIGITS] for name, h in self._details.items()}
@@ -69,12 +73,18 @@ def digest_values(*values: Any) -> str | None:
 
 def framed(*values: Any) -> bytes:
     """Each value goes with its type and length, so that no two lists give the same bytes."""
-    frames: list[bytes] = []
-    for value in values:
-        is_text = isinstance(value, str)
-        data = utf8(value if is_text else _ENCODER.encode(value))
-        frames += (b"%d %d:" % (is_text, len(data)), data)
-    return b"".join(frames)
+    return b"".join(map(_frame, values))
+
+
+def _frame(value: Any) -> bytes:
+    is_text = isinstance(value, str)
+    data = utf8(value if is_text else _ENCODER.encode(value))
+    return b"%d %d:%b" % (is_text, len(data), data)
+
+
+@lru_cache(maxsize=64)
+def _input_heading(role: str) -> bytes:
+    return framed("input", role)
 
 
 def utf8(text: str) -> bytes:

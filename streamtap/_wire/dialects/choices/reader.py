@@ -9,6 +9,7 @@ from msgspec.json import Decoder
 from ...._core.deltas import JSON_EVENT, Delta, End, Event, ExtraStep, Step, ToolCallStep
 from ...._core.json import decode, shallow
 from ...._core.record import Extra
+from ...long_prompts import set_prompt_aside
 from ..base import BuiltinDialect, IndexCheck, identity
 from ..routing import objects
 from .counts import UsageReader
@@ -83,7 +84,7 @@ class ChoicesDialect(BuiltinDialect, Generic[C]):
 
     def read(self, event: Event) -> list[Delta]:
         chunk: Chunk[C] = decode(self.decoder, event.data)
-        envelope = decode(_ENVELOPE, event.data)
+        envelope = decode(_ENVELOPE, set_prompt_aside(event.data)[0])
         self._id = envelope.id or envelope.request_id
         self._runs.known_names = envelope.model, envelope.system_fingerprint
         first, self._first = self._first, False
