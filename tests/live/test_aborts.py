@@ -15,7 +15,7 @@ from streamtap.testing import StubEngine, StubReply
 from .apis import MESSAGES, QUESTIONS, has_failed, heard, payloads_of, trained
 from .disks import Disk
 from .engine import ASK, CHAT
-from .hosts import gateway, middleware, open_host
+from .hosts import async_client, gateway, middleware, open_host
 
 pytestmark = pytest.mark.anyio
 
@@ -197,6 +197,15 @@ async def test_a_gateway_that_asks_for_no_ids_still_serves_no_abort(engine, stor
     assert has_failed(reply) if stream else heard(reply) == (ANSWER.reasoning, ANSWER.text)
 
 
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+@pytest.mark.parametrize("kind", [async_client, middleware])
+async def test_on_trio_too(kind, engine, store):
+    engine.reset(aborting(ANSWER, 4))
+    async with open_host(kind, engine, store.ledger, ask="vllm") as call:
+        assert heard(await call(ASK | {"stream": True})) == (ANSWER.reasoning, ANSWER.text)
+    assert trained(store.records()) == [SAID]
+
+
 async def test_a_pause_between_two_legs_is_waited_out(host, engine, store):
     refusals = [JSONResponse({"error": {"message": "Paused"}}, 503)] * 2
     engine.reset(aborting(ANSWER, 4))
@@ -263,3 +272,32 @@ async def test_on_sglang(engine, store, cut, is_exact):
             True,
             [1, 2],
         )
+
+
+async def test_a_whole_reply_on_sglang_keeps_each_legs_weight_version(engine, store):
+    def leg(prompt, text, finish, version):
+        ids = StubEngine.encode(text)
+        meta = {"output_token_logprobs": [[-id / 1000, id, "t"] for id in ids]}
+        meta |= {"completion_tokens": len(ids), "weight_version": version}
+        choice = {"index": 0, "message": {"role": "assistant", "content": text}, "meta_info": meta}
+        choice |= {"finish_reason": finish, "prompt_token_ids": prompt, "response_token_ids": ids}
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}
+        head = {"id": version, "object": "chat.completion", "metadata": {"weight_version": version}}
+        return JSONResponse(head | {"choices": [choice], "usage": usage})
+
+    def answer(path, body):
+        if path == "/detokenize":
+            return JSONResponse({"text": StubEngine.decode(body["tokens"])})
+        if path != CHAT or body["messages"] != ASK["messages"]:
+            return None
+        if "input_ids" in body:
+            return leg(body["input_ids"], "ef", "stop", "v2")
+        return leg([1, 2], "bcd", "abort", "v1")
+
+    engine.instead = answer
+    async with open_host(gateway, engine, store.ledger, ask="sglang") as call:
+        assert heard(await call(ASK)) == ("", "bcdef")
+    (choice,) = store.only().choices
+    assert (StubEngine.decode(choice.token_ids), choice.verdict) == ("bcdef", "exact")
+    assert list(choice.logprobs) == pytest.approx([-id / 1000 for id in b"bcdef"])
+    assert [(span.version, span.end) for span in choice.weight_versions] == [("v1", 3), ("v2", 5)]

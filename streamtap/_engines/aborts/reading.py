@@ -21,12 +21,27 @@ class Said(Struct, gc=False):
     tool_calls: Any = None
 
 
+class _Unread(Struct, gc=False):
+    pass
+
+
+class _Logprobs(Struct, gc=False):
+    content: list[_Unread] | None = None
+
+
 class ChatChoice(Struct, gc=False):
     delta: Said | None = None
     message: Said | None = None
     text: str | None = None
     finish_reason: str | None = None
     token_ids: list[int] | None = None
+    logprobs: _Logprobs | None = None
+
+    def count(self) -> int:
+        """How many tokens it holds."""
+        if self.token_ids is not None or self.logprobs is None:
+            return len(self.token_ids or ())
+        return len(self.logprobs.content or ())
 
     def speech(self) -> list[tuple[Channel, str]]:
         """What a client would show or act on, in the order in which a model says it."""

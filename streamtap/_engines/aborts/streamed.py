@@ -16,7 +16,7 @@ from ..plan import Plan
 from ..relay import data_span, edited
 from .legs import Legs
 from .reading import Channel, ChatPayload, is_native_abort, read_chat
-from .seam import Inexact, Speech
+from .seam import Inexact, Seam, Speech
 
 _NATIVE_ENDS = (b'"message_delta"', b'"cancelled"', b'"incomplete"')
 
@@ -26,10 +26,12 @@ class _Leg:
     first: ChatPayload | None = None
     with_prompt: ChatPayload | None = None
     ids: list[int] = field(default_factory=list)
-    given: int = 0
-    """How many of `ids` are in events that were given out."""
     ids_come_last: bool = False
-    """As on SGLang, so it is not known which event holds which."""
+    """As on SGLang. Only an event's logprobs then show how many tokens it holds."""
+    count: int = 0
+    """How many tokens its events have held."""
+    given: int = 0
+    """How many of those are in events that were given out."""
     usage: Json = field(default_factory=dict)
     spans: Any = None
     held: list[bytes] = field(default_factory=list)
@@ -45,6 +47,9 @@ class _Leg:
     failed: bool = False
     is_odd: bool = False
     """It has an event that is unreadable, or another response's."""
+
+    def prompt(self) -> list[int]:
+        return [] if self.with_prompt is None else self.with_prompt.prompt()
 
 
 class StreamedReply:
@@ -83,29 +88,14 @@ class StreamedReply:
 
     def check(self) -> Steps[bytes]:
         """Give what is held, if this leg is shown to go on where the last one stopped."""
-        leg, seam, self.must_check = self._leg, self._legs.seam, False
-        assert seam is not None
-        if leg.with_prompt is None or leg.with_prompt.prompt() != self._legs.next_prompt:
-            raise Inexact("the engine ignores prompt ids (vLLM needs --enable-prompt-token-ids)")
-        if leg.opening is not None:
-            channel, said = leg.opening
-            lost = seam.lost_before(channel, said, (yield from self._legs.text_with(leg.ids)))
-            if lost and leg.ids_come_last:  # what came after it has been served
-                raise Inexact("the engine's parsers dropped white space")
-            if lost:
-                leg.held[leg.opening_at] = _with_first(leg.held[leg.opening_at], channel, lost)
-                leg.unspoken.insert(0, (channel, lost))
-        self._legs.seam = None
+        self.must_check = False
+        if self._legs.seam is not None and not self._leg.failed:
+            yield from self._check_seam(self._legs.seam)
         return self._give()
 
     def close(self) -> bytes:
         """What is still held, when no more will come of this leg."""
         return self._give()
-
-    def finish(self) -> Steps[bytes]:
-        """The same, for a leg that ended the reply."""
-        is_unchecked = self._legs.seam is not None and not self._leg.failed
-        return (yield from self.check()) if is_unchecked else self._give()
 
     def drop_leg(self) -> bool:
         """Forget the running leg, so that it can be asked for again, unless some was given."""
@@ -114,37 +104,38 @@ class StreamedReply:
         self._leg = _Leg()
         return True
 
-    def resume(self) -> Steps[tuple[bytes, Json | None]]:
-        """After an abort: what is still to give, and the next request, unless it is the same."""
+    def resume(self) -> Steps[Json | None]:
+        """After an abort: the next leg's request, unless it is the same as this one's."""
         leg, legs = self._leg, self._legs
         if self.drop_leg():
-            return b"", None
+            return None
         legs.check_continuable()
-        if (
-            leg.first is None
-            or leg.is_odd
-            or not (prompt := leg.with_prompt and leg.with_prompt.prompt())
-        ):
+        prompt = leg.prompt()
+        if leg.first is None or leg.is_odd or not prompt:
             raise Inexact("the engine did not send its prompt's ids")
         if leg.usage.get("completion_tokens") != len(leg.ids):
             raise Inexact("the engine did not send all of its ids")
-        rest = b""
-        if leg.ids_come_last:
-            rest = yield from self._keep_all()
-        kept = leg.ids if leg.ids_come_last else leg.ids[: leg.given]
-        legs.add(leg.first, prompt, kept, leg.usage, leg.spans)
+        if legs.seam is not None:
+            yield from self._check_seam(legs.seam)
+        legs.add(leg.first, prompt, leg.ids[: leg.given], leg.usage, leg.spans)
+        # What SGLang's parsers give up at an abort comes as one more event, before the finish.
         request = yield from legs.next_request(self._speech, flushed=leg.ids_come_last)
         self._leg = _Leg()
-        return rest, request
+        return request
 
-    def _keep_all(self) -> Steps[bytes]:
-        """With no ids in its events, a leg cannot be cut back. So all but its end is given."""
+    def _check_seam(self, seam: Seam) -> Steps[None]:
         leg = self._leg
-        ending, leg.held = leg.held, list(filter(None, map(_without_ending, leg.held)))
-        try:
-            return (yield from self.check()) if self._legs.seam else self._give()
-        finally:
-            leg.held = ending  # for the record, if the reply ends here after all
+        if leg.prompt() != self._legs.next_prompt:
+            raise Inexact("the engine ignores prompt ids (vLLM needs --enable-prompt-token-ids)")
+        if leg.opening is not None:
+            channel, said = leg.opening
+            lost = seam.lost_before(channel, said, (yield from self._legs.text_with(leg.ids)))
+            if lost and leg.has_given:
+                raise Inexact("the engine's parsers dropped white space")
+            if lost:
+                leg.held[leg.opening_at] = _with_first(leg.held[leg.opening_at], channel, lost)
+                leg.unspoken.insert(0, (channel, lost))
+        self._legs.seam = None
 
     def _feed_chat(self, event: bytes) -> bytes:
         leg, data = self._leg, event[slice(*data_span(event))]
@@ -180,6 +171,7 @@ class StreamedReply:
         leg.aborted |= leg.turned_away
         for choice in payload.choices or ():
             leg.ids += choice.token_ids or ()
+            leg.count += choice.count()
             leg.unspoken += choice.speech()
             if choice.finish_reason is not None:
                 finishes = True
@@ -193,14 +185,14 @@ class StreamedReply:
         return finishes
 
     def _give_checked(self) -> bytes:
-        self.must_check = self._legs.seam is not None and not self._leg.failed
+        self.must_check = self._legs.seam is not None
         return b"" if self.must_check else self._give()
 
     def _give(self) -> bytes:
         leg = self._leg
         for channel, text in leg.unspoken:
             self._speech.add(channel, text)
-        held, leg.held, leg.unspoken, leg.given = leg.held, [], [], len(leg.ids)
+        held, leg.held, leg.unspoken, leg.given = leg.held, [], [], leg.count
         leg.has_given |= bool(held)
         return b"".join(held)
 
@@ -225,16 +217,3 @@ def _with_first(event: bytes, channel: Channel, text: str) -> bytes:
     names = ("content",) if channel == "content" else ("reasoning", "reasoning_content")
     delta.update({name: text + delta[name] for name in names if delta.get(name)})
     return event[:start] + dumps(payload) + event[end:]
-
-
-def _without_ending(event: bytes) -> bytes | None:
-    """An event with no finish reason, or `None` if it is only a count, the ids or `[DONE]`."""
-
-    def edit(payload: Json) -> bool:
-        for choice in payload.get("choices") or ():
-            choice["finish_reason"] = None
-        return bool(payload.get("choices"))
-
-    start, end = data_span(event)
-    data = edited(event[start:end], edit) if event.startswith(b"{", start) else None
-    return data and event[:start] + data + event[end:]

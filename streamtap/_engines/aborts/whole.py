@@ -1,6 +1,7 @@
 """One unstreamed reply, over as many legs as it takes. It can always be asked for again."""
 
 from copy import copy
+from typing import Any, NamedTuple
 
 from ..._core.json import dumps, loads
 from ..._wire.paths import dialect_at
@@ -46,7 +47,7 @@ class WholeReply:
             return None
         before = copy(self._legs)
         try:
-            yield from self._keep(payload, loads(body), reply)
+            yield from self._keep(payload, _tokens_of(loads(body)), reply)
         except Inexact:
             self._legs = before  # only this leg is asked for again
         return None
@@ -60,49 +61,82 @@ class WholeReply:
 
     def _joined(self, payload: ChatPayload, reply: Json) -> Steps[Json]:
         """`reply`, with all that came before it."""
-        legs, choices = self._legs, payload.choices or ()
-        # SGLang's lists in `meta_info` would each have to be joined too.
-        if not (self._may_continue and choices and legs.engine == "vllm"):
-            raise Inexact("only vLLM's whole replies are continued")
-        ids, speech = choices[0].token_ids or [], choices[0].speech()
-        if not payload.has_prompt:
-            raise Inexact("the engine did not send its prompt's ids")
+        legs = self._legs
+        if not (self._may_continue and payload.choices):
+            raise Inexact("an earlier leg did not join")
         if self._so_far is None or legs.seam is None:
             return reply
+        own, speech = _tokens_of(reply), payload.choices[0].speech()
         self._may_continue = False  # an engine that fails these checks would do so each time
-        if payload.prompt() != legs.next_prompt:
+        if own.prompt != legs.next_prompt:
             raise Inexact("the engine ignores prompt ids")
-        lost = legs.seam.lost_before(*speech[0], (yield from legs.text_with(ids))) if speech else ""
+        text = yield from legs.text_with(own.ids)
+        lost = legs.seam.lost_before(*speech[0], text) if speech else ""
         self._may_continue = True
 
-        legs.as_one_reply(reply, payload.id)
-        reply["prompt_token_ids"] = legs.prompt
         before, choice = self._so_far["choices"][0], reply["choices"][0]
-        choice["token_ids"] = legs.ids + ids
-        if before.get("logprobs"):
-            own = (choice.get("logprobs") or {}).get("content") or []
-            choice["logprobs"] = {"content": before["logprobs"]["content"] + own}
         for name in _TEXTS:
             if earlier := before["message"].get(name):
                 later = choice["message"].get(name)
                 is_at_seam = later and name.startswith(speech[0][0])
                 choice["message"][name] = earlier + (lost if is_at_seam else "") + (later or "")
+        legs.as_one_reply(reply, payload.id)
+        _join_tokens(legs, before, reply, legs.spans_with(own.spans))
         return reply
 
-    def _keep(self, payload: ChatPayload, own: Json, joined: Json) -> Steps[None]:
+    def _keep(self, payload: ChatPayload, own: "_Tokens", joined: Json) -> Steps[None]:
         """Take on an aborted leg, and make the request for the next."""
-        ids, usage = own["choices"][0].get("token_ids") or [], payload.usage or {}
-        if usage.get("completion_tokens") != len(ids):
+        usage = payload.usage or {}
+        if not (own.prompt and own.ids) or usage.get("completion_tokens") != len(own.ids):
             raise Inexact("the engine did not send all of its ids")
-        if not ids:
-            return
         speech = Speech()
         so_far = read_chat(dumps(joined))
         for channel, text in so_far.choices[0].speech() if so_far and so_far.choices else ():
             speech.add(channel, text)
         if speech.channel is None:
             raise Inexact("it had said nothing")
-        spans = own["choices"][0].get("weight_versions")
-        self._legs.add(payload, payload.prompt(), ids, usage, spans)
+        self._legs.add(payload, own.prompt, own.ids, usage, own.spans)
         self.request = yield from self._legs.next_request(speech, flushed=True)
         self._so_far = joined
+
+
+class _Tokens(NamedTuple):
+    prompt: list[int]
+    ids: list[int]
+    spans: Any
+
+
+def _tokens_of(reply: Json) -> _Tokens:
+    """vLLM's field comes first in each line, and then SGLang's."""
+    choice = reply["choices"][0]
+    meta = choice.get("meta_info") or {}
+    prompt = reply.get("prompt_token_ids") or choice.get("prompt_token_ids") or []
+    ids = choice.get("token_ids") or [each[1] for each in meta.get("output_token_logprobs", ())]
+    spans = choice.get("weight_versions") or meta.get("weight_versions")
+    if not spans and meta.get("weight_version") is not None:
+        spans = [{"version": str(meta["weight_version"]), "start": 0, "end": len(ids)}]
+    return _Tokens(prompt, ids, spans)
+
+
+def _join_tokens(legs: Legs, before: Json, reply: Json, spans: list[Json] | None) -> None:
+    """Put the earlier legs' tokens before the last one's, in each list that `reply` has of them."""
+    choice = reply["choices"][0]
+    for holder in (reply, choice):
+        if holder.get("prompt_token_ids"):
+            holder["prompt_token_ids"] = legs.prompt
+    for name in ("token_ids", "response_token_ids"):
+        if choice.get(name) is not None:
+            choice[name] = legs.ids + choice[name]
+    if before.get("logprobs"):
+        own = (choice.get("logprobs") or {}).get("content") or []
+        choice["logprobs"] = {"content": before["logprobs"]["content"] + own}
+    if meta := choice.get("meta_info"):
+        # All else in it is of the last leg alone, such as the one `weight_version`.
+        scored = before["meta_info"]["output_token_logprobs"] + meta["output_token_logprobs"]
+        choice["meta_info"] = {
+            "output_token_logprobs": scored,
+            "completion_tokens": len(legs.ids) + meta["completion_tokens"],
+            "weight_versions": spans,
+        }
+    if reply.get("metadata"):
+        reply["metadata"] = {"weight_versions": spans}

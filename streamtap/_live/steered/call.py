@@ -274,12 +274,11 @@ class SteeredCall:
             return False
         if reply.aborted:
             kept = reply.kept
-            rest, request = yield from self._needs.meet(reply.resume())
+            request = yield from self._needs.meet(reply.resume())
             self._continuation = self._continuation if request is None else dumps(request)
-            yield from output.stream(rest)
             yield from self._after_abort(gained=reply.kept > kept)
             return False
         if not output.has_started:
             yield from output.start_stream(head)
-        yield from output.end_stream((yield from self._needs.meet(reply.finish())) + cutter.close())
+        yield from output.end_stream((yield from self._needs.meet(reply.check())) + cutter.close())
         return True

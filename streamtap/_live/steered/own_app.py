@@ -39,7 +39,8 @@ class OwnApp:
         if (earlier := self._exchange) is not None and (error := await earlier.finish()):
             logger.warning("The app failed with %s, and is asked again", type(error).__name__)
         if body is None:
-            self._exchange = _Exchange(self._scope, self._request)
+            # A copy, as a router writes in the scope, and this may not be the last try.
+            self._exchange = _Exchange(dict(self._scope), self._request)
         else:
             self._exchange = self._exchange_for("POST", path, body)
         self._tasks.start_soon(self._run, self._exchange)
