@@ -44,6 +44,7 @@ nav:
       - live.md
       - steering.md
       - gateway.md
+      - agents.md
       - troubles.md
       - recipes.md
       - proxies.md
