@@ -15,11 +15,12 @@ sorter      Feeds each `response` to a Capture, and yields the records in order.
 """
 
 from .notices import LogError, LogWarning, Notice
-from .options import Options
+from .options import Limits, Options
 from .replaying import replay, replay_all
 from .sources import Log, logs_in
 
 __all__ = [
+    "Limits",
     "Log",
     "LogError",
     "LogWarning",

@@ -11,7 +11,6 @@ from typing import Any
 
 from .._core.deltas import JSON_EVENT, KEEP_ALIVES, OVERSIZED_EVENT, Event
 from .._core.json import Unreadable, loads
-from .._core.limits import MAX_EVENT_BYTES
 from .._wire.dialects import recognise
 from .._wire.sizes import SizeLimit
 from .braces import Braces
@@ -41,13 +40,13 @@ def _parsed(data: bytes) -> Any:
 class _Value:
     """A JSON object that has not ended yet."""
 
-    def __init__(self, line: int, *, bare: bool) -> None:
+    def __init__(self, line: int, limit: int, *, bare: bool) -> None:
         self.line = line
         self.bare = bare
         self.braces = Braces()
         self.text = bytearray()
         self.indented = False
-        self._limit = SizeLimit(MAX_EVENT_BYTES)
+        self._limit = SizeLimit(limit)
 
     @property
     def is_oversized(self) -> bool:
@@ -58,8 +57,13 @@ class EventReader:
     """`arrays` numbers the JSON arrays. `read_record` is offered each object with no `data:`."""
 
     def __init__(
-        self, payloads: PayloadItems, arrays: Iterator[int], read_record: ReadRecord
+        self,
+        payloads: PayloadItems,
+        arrays: Iterator[int],
+        read_record: ReadRecord,
+        event_bytes: int,
     ) -> None:
+        self._event_bytes = event_bytes
         self._payloads, self._arrays, self._read_record = payloads, arrays, read_record
         self._line = 0
         self._name = ""
@@ -215,7 +219,7 @@ class EventReader:
         if at <= len(b"data: ") and (payload := _parsed(data := line[at:])) is not None:
             items += self._items(payload, data, self._line, bare=bare)
             return None
-        self._value = _Value(self._line, bare=bare)
+        self._value = _Value(self._line, self._event_bytes, bare=bare)
         return at
 
     def _read_value(self, value: _Value, line: bytes, at: int, items: list[Item]) -> int | None:

@@ -32,7 +32,7 @@ def read_log(chunks: Iterator[bytes], name: str, options: Options) -> Iterator[F
             raise LogError(f"{name}: {refusal('binary data', 'export the responses as text')}")
         raise NoStream(f"{name}, line 1: there is no stream here: it is binary data ({READABLE})")
     archive, notices = archived_items(head, text), Notices(name)
-    sorter = Sorter(archive or LogReader(text, options.own_dialect), options, notices)
+    sorter = Sorter(archive or LogReader(text, options), options, notices)
     try:
         yield from sorter
     except LogError as error:

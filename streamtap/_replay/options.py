@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._core.findings import REQUEST_UNREADABLE
+from .._core.limits import MAX_EVENT_BYTES
 from .._wire.dialects import DialectOption, dialect_named
 from .._wire.dialects.base import BuiltinDialect, Dialect
 from ..stages._capture import StagesHook
@@ -13,12 +14,23 @@ from .round_trips import UnreadRequest
 Body = Mapping[str, Any] | bytes | str | None
 
 
+class Limits(NamedTuple):
+    """What bounds the memory of a replay."""
+
+    event_bytes: int = MAX_EVENT_BYTES
+    silence_bytes: int = 32 << 20
+    """Records wait behind an open response. If it is silent for so long, it is taken for cut."""
+    waiting: int = 4096
+    """So it is when this many wait."""
+
+
 class Options(NamedTuple):
     request: Body
     labels: Mapping[str, str]
     dialect: DialectOption
     strict: bool
     stages: StagesHook | None = None
+    limits: Limits = Limits()
 
     @property
     def own_dialect(self) -> type[Dialect] | None:

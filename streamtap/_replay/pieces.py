@@ -19,7 +19,7 @@ _NEW_EVENT = re.compile(rb'data: ?\{"\w+":|^\{"(?:id|model|type)":.*\}$')
 _LABEL = re.compile(rb'(?!data:|event:)[^\n{}"]{3,200}?(?=data: |event: |\{")')
 _STAMPED = re.compile(rb"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d\S* ")
 _LONGEST_MESSAGE = 4096
-_ANY_DIGIT = bytes.maketrans(b"123456789", b"0" * 9)
+ANY_DIGIT = bytes.maketrans(b"123456789", b"0" * 9)
 _PRINTED = re.compile(rb"""[^{'"]*+(?<=\bb)(['"]).*\1""")
 
 
@@ -47,7 +47,7 @@ class Pieces:
         self._last = piece
         if not self._held:
             if label := _LABEL.match(piece):
-                self._label = label[0].translate(_ANY_DIGIT)
+                self._label = label[0].translate(ANY_DIGIT)
             if not self.are_chunks and _PRINTED.fullmatch(piece):
                 return [*lines, piece]  # a line, whatever is between its quotes
         *ended, rest = piece.split(b"\n")
@@ -71,7 +71,7 @@ class Pieces:
         if self._limit.is_passed(len(self._held), self._held):
             return True
         # To join this would put the label into the reply, if the cut fell inside its text.
-        if self._label and piece[: len(self._label)].translate(_ANY_DIGIT) == self._label:
+        if self._label and piece[: len(self._label)].translate(ANY_DIGIT) == self._label:
             return True
         if self._among_messages and self._may_be_a_message(piece):
             return True

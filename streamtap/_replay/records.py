@@ -55,6 +55,61 @@ class Held(NamedTuple):
     author: Author = Author()
 
 
+class Envelope(NamedTuple):
+    """All of a record but the line that it holds, and its time. Docker's is `{"stream": "stdout"}`.
+
+    A record in the same envelope as the last has the same author, and holds nothing else.
+    """
+
+    key: str
+    """Of the line."""
+    time_keys: tuple[str, ...]
+    rest: dict[str, Any]
+
+    @classmethod
+    def of(cls, record: dict[str, Any], found: list[Held]) -> "Envelope | None":
+        """`None` unless all that was found is one whole line of a program's output."""
+        held, *others = found
+        if others or held.asked or len(held.path) != 1 or _is_row(record):
+            return None
+        key, rest = held.path[0], dict(record)
+        if key not in _OUTPUT_KEYS or _line_in(rest.pop(key)) is None:
+            return None
+        time_keys = tuple(name for name, value in rest.items() if _is_time(name, value))
+        for name in time_keys:
+            del rest[name]
+        return cls(key, time_keys, rest)
+
+    def lines_in(self, records: Iterable[bytes]) -> Iterator[bytes]:
+        """The line that each record holds, up to the first in another envelope."""
+        for text in records:
+            try:
+                record = loads(text)
+            except Unreadable:
+                return
+            line = _line_in(record.pop(self.key, None))
+            for name in self.time_keys:
+                if not _TIME.fullmatch(str(record.pop(name, ""))):
+                    return
+            if line is None or record != self.rest:
+                return
+            yield line
+
+
+def _line_in(text: Any) -> bytes | None:
+    """The text without its line end, if it is one whole line."""
+    if type(text) is not str or not text or text.find("\n") != len(text) - 1:
+        return None
+    return _encoded(text[:-1])
+
+
+def _is_time(key: str, value: Any) -> bool:
+    """A request's id may be a long number too, but that names an author."""
+    if not isinstance(value, str | int | float) or not _TIME.fullmatch(str(value)):
+        return False
+    return not any(author_of({key: value}))
+
+
 class RecordReader:
     """Reads the records of one log. `is_payload` knows a reply, or an event of one."""
 
@@ -122,7 +177,10 @@ class RecordReader:
 
     def _is_of_a_log(self, text: bytes) -> bool:
         """Some payloads, such as Ollama's, have no key that gives them away until parsed."""
-        return _looks_like_log(text) or self._is_payload(fields(_json_in(text)))
+        if _looks_like_log(text):
+            return True
+        payload = _json_in(text)
+        return isinstance(payload, dict) and self._is_payload(payload)
 
     def _in_object(self, record: dict[str, Any], path: Path, *, quoted: bool) -> Iterator[Held]:
         if (round_trip := _archived_round_trip(record)) is not None and round_trip.body:

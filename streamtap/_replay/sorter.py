@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from .._core.deltas import JSON_EVENT
 from .._core.findings import DIALECT_UNKNOWN, EVENT_UNREADABLE
-from .._core.json import Unreadable, loads
+from .._core.json import Unreadable
 from .._core.record import Record
 from .._wire.dialects.routing import RoutingFacts
 from .calls import SavedCall, SavedCalls, has_reply
@@ -19,9 +19,6 @@ from .reader import LogReader
 from .response import LoggedResponse
 from .router import Router
 
-# Finished records wait behind a response that is still open, so one that was cut must be let go.
-_MAX_SILENCE_BYTES = 32 << 20
-_MAX_WAITING = 4096
 _BACKWARDS = "the events are in reverse order, newest first"
 _TWICE = "every event of a response was logged twice; keep the lines of one handler or field"
 _NOT_UNDERSTOOD = (DIALECT_UNKNOWN.code, EVENT_UNREADABLE.code)
@@ -36,6 +33,7 @@ class Sorter:
         self._router = Router(self._items)
         self._calls = SavedCalls(options, notices)
         self._options, self._notices = options, notices
+        self._limits = options.limits
         self._waiting: deque[LoggedResponse | SavedCall] = deque()
         self._repeats: dict[LoggedResponse, Repeats] = {}
         self._read = 1
@@ -91,7 +89,9 @@ class Sorter:
             self._just_ended = False  # gateways add one after another dialect's terminal event
         else:
             self._place_event(item)
-        self._read += min(item.size, _MAX_SILENCE_BYTES // 32)  # one huge event is no long silence
+        self._read += min(
+            item.size, self._limits.silence_bytes // 32
+        )  # one huge event is no long silence
 
     def _place_event(self, item: Item) -> None:
         self._just_ended = False
@@ -145,11 +145,9 @@ class Sorter:
             return
         events, start = reader.plain_events()
         if start < len(events) and (stop := response.take_run(events, start)) > start:
-            reader.skip_to(stop)
-            self._read += sum(len(event.data) for event in events[start:stop])
-            last = events[stop - 1]
             with suppress(Unreadable):  # the dialect does not mind damage in a field that it skips
-                item = reader.payloads.of(loads(last.data), last, reader.line, 0, bare=False)
+                item = reader.skip_to(stop)
+            self._read += sum(len(event.data) for event in events[start:stop])
             response.learn(item, self._read)
 
     def _is_afterthought(self, item: Item) -> bool:
@@ -189,7 +187,7 @@ class Sorter:
 
     def _is_overdue(self) -> bool:
         silence = self._read - self._waiting[0].heard
-        return silence > _MAX_SILENCE_BYTES or len(self._waiting) > _MAX_WAITING
+        return silence > self._limits.silence_bytes or len(self._waiting) > self._limits.waiting
 
     def _release(self) -> Iterator[tuple[int, Record]]:
         response = self._waiting.popleft()

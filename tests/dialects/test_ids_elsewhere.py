@@ -6,9 +6,10 @@ import math
 import pytest
 
 from tests.corpus import capture, codes
+from tests.replay.forms import Trickle, replay_within
 from tests.wire import DONE, chunk, sse, usage
 
-from .reading import calls, read, streamed, whole
+from .reading import calls, streamed, whole
 
 SCORES = {"content": [{"token": "a", "logprob": -0.5}, {"token": "b", "logprob": -0.25}]}
 GYM = {
@@ -121,12 +122,12 @@ def test_vllms_generate_with_parsed_deltas():
 
 @pytest.mark.parametrize("frame", [b"data: %b\n\n" + DONE, b"%b", b"[%b]"])
 def test_routed_experts_may_pass_the_usual_limit_and_nothing_else_may(frame, monkeypatch):
-    for module in ("stages._sse", "stages._json_body", "_replay.reader", "_replay.events"):
+    for module in ("stages._sse", "stages._json_body"):
         monkeypatch.setattr(f"streamtap.{module}.MAX_EVENT_BYTES", 1000)
-    monkeypatch.setattr("streamtap._replay.decoding.CHUNK_BYTES", 9)
     routes = base64.b64encode(bytes(3000)).decode()
     body = frame % sse(reply(token_ids=[1, 2], routed_experts=routes))[6:-2]
-    for record in (read(body), capture(*(body[at : at + 9] for at in range(0, len(body), 9)))):
+    (replayed,) = replay_within(Trickle(body, 9), event_bytes=1000)
+    for record in (replayed, capture(*(body[at : at + 9] for at in range(0, len(body), 9)))):
         (choice,) = record.choices
         assert (choice.verdict, choice.routed_experts.data) == ("exact", bytes(3000))
     assert "event_unreadable" in codes(capture(body.replace(b"routed_experts", b"other")))

@@ -2,7 +2,11 @@
 
 import bz2
 import gzip
+import io
 import lzma
+
+import streamtap
+from streamtap._replay import Limits, Options, logs_in, replay_all
 
 HEADERS = [b"HTTP/1.1 200 OK", b'nel: {"report_to":"cf","max_age":60}', b"x-data: {", b""]
 
@@ -92,3 +96,22 @@ FORMS = {
     "logged among other lines": logged_among_other_lines,
     "printed and logged": lambda body: logged(printed_lines(body)),
 }
+
+
+class Trickle:
+    """A file that gives a few bytes at each read."""
+
+    def __init__(self, content, size):
+        self._file, self._size = io.BytesIO(content), size
+
+    def read(self, size):
+        return self._file.read(self._size)
+
+
+def replay_within(source, **limits):
+    """`streamtap.replay`, with limits that a small log can reach."""
+    options = Options(None, {}, None, strict=True, limits=Limits(**limits))
+    for result in replay_all(logs_in(source), options, lambda record: record):
+        assert not isinstance(result, Exception), result
+        if isinstance(result, streamtap.Record):
+            yield result

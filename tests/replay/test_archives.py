@@ -9,7 +9,7 @@ import yaml
 import streamtap
 from tests.wire import DONE, chat, sse
 
-from .forms import FORMS
+from .forms import FORMS, Trickle
 
 URL = "http://127.0.0.1/v1/chat/completions?key=secret"
 REQUEST = {"messages": [{"role": "user", "content": "é {"}], "temperature": 0.5}
@@ -66,10 +66,9 @@ def test_har_bodies_come_with_their_requests_and_other_traffic_is_skipped(one):
 
 
 @pytest.mark.parametrize("form", ["crlf", "bom", "powershell", "gzip", "title"])
-def test_a_har_saved_again(form, monkeypatch):
-    monkeypatch.setattr("streamtap._replay.decoding.CHUNK_BYTES", 7)
+def test_a_har_saved_again(form):
     for indent in (None, 2):
-        assert_exact(FORMS[form](har(PLAIN, PLAIN, indent=indent)), 2)
+        assert_exact(Trickle(FORMS[form](har(PLAIN, PLAIN, indent=indent)), 7), 2)
 
 
 def test_an_http_error_and_an_unsaved_body_are_records():

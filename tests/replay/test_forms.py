@@ -13,14 +13,14 @@ import streamtap
 from tests.corpus import CASES, capture, codes, timeless
 from tests.wire import DONE, chat, sse
 
-from .forms import FORMS
+from .forms import FORMS, Trickle, replay_within
 
 BODY = sse(*chat(1, 2)) + DONE
 DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
 
 
-def replayed(log):
-    records = streamtap.replay(log, strict=True)
+def replayed(log, **limits):
+    records = replay_within(log, **limits) if limits else streamtap.replay(log, strict=True)
     return [repr(timeless(replace(record, http_status=None))) for record in records]
 
 
@@ -101,11 +101,10 @@ def test_a_cut_archive_gives_what_it_has_and_then_says_so():
         next(records)
 
 
-def test_a_line_that_is_too_long_costs_only_its_response(monkeypatch):
-    monkeypatch.setattr("streamtap._replay.reader.MAX_EVENT_BYTES", 1000)
-    monkeypatch.setattr("streamtap._replay.decoding.CHUNK_BYTES", 100)
+def test_a_line_that_is_too_long_costs_only_its_response():
     opening, *rest = map(sse, chat(1, id="long"))
-    long, good = streamtap.replay(b"".join([opening, b"x" * 2000, b"\n", *rest, DONE, BODY]))
+    log = b"".join([opening, b"x" * 2000, b"\n", *rest, DONE, BODY])
+    long, good = replay_within(Trickle(log, 100), event_bytes=1000)
     assert (codes(long), codes(good)) == (["event_unreadable"], [])
 
 

@@ -10,7 +10,7 @@ from fuzz.damage import frames_of
 from tests.corpus import CASES, codes
 from tests.wire import DONE, chat, chunk, sse, usage
 
-from .forms import bare_payloads
+from .forms import bare_payloads, replay_within
 from .test_forms import DEEP, live, replayed
 
 
@@ -110,8 +110,7 @@ def test_damage_goes_to_the_response_that_it_names_or_else_to_all_that_are_open(
     assert findings(b'ken_ids": [7]}]}\n\n') == [["event_unreadable"]] * 2
 
 
-def test_records_do_not_pile_up_behind_a_response_that_never_ends(monkeypatch):
-    monkeypatch.setattr("streamtap._replay.sorter._MAX_WAITING", 10)
+def test_records_do_not_pile_up_behind_a_response_that_never_ends():
     read = []
 
     class Endless:
@@ -122,7 +121,7 @@ def test_records_do_not_pile_up_behind_a_response_that_never_ends(monkeypatch):
                 len(read) > 1
             )
 
-    records = streamtap.replay(Endless())
+    records = replay_within(Endless(), waiting=10)
     assert [next(records).status for _ in range(3)] == ["truncated", "complete", "complete"]
 
 
@@ -154,9 +153,8 @@ def test_events_that_cannot_be_unwrapped_are_not_skipped_in_silence():
         assert replayed(body + repr(chunk(1)).encode()) == live(body)
 
 
-def test_one_huge_event_cuts_neither_its_response_nor_another(monkeypatch):
-    monkeypatch.setattr("streamtap._replay.sorter._MAX_SILENCE_BYTES", 3200)
+def test_one_huge_event_cuts_neither_its_response_nor_another():
     a, b = chat(1, id="a"), chat(2, id="b")
     a[1]["padding"] = "x" * 5000
     log = sse(a[0], b[0], *a[1:]) + DONE + sse(*b[1:]) + DONE
-    assert replayed(log) == live(sse(*a) + DONE, sse(*b) + DONE)
+    assert replayed(log, silence_bytes=3200) == live(sse(*a) + DONE, sse(*b) + DONE)

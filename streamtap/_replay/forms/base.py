@@ -21,6 +21,10 @@ class Form:
     busy = False
     """It is in the middle of something, so it must see even lines that are plainly events."""
 
+    def state(self) -> object:
+        """All that it has learnt from earlier lines that could change how it reads the next."""
+        return self.busy
+
     def unwrap(self, line: bytes) -> Unwrapped:
         """The lines inside this one. May raise `LogError`, to refuse the rest of the log."""
         raise NotImplementedError

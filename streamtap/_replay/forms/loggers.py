@@ -35,6 +35,9 @@ class Kubernetes(Form):
         self._parts: dict[bytes, tuple[bytearray, SizeLimit]] = {}
         """By stream, as the two are written side by side."""
 
+    def state(self) -> object:
+        return tuple(self._parts)
+
     def unwrap(self, line: bytes) -> Unwrapped:
         if (heading := _CRI.match(line)) is None:
             return [line]
@@ -89,6 +92,9 @@ class LinePrefix(Form):
 
     def __init__(self) -> None:
         self._shape: re.Pattern[bytes] | None = None
+
+    def state(self) -> object:
+        return self._shape
 
     def unwrap(self, line: bytes) -> Unwrapped:
         if not line.startswith(_FIELDS) and self._shape and (known := self._shape.match(line)):

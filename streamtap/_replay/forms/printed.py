@@ -29,6 +29,9 @@ class Printed(Form):
         """Lines of only `[`. The next shows whether they open a list of literals or of objects."""
         self._listing = False
 
+    def state(self) -> object:
+        return self.busy, self._printing, self._listing
+
     def unwrap(self, line: bytes) -> Unwrapped:
         if line.strip() == b"[" and (self._brackets or line == b"[") and len(self._brackets) < 4:
             self._brackets.append(line)

@@ -20,6 +20,9 @@ class Quote(Form):
     def __init__(self) -> None:
         self._quoting = False
 
+    def state(self) -> object:
+        return self._quoting
+
     def unwrap(self, line: bytes) -> Unwrapped:
         if (quote := _QUOTE.match(line)) is None:
             self._quoting = False
