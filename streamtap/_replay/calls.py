@@ -80,7 +80,7 @@ class SavedCalls:
             return True
         if api is not None:
             self._notices.add_call(api)
-        elif may_hold_a_reply(body) and (method == "POST" or body.lstrip().startswith(b"{")):
+        elif may_hold_a_reply(body) and (method == "POST" or _is_json(body)):
             what = f"skipped the response to a {method}, which may hold a reply in an unknown form"
             self._notices.add(line, f"{what}; save its body to a file of its own ({READABLE})")
         return False
@@ -94,15 +94,14 @@ class SavedCalls:
             return
         if call.ended or (round_trip.http_status or 200) >= 300:
             return
-        body = round_trip.body
-        if not body.lstrip().startswith(b"{") and not call.round_trip.body.lstrip().startswith(
-            b"{"
-        ):
+        body, before = round_trip.body, call.round_trip.body
+        if _is_json(body):
+            if _probe(body).status == "truncated":
+                return  # it is still running
+        elif not _is_json(before):
             # The stream was resumed. Its sequence numbers show any gap, and any event sent twice.
-            whole_events = call.round_trip.body.replace(b"\r\n", b"\n").rpartition(b"\n\n")[0]
+            whole_events = before.replace(b"\r\n", b"\n").rpartition(b"\n\n")[0]
             body = whole_events + b"\n\n" + body
-        elif _probe(body).status == "truncated" and body.lstrip().startswith(b"{"):
-            return  # it is still running
         call.round_trip = call.round_trip._replace(body=body)
         call.ended = _probe(body).status != "truncated"
 
@@ -113,6 +112,10 @@ def has_reply(record: Record) -> bool:
         c.text or c.reasoning or c.tool_calls or c.token_ids or c.finish_reason
         for c in record.choices
     )
+
+
+def _is_json(body: bytes) -> bool:
+    return body.lstrip().startswith(b"{")
 
 
 def _probe(body: bytes, dialect: DialectOption = None) -> Record:

@@ -10,7 +10,7 @@ twice. But no server also ends twice in the same words.
 """
 
 from collections.abc import Sequence
-from itertools import dropwhile, islice, pairwise
+from itertools import dropwhile
 
 from .._core.json import Unreadable, loads
 from .._wire.dialects.routing import RoutingFacts
@@ -29,30 +29,117 @@ def runs_backwards(response: LoggedResponse, item: Item, ahead: Lookahead) -> bo
     return _ends_too_soon(response, item, ahead) or _lacks_its_start(response, item, ahead)
 
 
+def _ends_too_soon(response: LoggedResponse, item: Item, ahead: Lookahead) -> bool:
+    """Whether this item ends what the log has yet to begin.
+
+    A log that was only cut at its head also starts with an ending. But there the next event is of
+    another response, and here it is an earlier one of the same:
+
+        a(finish) b(role) b(text)       cut at its head
+        a(finish) a(text) a(role)       backwards
+    """
+    facts, first = item.facts, response.first.facts
+    if not (facts.ends or facts.finished) or "surely" in (facts.opens, first.opens):
+        return False
+    # After tokens, only a missing greeting is a reason to look ahead, and only Chat always greets.
+    if response.spoke and (first.opens or not facts.id_may_change):
+        return False
+    if facts.id is not None and not facts.numbered:
+        return _begins_later(item, ahead.naming(facts.id), spoke=response.spoke)
+    if response.spoke or first.opens:
+        return False
+    return _is_followed_by_its_past(item, ahead)
+
+
+def _begins_later(ending: Item, later: Sequence[Item], *, spoke: bool) -> bool:
+    """Whether the later events under an ending's id are the start of what it ends."""
+    finished, count = set(ending.facts.finished), ending.facts.count
+    own = [item.facts for item in later if finished.intersection(item.facts.choices)]
+    own = list(dropwhile(_only_finishes, own))  # some servers say it twice
+    if not own:
+        return False
+    # If it finishes again or counts on, this was Gemini's early finish, or a mock's last reply.
+    if any(finished.intersection(facts.finished) for facts in own):
+        return False
+    if count and (own[-1].count or 0) >= count:
+        return False
+    if any(facts.opens for facts in own):
+        return True
+    # `a(finish) a(text) a(usage)`: a token that only strayed is for the verdict to judge.
+    if spoke or any(item.counts and not item.facts.choices for item in later):
+        return False
+    return any(facts.content for facts in own)
+
+
+def _only_finishes(facts: RoutingFacts) -> bool:
+    return bool(facts.finished) and not facts.content
+
+
+def _is_followed_by_its_past(ending: Item, ahead: Lookahead) -> bool:
+    """For an ending with no id to follow: the best evidence that its dialect has decides."""
+    facts = ending.facts
+    nearby = ahead.nearest(_NEARBY_ITEMS)
+    alike = (other.facts for other in nearby if other.dialect == ending.dialect)
+    second, third = next(alike, None), next(alike, None)
+    if second is None or second.opens or second.ends:
+        return False
+    if facts.time is not None and second.time not in (None, facts.time):  # Ollama
+        return second.time < facts.time
+    if facts.numbered:  # Responses
+        return facts.position is None or second.position == facts.position - 1
+    if second.position is not None and third is not None and third.position is not None:
+        return third.position < second.position
+    return facts.only_ends or not facts.content
+
+
 def _lacks_its_start(response: LoggedResponse, item: Item, ahead: Lookahead) -> bool:
     """Whether a response with no opening runs towards one. It need not have an ending."""
+    if response.first.facts.opens or item.facts.ends:
+        return False
+    if response.events:
+        return response.spoke and _starts_after_its_text(item, ahead)
+    return _greets_last(item, ahead) or _counts_down(item, ahead)
+
+
+def _starts_after_its_text(item: Item, ahead: Lookahead) -> bool:
+    """Messages, backwards: `delta`, then the first `content_block_start`, then `message_start`."""
     facts = item.facts
-    if response.first.facts.opens or facts.ends:
+    if facts.position != 0 or facts.choices or facts.numbered:
         return False
-    if response.events:  # Messages: the first block starts after its text, and then the message
-        starts = facts.position == 0 and response.spoke and not (facts.choices or facts.numbered)
-        return starts and [c.opens for c in _next_alike(item, ahead)[:1]] == ["surely"]
-    if facts.id is not None and facts.id_may_change and not facts.numbered:  # Chat greets last
-        later = [other.facts for other in ahead.naming(facts.id)]
-        if later and facts.content and not any(c.finished for c in later):
-            return [c.opens is not None for c in later] == [False] * (len(later) - 1) + [True]
-    if facts.position is None and facts.time is None and facts.count is None:
+    following = _next_alike(item, ahead)
+    return bool(following) and following[0].opens == "surely"
+
+
+def _greets_last(item: Item, ahead: Lookahead) -> bool:
+    """Chat, backwards and with no finish: `a(text) a(text) a(role)`."""
+    facts = item.facts
+    if facts.id is None or not facts.id_may_change or facts.numbered:
         return False
-    # One step back can be the start of the next response, so it takes two.
+    later = [other.facts for other in ahead.naming(facts.id)]
+    if not later or not facts.content or any(other.finished for other in later):
+        return False
+    *between, last = later
+    return last.opens is not None and not any(other.opens for other in between)
+
+
+def _counts_down(item: Item, ahead: Lookahead) -> bool:
+    """Numbers or times that fall twice in a row. Once can be the start of the next response."""
+    facts = item.facts
+    if (facts.position, facts.time, facts.count) == (None, None, None):
+        return False
     following = _next_alike(item, ahead)[:2]
-    if len(following) < 2 or any(c.finished or c.ends for c in following):
+    if len(following) < 2 or any(other.finished or other.ends for other in following):
         return False
-    return all(_steps_back(*step) for step in pairwise([facts, *following]))
+    second, third = following
+    return _steps_back(facts, second) and _steps_back(second, third)
 
 
 def _next_alike(item: Item, ahead: Lookahead) -> list[RoutingFacts]:
-    nearby = islice(ahead.upcoming(_NEXT_ITEMS), _NEXT_ITEMS)
-    return [o.facts for o in nearby if (o.dialect, o.process) == (item.dialect, item.process)]
+    return [
+        other.facts
+        for other in ahead.nearest(_NEXT_ITEMS)
+        if (other.dialect, other.process) == (item.dialect, item.process)
+    ]
 
 
 def _steps_back(one: RoutingFacts, then: RoutingFacts) -> bool:
@@ -62,51 +149,6 @@ def _steps_back(one: RoutingFacts, then: RoutingFacts) -> bool:
         return then.position == one.position - 1
     before, after = one.time or one.count, then.time or then.count
     return before is not None and after is not None and after < before
-
-
-def _ends_too_soon(response: LoggedResponse, item: Item, ahead: Lookahead) -> bool:
-    """Whether this item ends what the log has yet to begin.
-
-    A log that was only cut at its head also starts with an ending. But there the next event is of
-    another response, and here it is an earlier one of the same.
-    """
-    facts = item.facts
-    if not (facts.ends or facts.finished) or "surely" in (facts.opens, response.first.facts.opens):
-        return False
-    # After tokens, only a missing greeting is a reason to look ahead, and only Chat always greets.
-    if response.spoke and (response.first.facts.opens or not facts.id_may_change):
-        return False
-    if facts.id is not None and not facts.numbered:
-        return _begins_later(item, ahead.naming(facts.id), spoke=response.spoke)
-    nearby = islice(ahead.upcoming(_NEARBY_ITEMS), _NEARBY_ITEMS)
-    alike = (other.facts for other in nearby if other.dialect == item.dialect)
-    following, third = next(alike, None), next(alike, None)
-    if response.spoke or response.first.facts.opens or following is None:
-        return False
-    if following.opens or following.ends:
-        return False
-    if facts.time is not None and following.time not in (None, facts.time):
-        return following.time < facts.time
-    if facts.numbered:
-        return facts.position is None or following.position == facts.position - 1
-    if following.position is not None and third is not None and third.position is not None:
-        return third.position < following.position
-    return facts.only_ends or not facts.content
-
-
-def _begins_later(ending: Item, later: Sequence[Item], *, spoke: bool) -> bool:
-    """Whether the later events under an ending's id are the start of what it ends."""
-    finished, count = set(ending.facts.finished), ending.facts.count
-    own = [item.facts for item in later if finished.intersection(item.facts.choices)]
-    own = list(dropwhile(lambda facts: facts.finished and not facts.content, own))  # said twice
-    # If it finishes again or counts on, this was Gemini's early finish, or a mock's last reply.
-    if any(finished.intersection(facts.finished) for facts in own):
-        return False
-    if not own or (count and (own[-1].count or 0) >= count):
-        return False
-    # A token that only strayed past the finish is for the verdict to judge.
-    strayed = spoke or any(item.counts and not item.facts.choices for item in later)
-    return any(facts.opens or (facts.content and not strayed) for facts in own)
 
 
 class Repeats:
@@ -134,8 +176,7 @@ class Repeats:
         self._single = item
         if not (self._varies and (item.facts.finished or item.facts.ends)):
             return False
-        nearby = islice(ahead.upcoming(_ITEMS_TO_A_COPY), _ITEMS_TO_A_COPY)
-        return any(_are_alike(item, other) for other in nearby)
+        return any(_are_alike(item, other) for other in ahead.nearest(_ITEMS_TO_A_COPY))
 
 
 def _are_alike(one: Item, other: Item) -> bool:

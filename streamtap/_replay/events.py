@@ -37,6 +37,13 @@ def _parsed(data: bytes) -> Any:
         return None
 
 
+def _is_whole_payload(line: bytes) -> bool:
+    if not line.startswith(b"{"):
+        return False
+    payload = _parsed(line.rstrip(b", "))
+    return isinstance(payload, dict) and recognise(payload) is not None
+
+
 class _Value:
     """A JSON object that has not ended yet."""
 
@@ -107,19 +114,21 @@ class EventReader:
         yield from self._abandon_array()
 
     def _continues(self, value: _Value, line: bytes) -> bool:
+        """Whether a line is more of an object that is open, or shows that the object was cut."""
         if not line.strip():
-            return value.bare
+            return value.bare  # in a stream, a blank line ends the event
         if line.startswith(b"event:") or STATUS_LINE.match(line):
             return False
-        if line.startswith(b"data:"):
+        if line.startswith(b"data:"):  # an event may have several such lines
             if value.bare:
                 return False
             line = line[5:].removeprefix(b" ")
-        if line.startswith(b"[DONE]") or (value.indented and line.rstrip() in (b"{", b"[{")):
+        if line.startswith(b"[DONE]"):
             return False
+        if value.indented and line.rstrip() in (b"{", b"[{"):
+            return False  # only the start of the next object is so far left
         value.indented |= line[:1].isspace()
-        payload = _parsed(line.rstrip(b", ")) if line.startswith(b"{") else None
-        return not (isinstance(payload, dict) and recognise(payload))
+        return not _is_whole_payload(line)
 
     def _scan(self, line: bytes, at: int | None) -> Iterator[Item]:
         """Read one thing after another, as several can share a line."""
@@ -207,9 +216,11 @@ class EventReader:
                 what = f"events whose line ends are written as `{end[0].decode()}`"
                 yield skipped_item(text, self._line, what)
         elif text and not text.startswith((b"id:", b"retry:")):
-            self._broken_at += self._broken_at == self._line - 1
+            if self._broken_at == self._line - 1:
+                self._broken_at = self._line  # a long text may be wrapped many times
             item = text_item(text, self._line)
-            yield from [item] if whole_line or item.kind == "skipped" else []
+            if whole_line or item.kind == "skipped":  # a remark after an event is nothing
+                yield item
 
     def _ends_broken_text(self, text: bytes) -> bool:
         return self._broken_at == self._line - 1 and b'"}' in text and text.endswith(b"}")
@@ -224,19 +235,24 @@ class EventReader:
 
     def _read_value(self, value: _Value, line: bytes, at: int, items: list[Item]) -> int | None:
         end = value.braces.end_in(line, at)
-        data = bytes(value.text) + line[at:end] if end is not None else b""
-        if data and (payload := _parsed(data)) is not None:
-            self._value = None
-            items += self._items(payload, data, value.line, bare=value.bare)
-            return end
-        glued = _GLUED.search(line, at + 1)
-        stop = glued.start() if glued else end if self._array else None
+        if end is not None:
+            data = bytes(value.text) + line[at:end]
+            if (payload := _parsed(data)) is not None:
+                self._value = None
+                items += self._items(payload, data, value.line, bare=value.bare)
+                return end
+        # `data: {"id": "a", "chodata: {"id": "b", ...}`: the damage stops where the next begins.
+        if glued := _GLUED.search(line, at + 1):
+            value.text += line[at : glued.start()] + b"\n"
+            items += self._give_up(glued=True)
+            return glued.start()
+        stop = end if self._array else None  # in an array, the next item may still be sound
         value.text += line[at:stop] + b"\n"
-        hopeless = value.braces.in_string or value.braces.too_deep
-        if value.braces.in_string and not glued:
+        if value.braces.in_string:  # which no JSON is, at the end of a line
             self._broken_at = self._line
-        if glued or end is not None or hopeless or value.is_oversized:
-            items += self._give_up(glued=bool(glued))
+        is_hopeless = value.braces.in_string or value.braces.too_deep or value.is_oversized
+        if end is not None or is_hopeless:
+            items += self._give_up()
         return stop
 
     def _items(self, payload: Any, data: bytes, line: int, *, bare: bool) -> list[Item]:

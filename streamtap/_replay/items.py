@@ -64,6 +64,11 @@ class Item(Struct, frozen=True, gc=False):
         return len(self.round_trip.body if self.round_trip else self.event.data)
 
     @property
+    def is_whole_reply(self) -> bool:
+        """It both opens and ends a response, as the body of an unstreamed call does."""
+        return self.facts.ends and self.facts.opens is not None
+
+    @property
     def servers_id(self) -> str:
         """The response's id without what `written_by` adds."""
         return (self.facts.id or "").rpartition("\0")[2]
@@ -90,40 +95,45 @@ class PayloadItems:
         """Whether this object, found among anything else, is a reply or an event of one."""
         if value.get("type") == "message" and value.keys().isdisjoint(("stop_reason", "usage")):
             return False  # a turn of a conversation
-        if (dialect := recognise(value)) is not None and value.keys() & {"usage", "usageMetadata"}:
+        dialect = recognise(value)
+        if dialect is not None and value.keys() & {"usage", "usageMetadata"}:
             return True
-        facts = routing_facts_of(self._own, value, event_of(value)) if self._own else None
-        facts = dialect.routing_facts(value) if facts is None and dialect is not None else facts
-        return bool(
-            facts and (facts.content or facts.finished or facts.opens or facts.ends or facts.id)
-        )
+        # The right keys are not enough: a program's `{"candidates": ["a"]}` says nothing.
+        facts = None
+        if self._own is not None:
+            facts = routing_facts_of(self._own, value, event_of(value))
+        if facts is None and dialect is not None:
+            facts = dialect.routing_facts(value)
+        if facts is None:
+            return False
+        return any((facts.content, facts.finished, facts.opens, facts.ends, facts.id))
 
     def of(self, payload: Any, event: Event, line: int, array: int, *, bare: bool) -> Item:
-        """`bare` JSON has no `data:` before it, and may be anything that a program logged."""
+        """The item for a payload. One that is `bare` had no `data:`, and may be anything."""
         if not isinstance(payload, dict):
             return damaged_item(event, line, array)
         dialect = self._dialect_of(payload)
         if dialect is not None:
             self.framed = not bare
         elif bare and self._is_a_programs_own(payload):
-            return Item("noise", line, Event(event.data[:200], NOISE_EVENT))
-        facts, named = self._facts(payload, event, dialect)
-        if not bare and facts.ends and facts.opens and dialect and dialect.ends_with_done:
-            facts = replace(facts, opens=None, ends=False)  # a whole message that closes a stream
-        if not facts.choices and (event.event == "error" or error_in(payload) is not None):
+            return _noise_item(event.data, line)
+
+        facts, dialect_name = self._facts(payload, event, dialect)
+        is_whole_reply = facts.ends and facts.opens
+        if is_whole_reply and not bare and dialect and dialect.ends_with_done:
+            # Some servers close a stream with the whole message, which begins no new response.
+            facts = replace(facts, opens=None, ends=False)
+        if not facts.choices and _is_error(payload, event):
             position = number(payload.get("sequence_number"))
             facts = RoutingFacts(facts.id, position=position, numbered=position is not None)
             return Item("error", line, event, facts, None, array)
-        if named is None and (api := api_of(payload)):
-            return Item("other_api", line, event, reason=api)
-        if (
-            bare
-            and named is None
-            and facts.id not in self._dialects
-            and _SHARED_KEYS.isdisjoint(payload)
-        ):
-            return Item("noise", line, Event(event.data[:200], NOISE_EVENT))
-        return Item("payload", line, event, facts, named, array, bool(payload.get("usage")))
+        if dialect_name is None:
+            if api := api_of(payload):
+                return Item("other_api", line, event, reason=api)
+            may_be_of_a_reply = facts.id in self._dialects or payload.keys() & _SHARED_KEYS
+            if bare and not may_be_of_a_reply:
+                return _noise_item(event.data, line)
+        return Item("payload", line, event, facts, dialect_name, array, bool(payload.get("usage")))
 
     def _is_a_programs_own(self, payload: dict[str, Any]) -> bool:
         """Programs log `{"error": "..."}` too. Among servers, only unframed Ollama does."""
@@ -134,21 +144,14 @@ class PayloadItems:
     def _facts(
         self, payload: dict[str, Any], event: Event, dialect: type[BuiltinDialect] | None
     ) -> tuple[RoutingFacts, str | None]:
+        """With the name of the dialect that they are in, if there is one."""
         if self._own is not None:
-            facts = routing_facts_of(self._own, payload, event)
-            facts = (
-                dialect.routing_facts(payload) if facts is None and dialect is not None else facts
-            )
-            if facts and facts.id and not (facts.content or facts.finished or facts.ends):
-                facts = replace(facts, opens="unless_repeated")
-            # An event that shows nothing when read alone may still mean something in its place.
-            return facts or RoutingFacts(content=True), self._own.name
+            return _own_facts(self._own, payload, event, dialect), self._own.name
         if dialect is not None:
             return dialect.routing_facts(payload), dialect.name
-        has_choices = "choices" in payload
-        return facts_of_choices(payload) if has_choices else RoutingFacts(
-            name(payload.get("id"))
-        ), None
+        if "choices" in payload:  # such as the last chunk, which has usage and an empty list
+            return facts_of_choices(payload), None
+        return RoutingFacts(name(payload.get("id"))), None
 
     def _dialect_of(self, payload: dict[str, Any]) -> type[BuiltinDialect] | None:
         if (id := name(payload.get("id"))) is None:
@@ -160,6 +163,27 @@ class PayloadItems:
         if (found := recognise(payload)) is not None:
             self._dialects[id] = found
         return found
+
+
+def _own_facts(
+    own: type[Dialect], payload: dict[str, Any], event: Event, builtin: type[BuiltinDialect] | None
+) -> RoutingFacts:
+    facts = routing_facts_of(own, payload, event)
+    if facts is None and builtin is not None:
+        facts = builtin.routing_facts(payload)
+    if facts is None:
+        # An event that shows nothing when read alone may still mean something in its place.
+        return RoutingFacts(content=True)
+    only_names_the_response = facts.id and not (facts.content or facts.finished or facts.ends)
+    return replace(facts, opens="unless_repeated") if only_names_the_response else facts
+
+
+def _is_error(payload: dict[str, Any], event: Event) -> bool:
+    return event.event == "error" or error_in(payload) is not None
+
+
+def _noise_item(text: bytes, line: int) -> Item:
+    return Item("noise", line, Event(text[:200], NOISE_EVENT))
 
 
 def event_of(payload: Any, name: str = JSON_EVENT) -> Event:
@@ -176,7 +200,7 @@ def damaged_item(event: Event, line: int, array: int = 0, *, glued: bool = False
 def text_item(text: bytes, line: int) -> Item:
     """For text that is no event."""
     if not may_hold_a_reply(text):
-        return Item("noise", line, Event(text[:200], NOISE_EVENT))
+        return _noise_item(text, line)
     if _PYTHON.search(text, 0, 600):
         return skipped_item(text, line, "a printed Python dict or object, which is not JSON")
     return skipped_item(text, line, "an event that is wrapped in an unknown way")

@@ -27,7 +27,7 @@ def read_log(chunks: Iterator[bytes], name: str, options: Options) -> Iterator[F
     head, text = peek(_until_failure(as_utf8(chunks), failures), _shows_form)
     if head.startswith(_LEDGER_STARTS):
         raise NoStream(f"{name}, line 1: it is a ledger or database; try `streamtap show`")
-    if len(_CONTROL.findall(head[:_HEAD_BYTES])) > _HEAD_BYTES // 50 and b"data:" not in head:
+    if _is_binary(head):
         if may_hold_a_reply(head) or b"choices" in head:
             raise LogError(f"{name}: {refusal('binary data', 'export the responses as text')}")
         raise NoStream(f"{name}, line 1: there is no stream here: it is binary data ({READABLE})")
@@ -43,6 +43,10 @@ def read_log(chunks: Iterator[bytes], name: str, options: Options) -> Iterator[F
     if not (sorter.found or notices.have_errors):
         line, why = (1, "no exchange is a call to a model") if archive else _instead(sorter.noise)
         raise NoStream(f"{name}, line {line}: there is no stream here: {why}")
+
+
+def _is_binary(head: bytes) -> bool:
+    return len(_CONTROL.findall(head[:_HEAD_BYTES])) > _HEAD_BYTES // 50 and b"data:" not in head
 
 
 def _shows_form(head: bytes) -> bool:

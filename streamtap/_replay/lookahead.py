@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Self
 
 from .items import Item
@@ -46,6 +47,9 @@ class Lookahead:
             for id in _ids(item):
                 self._by_id[id].append(item)
         return self._ahead
+
+    def nearest(self, count: int) -> Iterable[Item]:
+        return islice(self.upcoming(count), count)
 
     def naming(self, id: str) -> Sequence[Item]:
         """The upcoming items that have this id of a response, or list it among their parts."""

@@ -68,9 +68,10 @@ class Pieces:
         return [bytes(held).removeprefix(BOM_UTF8).rstrip(b"\r")] if held else []
 
     def _begins_a_line(self, piece: bytes) -> bool:
+        """Whether the text that is held ends before this piece, though no line end says so."""
         if self._limit.is_passed(len(self._held), self._held):
             return True
-        # To join this would put the label into the reply, if the cut fell inside its text.
+        # `got: data: {"content": "te`, then `got: a"}`. Joining would put the label in the reply.
         if self._label and piece[: len(self._label)].translate(ANY_DIGIT) == self._label:
             return True
         if self._among_messages and self._may_be_a_message(piece):
@@ -79,8 +80,9 @@ class Pieces:
             return False
         if _STAMPED.match(piece):
             return True
-        if self._braces is None:
+        if self._braces is None:  # it is a line, unless it is the likes of `data: [DO`
             return not any(line.startswith(self._held) for line in _SHORT_LINES)
+        # It stopped inside its JSON. So it goes on, unless it was cut and the next event is here.
         return not piece or piece.startswith(_FIELDS) or bool(_NEW_EVENT.search(piece))
 
     def _may_be_a_message(self, piece: bytes) -> bool:
@@ -97,12 +99,16 @@ class Pieces:
         return len(piece) != len(self._last) and len(set(letters)) > 1
 
     def _closes_json(self, piece: bytes) -> bool:
-        at: int | None = 0
-        while at is not None and (self._braces or (at := piece.find(b"{", at)) >= 0):
-            self._braces = self._braces or Braces()
-            if (at := self._braces.end_in(piece, at)) is not None:
-                self._braces = None
-                if at == len(piece):
-                    # Indented JSON has objects within it that open and close on one line.
-                    return not self._held.lstrip().startswith((b'"', b"{}"))
-        return False
+        """Follow the braces through a piece. Whether it ends just where an event's JSON does."""
+        at = 0
+        while True:
+            if self._braces is None:
+                if (at := piece.find(b"{", at)) < 0:
+                    return False
+                self._braces = Braces()
+            if (end := self._braces.end_in(piece, at)) is None:
+                return False
+            self._braces, at = None, end
+            if at == len(piece):
+                # Indented JSON has objects within it that open and close on one line.
+                return not self._held.lstrip().startswith((b'"', b"{}"))

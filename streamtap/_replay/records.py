@@ -187,31 +187,49 @@ class RecordReader:
             yield Held(path, round_trip)
             return
         request_key, request = _request_in(record)
-        found = [
-            held
-            for key, value in _in_order(record)
-            if key != request_key
-            for held in self._in(value, (*path, key), quoted=quoted or _quotes(record, key))
-        ]
+        found: list[Held] = []
+        for key, value in _in_order(record):
+            if key != request_key:
+                found += self._in(value, (*path, key), quoted=quoted or _quotes(record, key))
         if found and any(author := author_of(record)):
             found = [held._replace(author=author.then(held.author)) for held in found]
-        is_row = _is_row(record) if not path else path[-1] == "" and "custom_id" in record
-        if request is None and not is_row:
+        if request is None and not _is_row_at(record, path):
             yield from found
-            return
-        response = next((record[key] for key in _RESPONSE_KEYS if key in record), None)
-        status = status_in(fields(response)) or status_in(record)
-        replies = [held.value for held in found if held.is_plain]
-        body = None if replies else _failure(record, response, status)
+        else:
+            yield from _of_one_call(record, path, request, found)
+
+
+def _of_one_call(
+    record: dict[str, Any], path: Path, request: SavedRequest, found: list[Held]
+) -> list[Held]:
+    """What is held by a record that speaks of one call: it has a request, or is a batch's row.
+
+    {"request": ..., "error": "timeout"}            a whole call, which failed
+    {"custom_id": "a", "response": {"body": ...}}   a whole call, with its reply
+    {"request": ..., "chunk": "data: ..."}          one piece of the call's stream
+    """
+    response = next((record[key] for key in _RESPONSE_KEYS if key in record), None)
+    status = status_in(fields(response)) or status_in(record)
+    replies = [held.value for held in found if held.is_plain]
+    if not replies:
+        body = _failure(record, response, status)
         if body is None and not found:
             body = _unknown_reply(record, request)
         if body is not None:
-            yield Held(path, RoundTrip(request, status, body))
-        elif is_row and len(replies) == 1 and recognise(reply := fields(replies[0])):
-            yield Held(path, RoundTrip(request, status, event_of(reply).data))
-        elif replies or "custom_id" not in record:
-            asked = None if request is None else Asked(request, status)
-            yield from (held._replace(asked=held.asked or asked) for held in found)
+            return [Held(path, RoundTrip(request, status, body))]
+        if "custom_id" in record:
+            return []  # a row of a batch's input, or of embeddings
+    elif len(replies) == 1 and _is_row_at(record, path) and recognise(fields(replies[0])):
+        return [Held(path, RoundTrip(request, status, event_of(replies[0]).data))]
+    asked = None if request is None else Asked(request, status)
+    return [held._replace(asked=held.asked or asked) for held in found]
+
+
+def _is_row_at(record: dict[str, Any], path: Path) -> bool:
+    """Inside another record, only an item of a list is a row: a batch that was saved whole."""
+    if not path:
+        return _is_row(record)
+    return path[-1] == "" and "custom_id" in record
 
 
 def _in_order(record: dict[str, Any]) -> Iterable[tuple[str, Any]]:
@@ -280,16 +298,20 @@ def _request_in(record: dict[str, Any]) -> tuple[str | None, SavedRequest]:
 def _failure(record: dict[str, Any], response: Any, status: int | None) -> bytes | None:
     """The body for a call whose record holds no reply. `None` if it only mentions the call."""
     body = fields(response).get("body", response)
-    if error := record.get("error") or (
-        fields(response).get("error") if body is response else None
-    ):
-        return event_of(error if error_in(error) and "error" in error else {"error": error}).data
+    error = record.get("error")
+    if not error and body is response:
+        error = fields(response).get("error")
+    if error:
+        is_a_body = error_in(error) and "error" in error  # already as a server would send it
+        return event_of(error if is_a_body else {"error": error}).data
     if (outcome := fields(response).get("type")) in ("expired", "canceled"):  # Anthropic's batches
         return event_of({"error": f"The request was not run: {outcome}"}).data
     if "processed_time" in record and record.get("status"):  # Vertex's
         return event_of({"error": record["status"]}).data
-    is_reply = "custom_id" in record or "recordId" in record
-    if (status or 0) < 400 and not (is_reply and body and not _samples_nothing(body)):
+    is_refusal = status is not None and status >= 400
+    is_row = "custom_id" in record or "recordId" in record
+    is_unknown_reply = is_row and body and not _samples_nothing(body)
+    if not (is_refusal or is_unknown_reply):
         return None
     return body.encode(errors="replace") if isinstance(body, str) else event_of(body).data
 

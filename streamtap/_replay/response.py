@@ -1,4 +1,8 @@
-"""One response of a log, while its events are being gathered."""
+"""One response of a log, while its events are being gathered.
+
+It keeps what its events have shown so far, and answers the router's questions about the next. In
+the cases below, a letter is an event's id.
+"""
 
 from .._core.deltas import JSON_EVENT, Event
 from .._core.findings import LOG_AMBIGUOUS
@@ -43,6 +47,11 @@ class LoggedResponse:
         """It has no more to say, though usage or a terminal event may still come."""
         return self.failed or (bool(self.choices) and self.choices <= self.finished)
 
+    @property
+    def is_overtaken(self) -> bool:
+        """Another has begun since this one was last heard, as happens after a cut."""
+        return self.heard < self.rival_began
+
     def take(self, item: Item, at: int) -> None:
         self.learn(item, at)
         if self._capture is not None:
@@ -50,107 +59,164 @@ class LoggedResponse:
 
     def take_run(self, events: list[Event], start: int) -> int:
         """Read events from `start` while they are only more of its tokens. Return where not."""
-        stop = start if self._capture is None else self._capture.feed_run(events, start)
+        if self._capture is None:
+            return start
+        stop = self._capture.feed_run(events, start)
         self.events += max(stop - start - 1, 0)  # the caller gives the last to `learn`
         return stop
 
     def learn(self, item: Item, at: int) -> None:
+        """Keep what an item of this response shows. It lies `at` so many bytes into the log."""
         facts = item.facts
         self.heard = at
         self.events += 1
-        if item.kind == "payload":
-            self.last = item
-            self.spoke |= facts.content
-            self.dialect = self.dialect or item.dialect
-            self.trait = facts.trait if self.trait is None else self.trait
-            self.choices.update(facts.choices)
-            if facts.may_finish_twice and facts.content:
-                self.finished.difference_update(facts.choices)
-            self.finished.update(facts.finished)
-        self.position = self.position if facts.position is None else facts.position
         self.damaged += item.kind == "damaged"
         self.failed |= item.kind == "error"
+        if item.kind == "payload":
+            self._learn_from_payload(item)
+        if facts.position is not None:
+            self.position = facts.position
         if facts.id is not None:
             self._times_named += 1
             if facts.id not in self.first_under:
                 self.first_under[facts.id] = hash(item.event.data)
             self.choice_ids.update(dict.fromkeys(facts.choices or (None,), facts.id))
 
+    def _learn_from_payload(self, item: Item) -> None:
+        facts = item.facts
+        self.last = item
+        self.spoke |= facts.content
+        self.dialect = self.dialect or item.dialect
+        if self.trait is None:
+            self.trait = facts.trait
+        self.choices.update(facts.choices)
+        if facts.may_finish_twice and facts.content:
+            self.finished.difference_update(facts.choices)
+        self.finished.update(facts.finished)
+
+    # Could an item be this response's at all?
+
     def could_take(self, item: Item) -> bool:
-        trait = item.facts.trait
-        same_dialect = item.dialect in (None, self.dialect) or self.dialect is None
-        same_trait = trait in (None, self.trait) or self.trait is None
-        return same_dialect and same_trait and self.lies_beside(item)
+        """Not if it is of another dialect, another model, or another part of the log."""
+        if _differ(item.dialect, self.dialect) or _differ(item.facts.trait, self.trait):
+            return False
+        return self.lies_beside(item)
 
     def lies_beside(self, item: Item) -> bool:
         """Whether the item is in the same JSON array, from the same process and request."""
         if item.array != self.first.array or not self.shares_process(item):
             return False
         # Some programs log the request with the first chunk only.
-        return item.asked is None or item.asked is self.first.asked or self._was_asked(item)
+        if item.asked is None or self.first.asked is None:
+            return True
+        return item.asked.request == self.first.asked.request
 
     def shares_process(self, item: Item) -> bool:
         return may_be_the_same(item.process, self.first.process)
 
-    def _was_asked(self, item: Item) -> bool:
-        asked = self.first.asked
-        return asked is None or (item.asked is not None and asked.request == item.asked.request)
+    def lacks(self, choices: tuple[int, ...]) -> bool:
+        """Whether it has choices, and none of these."""
+        return bool(self.choices) and self.choices.isdisjoint(choices)
 
-    def begins_again(self, item: Item) -> bool:
-        """Whether an item with this response's id starts another, as saved twice or by a mock.
+    # An item with no id, or a new one
 
-        It does if it repeats the first event, opens a response, or says more after the finish in
-        a dialect that has no other end. Some servers put the role on every chunk, so a role counts
-        only when it comes alone, after text, and the chunk before had none.
+    def could_begin_with(self, item: Item) -> bool:
+        """For a response with no payload of its own yet: whether this may be its first.
+
+        Damage before an opening is the tail of an earlier response, and must not cost the one
+        that opens. At the very start of a log there is no earlier one.
+        """
+        if self.failed:
+            return False
+        is_a_tail = self.first.kind != "payload" and self.began > 1
+        return not (is_a_tail and item.facts.opens)
+
+    def is_followed_by_opening(self, item: Item) -> bool:
+        """Whether the item opens another response.
+
+        A role does, unless the chunk before had one too: some servers put it on every chunk.
         """
         facts = item.facts
-        if not self.lies_beside(item) or (self.settled and facts.ends and facts.opens):
+        if facts.opens != "unless_repeated":
+            return facts.opens == "surely"
+        greets_every_time = self.last.facts.opens and (facts.content or self.spoke)
+        return bool(self.choices) and not greets_every_time
+
+    def has_finished_before(self, item: Item) -> bool:
+        """Whether the item would add to a response that failed, or to choices that are over."""
+        facts = item.facts
+        if self.failed:
+            return True
+        if not facts.choices or not self.finished.issuperset(facts.choices):
+            return False
+        return facts.id is not None or not self._goes_on_after_finish(item)
+
+    def objection(self, item: Item) -> str | None:
+        """Why an item that can only be this response's still does not look like it."""
+        facts, first_time = item.facts, self.first.facts.time
+        if facts.most_events is not None and self.events > facts.most_events + 1:
+            return "there are more events than tokens"
+        if _is_clearly_before(first_time, facts.began_at):
+            return "some events are older than the request"
+        if _is_clearly_before(facts.time, first_time):
+            return "the time goes backwards"
+        if facts.numbered:  # a gap in those numbers is for the dialect to report
+            kept_one_id = len(self.first_under) == 1 and self._times_named > 1
+            return "the response's id changes" if kept_one_id and facts.id is not None else None
+        if facts.position is None or self.position is None or len(self.choices) > 1:
+            return None
+        return "the numbering starts again" if facts.position <= self.position else None
+
+    # An item with this response's id
+
+    def begins_again(self, item: Item) -> bool:
+        """Whether an item with this response's id starts another.
+
+        A log that was saved twice has an id twice, and a mock gives one id to all its replies.
+        """
+        facts = item.facts
+        if not self.lies_beside(item) or (self.settled and item.is_whole_reply):
             return True
         if item.event.data == self.first.event.data:
-            reopens = (
-                facts.opens is not None and self.last.facts.opens is None and not facts.numbered
-            )
-            return self.settled or reopens
+            return self._starts_over(item)
         if facts.opens == "surely":
             return self.first.facts.opens is not None
         if not facts.choices or not self.choices.issuperset(facts.choices):
             return False
         if self.settled and facts.content:
-            if facts.may_finish_twice:
-                return not self.goes_on_after_finish(item)
-            return facts.finish_is_last or (
-                item.event.event == JSON_EVENT and not facts.id_may_change
-            )
+            return self._is_text_of_the_next(item)
+        # `a(role) a(text) a(role)`. A role beside text, or on every chunk, shows nothing.
         only_greets = facts.opens and not (facts.content or facts.finished or item.counts)
         return bool(only_greets) and self.spoke and self.last.facts.opens is None
 
-    def goes_on_after_finish(self, item: Item) -> bool:
+    def _starts_over(self, copy: Item) -> bool:
+        """For a copy of the first event. In `a("ha") a("ha")` the model only repeats itself."""
+        if self.settled:
+            return True
+        if copy.facts.numbered:
+            return False  # an event that was sent twice, which the dialect knows by its number
+        return copy.facts.opens is not None and self.last.facts.opens is None
+
+    def _is_text_of_the_next(self, item: Item) -> bool:
+        """For `a(finish) a(text)`. In a stream with a terminal event to come, it is a stray."""
+        facts = item.facts
+        if facts.may_finish_twice:
+            return not self._goes_on_after_finish(item)
+        if facts.finish_is_last:
+            return True
+        return item.event.event == JSON_EVENT and not facts.id_may_change
+
+    def _goes_on_after_finish(self, item: Item) -> bool:
         """Gemini may. But a mock gives one id to all its replies, whose counts then start again."""
-        facts, before = item.facts, self.last.facts.count
-        if not facts.may_finish_twice or (facts.count and before and facts.count < before):
+        facts, count_before = item.facts, self.last.facts.count
+        if not facts.may_finish_twice:
+            return False
+        if facts.count and count_before and facts.count < count_before:
             return False
         is_unstreamed = item.event.event == JSON_EVENT and not item.array and self.events == 1
         return not (is_unstreamed and facts.finished)
 
-    def objection(self, item: Item) -> str | None:
-        """Why an item that can only be this response's still does not look like it."""
-        facts, first = item.facts, self.first.facts
-        if facts.most_events is not None and self.events > facts.most_events + 1:
-            return "there are more events than tokens"
-        if (
-            facts.began_at is not None
-            and first.time is not None
-            and first.time < facts.began_at - 1
-        ):
-            return "some events are older than the request"
-        if facts.time is not None and first.time is not None and facts.time < first.time - 1:
-            return "the time goes backwards"
-        if facts.numbered:
-            steady = len(self.first_under) == 1 and self._times_named > 1
-            return "the response's id changes" if steady and facts.id is not None else None
-        if facts.position is None or self.position is None or len(self.choices) > 1:
-            return None
-        return "the numbering starts again" if facts.position <= self.position else None
+    # Its record
 
     def doubt(self, line: int, why: str) -> None:
         if not self.doubted and self._capture is not None:
@@ -162,3 +228,13 @@ class LoggedResponse:
             self._record, self._capture = self._capture.close(), None
         assert self._record is not None
         return self._record
+
+
+def _differ(one: object, other: object) -> bool:
+    """What is not known differs from nothing."""
+    return one is not None and other is not None and one != other
+
+
+def _is_clearly_before(time: float | None, other: float | None) -> bool:
+    """By more than a second, as servers round their times."""
+    return time is not None and other is not None and time < other - 1

@@ -101,14 +101,18 @@ class Sorter:
         if not owners and not self._is_afterthought(item):
             owners = [self._begin(item)]
         for response in owners:
-            if item.kind == "payload" and runs_backwards(response, item, self._items):
-                self._notices.add(item.line, f"{_BACKWARDS}, so later streams are doubted too")
-                self._backwards = True
-            if self._backwards and response.first.facts.opens != "surely":
-                response.doubt(item.line, _BACKWARDS)
+            self._check_order(response, item)
             if item.kind == "payload":
                 self._check_repeats(response, item)
             self._give(response, item)
+
+    def _check_order(self, response: LoggedResponse, item: Item) -> None:
+        if item.kind == "payload" and runs_backwards(response, item, self._items):
+            self._notices.add(item.line, f"{_BACKWARDS}, so later streams are doubted too")
+            self._backwards = True
+        # A whole reply is the same in either order, and a stream that opens surely is not reversed.
+        if self._backwards and response.first.facts.opens != "surely":
+            response.doubt(item.line, _BACKWARDS)
 
     def _check_repeats(self, response: LoggedResponse, item: Item) -> None:
         if self._copy is not None and item.facts == self._copy:
@@ -124,7 +128,7 @@ class Sorter:
     def _give(self, response: LoggedResponse, item: Item) -> None:
         response.take(item, self._read)
         self._router.learn_ids(response, item)
-        if response.ended or (item.facts.ends and item.facts.opens):
+        if response.ended or item.is_whole_reply:
             self._router.close(response)
             self._ended, self._just_ended = response, item.kind != "done"
         elif item.facts.content and not (item.facts.opens or response.settled):
@@ -137,11 +141,7 @@ class Sorter:
         the same id. Where events have none, that shows nothing unless no other response is open.
         """
         reader = self._reader
-        if reader is None or not self._items.is_empty or item.asked or item.array:
-            return
-        if self._repeats[response].possible or (
-            item.facts.id is None and not self._router.is_alone(response)
-        ):
+        if reader is None or not self._may_skip_routing(response, item):
             return
         events, start = reader.plain_events()
         if start < len(events) and (stop := response.take_run(events, start)) > start:
@@ -150,16 +150,27 @@ class Sorter:
             self._read += sum(len(event.data) for event in events[start:stop])
             response.learn(item, self._read)
 
+    def _may_skip_routing(self, response: LoggedResponse, item: Item) -> bool:
+        if not self._items.is_empty:
+            return False  # the reader is already past this item
+        if item.asked or item.array or self._repeats[response].possible:
+            return False  # each event has more to check than its id
+        return item.facts.id is not None or self._router.is_alone(response)
+
     def _is_afterthought(self, item: Item) -> bool:
-        """As in a live stream, what trails the terminal event is not recorded."""
-        facts = item.facts
-        if self._in_other_api and item.dialect is None and item.kind in ("payload", "done"):
-            return True
-        if self._ended is None or self._status or facts.content or facts.opens:
+        """Whether an item that no response wants only trails the last, as usage after `[DONE]`.
+
+        As in a live stream, that is not recorded. Nor is the rest of another API's stream.
+        """
+        facts, ended = item.facts, self._ended
+        if item.kind not in ("payload", "done"):
             return False
-        unknown = facts.id is not None and facts.id not in self._ended.ids
-        foreign = item.dialect not in (None, self._ended.dialect)
-        return item.kind == "done" or (item.kind == "payload" and not (unknown or foreign))
+        if self._in_other_api and item.dialect is None:
+            return True
+        if ended is None or self._status or facts.content or facts.opens:
+            return False
+        has_its_id = facts.id is None or facts.id in ended.ids
+        return has_its_id and item.dialect in (None, ended.dialect)
 
     def _begin(self, item: Item) -> LoggedResponse:
         status, self._status = self._status, None
@@ -197,22 +208,26 @@ class Sorter:
         record = response.close()
         self._calls.remember(record)
         if not _is_understood(response, record):
-            only_done = isinstance(response, LoggedResponse) and response.first.kind == "done"
-            if only_done:
-                self._notices.add(response.line, "skipped a `[DONE]` that ends nothing", "warning")
-            else:
-                what = f"this may be a response, but nothing in it was understood ({READABLE})"
-                causes = (f.message for f in record.findings if f.code in _NOT_UNDERSTOOD)
-                self._notices.add(response.line, what, detail=next(causes, ""))
+            self._report_not_understood(response, record)
             if record.status == "complete":
-                return
-        elif isinstance(response, LoggedResponse) and response.damaged > max(
-            response.events / 2, 2
-        ):
+                return  # it would pass for a reply that said nothing
+        elif isinstance(response, LoggedResponse) and _is_mostly_damaged(response):
             what = f"most events of this response are damaged, or in an unknown form ({READABLE})"
             self._notices.add(response.line, what)
         self.found = True
         yield response.line, record
+
+    def _report_not_understood(self, response: LoggedResponse | SavedCall, record: Record) -> None:
+        if isinstance(response, LoggedResponse) and response.first.kind == "done":
+            self._notices.add(response.line, "skipped a `[DONE]` that ends nothing", "warning")
+            return
+        what = f"this may be a response, but nothing in it was understood ({READABLE})"
+        causes = (f.message for f in record.findings if f.code in _NOT_UNDERSTOOD)
+        self._notices.add(response.line, what, detail=next(causes, ""))
+
+
+def _is_mostly_damaged(response: LoggedResponse) -> bool:
+    return response.damaged > max(response.events / 2, 2)
 
 
 def _is_understood(response: LoggedResponse | SavedCall, record: Record) -> bool:

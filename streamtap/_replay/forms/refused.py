@@ -23,9 +23,16 @@ class Misleading(Form):
             raise refusal("CSV", "save the column that holds the stream as plain lines")
         if _CURL_TRACE.match(line):
             raise refusal("a trace by curl, which hides some bytes", "use `curl -i` or `curl -v`")
-        value = _YAML_VALUE.match(line)
-        misleads = value and (value["doubled"] or not value["closed"])
-        is_reply = value and misleads and (value["stream"] or may_hold_a_reply(line))
-        if is_reply or _YAML_FOLDED.match(line):
+        if _is_misleading_yaml(line):
             raise refusal("YAML, but no VCR cassette", "convert it to JSON")
         return [line]
+
+
+def _is_misleading_yaml(line: bytes) -> bool:
+    if _YAML_FOLDED.match(line):
+        return True
+    if (value := _YAML_VALUE.match(line)) is None:
+        return False
+    if value["closed"] and not value["doubled"]:
+        return False  # it means what it would as a literal
+    return bool(value["stream"]) or may_hold_a_reply(line)
