@@ -57,7 +57,7 @@ SUBJECTS = {
         ["*/choices/routing.py"],  # it serves `replay`, and has no part in reading a stream
     ),
     "samples": Subject(
-        ["streamtap/_rollouts/*"],
+        ["streamtap/_calls/*", "streamtap/_rollouts/*"],
         [f"tests/rollouts/test_{name}.py" for name in _SAMPLE_TESTS],
         [*_PREFIX, "*/drift.py"],  # which only gives advice
     ),

@@ -7,8 +7,8 @@ forks just as it would without `supply`.
 
 from collections.abc import Sequence
 
+from .._calls.call import Draw
 from .._core.packed import TokenIds
-from .._rollouts.calls import Draw
 from .._rollouts.prefix import Match
 from .._wire.finish_reasons import AT_LIMIT, CLOSED
 from .._wire.request import Request

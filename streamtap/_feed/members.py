@@ -9,6 +9,7 @@ unlabelled twin of a call that has no response id, and only a pass over all of t
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from .._calls.call import has_ids, side_of
 from .._core.episodes import EpisodeState
 from .._core.record import Record
 from .._ledger.episodes.state import StartEntry, episode_from, is_a
@@ -17,7 +18,6 @@ from .._ledger.format.episode_entries import EpisodeEntry
 from .._ledger.format.marks import is_mark
 from .._ledger.reader import Reader
 from .._rollouts import Rollout, is_random, mark_repeats, rollouts
-from .._rollouts.calls import has_ids, side_of
 from .._rollouts.keys import exchange_key
 from .cursor import Cursor
 from .prune_mark import ahead_of_ledger, older_than_prune

@@ -4,16 +4,8 @@ A token is trained on only where the records show that it was sampled, by the mo
 names, in the context that its sample shows, and delivered to that episode; and then only once.
 The order of records and the hosts' clocks show none of that, so no such decision rests on them.
 
-Records become calls:
-    calls       A call, and the engine's own record of each of its choices.
-    recordings  Which records are of one and the same call.
-    copies      Makes one call of those.
-    unreceived  Replies that a server sent, and its client never got.
-    exchanges   Puts a proxy's served and upstream sides together, through any number of tiers.
-    chains      Upstream calls that continue each other.
-    sources     Which upstream reply a served reply came from.
-    joining     Gives the one the tokens of the other.
-    wording     Whether two replies say the same.
+`_calls` has made calls of the records.
+
 Calls are linked:
     replies     The replies that a later call could continue, found by content.
     tokens      The same replies, found by tokens.
@@ -32,9 +24,9 @@ And beside these:
     keys        Finds the few records that any of this needs, in a ledger too large to read.
 """
 
-from .links import Link
+from .._calls.recordings import is_random
+from .._core.links import Link
 from .prefix import Prefix
-from .recordings import is_random
 from .rollout import Rollout, mark_repeats, rollouts
 from .samples import LeftOut, Sample, Segment
 

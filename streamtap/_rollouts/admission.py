@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from .._calls.call import Call, Draw
 from .._core.errors import UsageError
 from .._core.labels import is_aside
 from .._core.numbers import exceeds
 from .._core.record import Choice
 from .._wire.sampling import has_raw_logprobs, not_sampled
 from ..stages._reconcile.alignment import HIGHEST_LOGPROB
-from .calls import Call, Draw
 
 ALL_MODELS = "*"
 NOT_THE_POLICYS = frozenset({"aside", "other_model", "after_end", "not_served"})

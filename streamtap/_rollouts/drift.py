@@ -8,10 +8,10 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from .._calls.call import Call
 from .._core.digests import Conversation, Digests
 from .._core.record import Choice
 from .._wire.finish_reasons import AT_STOP_STRING
-from .calls import Call
 from .replies import GivenReply
 from .tokens import WIDTH
 

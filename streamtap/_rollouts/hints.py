@@ -2,13 +2,13 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
+from .._calls.call import Call
+from .._calls.wording import DISTINCTIVE
 from .._core.digests import Conversation
 from .._wire.conversation.hashing import digest_turn
 from .._wire.conversation.reading import read_reply
 from .._wire.conversation.transcript import ModelTurn
-from .calls import Call
 from .replies import SILENCE, Clue, GivenReply, Replies
-from .wording import DISTINCTIVE
 
 
 def edited_clues(asked: Conversation) -> Iterator[Clue]:

@@ -7,10 +7,10 @@ collision costs time and nothing else. A key that is missing here changes a resu
 from collections.abc import Hashable, Iterator
 from hashlib import sha256
 
+from .._calls.call import Call, has_ids, messages_of, side_of
+from .._calls.recordings import recording_keys
 from .._core.record import Record
 from . import hints
-from .calls import Call, has_ids, messages_of, side_of
-from .recordings import recording_keys
 from .replies import SILENCE, GivenReply, firm_clues, firm_keys, replies_of
 
 # For splitting a ledger into sets of records that can be linked apart.

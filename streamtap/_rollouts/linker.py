@@ -13,18 +13,25 @@ that stand behind them.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
+from .._calls.call import Call, tokens_of
+from .._calls.exchanges import gather_calls
 from .._core.digests import Conversation, Digests
 from .._core.labels import is_aside
+from .._core.links import Kind, Link
+from .._core.record import Record
 from . import hints
-from .calls import Call
 from .drift import Drift
-from .links import Kind, Link
 from .replies import Clue, GivenReply, Replies, ReplyIndex, firm_clues, firm_keys, replies_of
-from .tokens import TokenIndex, shared_length, tokens_of
+from .tokens import TokenIndex, shared_length
 from .twins import Twins
+
+
+def calls_of(records: Iterable[Record]) -> list[Call]:
+    """The calls that these records are of, in the order in which they began."""
+    return gather_calls(records, partial(link_calls, related=True))
 
 
 def link_calls(calls: Sequence[Call], *, related: bool) -> list[Link]:

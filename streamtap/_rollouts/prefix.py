@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from .._calls.call import Draw, tokens_of
 from .._core.digests import Conversation
 from .._core.packed import TokenIds
 from .._core.record import Record
@@ -23,14 +24,12 @@ from .._wire.conversation.tools import shown_tools
 from .._wire.conversation.transcript import ModelTurn, Transcript
 from .._wire.finish_reasons import LEFT_OPEN
 from .._wire.request import Request
-from .calls import Draw
 from .changes import Echo, changed_rendering, hidden_change
 from .drift import ended_on_stop_string
-from .exchanges import calls_of
 from .hints import edited_clues, edited_keys
 from .keys import asked_key, echo_key, needed_keys, offered_keys, response_key, turn_key
+from .linker import calls_of
 from .replies import SILENCE, Clue, GivenReply, ReplyIndex, firm_keys, replies_of, turn_keys
-from .tokens import tokens_of
 
 __all__ = ["Match", "Prefix", "PrefixSearch", "needed_keys", "offered_keys"]
 

@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+from .._calls.call import Call, messages_of, side_of
 from .._core.digests import Conversation, Digests
 from .._wire.conversation.hashing import digest_turn
 from .._wire.conversation.reading import read_reply
 from .._wire.conversation.transcript import ModelTurn
-from .calls import Call, messages_of, side_of
 
 SILENCE = digest_turn(ModelTurn()).content
 """The content of a turn with no text and no tool call, such as one cut off while reasoning."""

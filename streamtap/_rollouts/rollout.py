@@ -4,15 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
+from .._calls.call import Call, Draw
+from .._calls.recordings import count_lookalikes, repeats
 from .._core.episodes import EpisodeState, EpisodeStatus, episode_of
 from .._core.labels import is_aside
+from .._core.links import Link
 from .._core.record import Record
 from .admission import EVERY_OPTION, Admission, admission_of
-from .calls import Call, Draw
-from .exchanges import calls_of
-from .linker import link_calls
-from .links import Link
-from .recordings import count_lookalikes, repeats
+from .linker import calls_of, link_calls
 from .samples import Branches, LeftOut, Sample, Segment
 from .wholeness import is_complete, is_late, was_interrupted
 

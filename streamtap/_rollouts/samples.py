@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from .._calls.call import Call, Draw
 from .._core.errors import UsageError
+from .._core.links import Link
 from .._core.packed import Logprobs, TokenIds
 from .._core.record import Choice
 from .admission import NOT_THE_POLICYS, Admission, has_logprobs
-from .calls import Call, Draw
-from .links import Link
 
 _NUMBERED = re.compile(r"[A-Za-z_ -]*([0-9]{1,18})")
 _NAN = Logprobs([math.nan]).tobytes()

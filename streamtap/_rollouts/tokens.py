@@ -7,20 +7,17 @@ proven by comparing every token.
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 from zlib import crc32
 
+from .._calls.call import tokens_of
 from .._core.packed import TokenIds
-from .calls import Draw
-
-if TYPE_CHECKING:
-    from .replies import GivenReply, Replies
+from .replies import GivenReply, Replies
 
 WIDTH = len(TokenIds([0]).tobytes())
 
 
 class TokenIndex:
-    def __init__(self, replies: Iterable["GivenReply"]) -> None:
+    def __init__(self, replies: Iterable[GivenReply]) -> None:
         self._alike: dict[tuple[int, int], Replies] = {}
         self._twins: dict[tuple[int, int], dict[int, list[Replies]]] = {}
         for reply in replies:
@@ -28,7 +25,7 @@ class TokenIndex:
                 self._alike.setdefault((reply.length, ids[-1]), {})[reply] = None
         self._lengths = sorted({length for length, _ in self._alike})
 
-    def prefixes_of(self, prompt: TokenIds) -> Iterator["Replies"]:
+    def prefixes_of(self, prompt: TokenIds) -> Iterator[Replies]:
         """Each set of replies with the same tokens that `prompt` starts with, longest first."""
         if not (shorter := bisect_right(self._lengths, len(prompt))):
             return
@@ -46,7 +43,7 @@ class TokenIndex:
                 if packed.startswith(tokens_of(next(iter(twins)).draw)):
                     yield twins
 
-    def _by_checksum(self, key: tuple[int, int]) -> dict[int, list["Replies"]]:
+    def _by_checksum(self, key: tuple[int, int]) -> dict[int, list[Replies]]:
         if key not in self._twins:
             by_checksum = self._twins.setdefault(key, {})
             for reply in self._alike[key]:
@@ -57,12 +54,6 @@ class TokenIndex:
                     sets.append(twins := {})
                 twins[reply] = None
         return self._twins[key]
-
-
-def tokens_of(draw: Draw) -> bytes:
-    """Its prompt and its reply, packed. This is a copy: do not keep one for each call."""
-    prompt, ids = draw.prompt, draw.choice.token_ids
-    return (b"" if prompt is None else prompt.tobytes()) + (b"" if ids is None else ids.tobytes())
 
 
 def shared_length(a: bytes, b: bytes) -> int:

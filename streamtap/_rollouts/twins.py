@@ -8,8 +8,8 @@ where the choice changes nothing that is trained on.
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import cycle
 
+from .._calls.call import Call
 from .._core.labels import is_aside
-from .calls import Call
 from .replies import GivenReply, Replies
 
 # An engine gives equal choices of one request logprobs that differ by rounding in its batches.

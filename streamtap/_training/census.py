@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from .._calls.call import Call
 from .._core.findings import SPANS_INVALID
 from .._core.labels import is_aside
 from .._core.record import Record
 from .._core.text import natural_order
 from .._engines.findings import OF_THE_SERVER
 from .._rollouts import Rollout
-from .._rollouts.calls import Call
 from .._wire.sampling import unrecorded_filters
 from .replay_data import routed_experts, sampling_masks
 from .selection import Branch, Choices, policy_of, select

@@ -16,13 +16,13 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import groupby
 from zlib import crc32
 
+from .._calls.recordings import recording_keys
 from .._core.packed import TokenIds
 from .._core.record import Record
 from .._core.sharing import SharedPrompts
 from .._ledger.scratch import scratch_database
-from .._rollouts.exchanges import calls_of
 from .._rollouts.keys import content_keys, kin_keys
-from .._rollouts.recordings import recording_keys
+from .._rollouts.linker import calls_of
 
 _SCHEMA = """
     CREATE TABLE records (number INTEGER PRIMARY KEY, root, pickled);

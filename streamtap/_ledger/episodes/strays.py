@@ -17,10 +17,10 @@ import threading
 from itertools import count
 from typing import NamedTuple
 
+from ..._calls.call import side_of
 from ..._core.labels import is_aside
 from ..._core.record import Record
 from ..._rollouts import is_random
-from ..._rollouts.calls import side_of
 
 _REMEMBERED = 4096
 """The records of one call come close together, so only so many recent ones are compared."""

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Sequence
 from msgspec.structs import replace
 
 from .._core.record import Record
-from .calls import Call, began, client_left, side_of
+from .call import Call, began, client_left, side_of
 from .recordings import fullness
 
 

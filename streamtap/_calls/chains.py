@@ -5,16 +5,17 @@ or the two halves of a call that one worker begins and another decodes.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from .._core.links import Link
 from .._wire.dialects.choices.endings import CONTEXT_ONLY
-from .calls import Call, Draw
-from .linker import link_calls
-from .links import Link
-from .tokens import tokens_of
+from .call import Call, Draw, tokens_of
 from .wording import Wording
+
+LinkCalls = Callable[[Sequence[Call]], list[Link]]
+"""Says which of some calls continue which. That is the linker's job, in the package above."""
 
 
 @dataclass(eq=False)
@@ -70,7 +71,7 @@ class Reading:
         )
 
 
-def chains_of(attempts: Sequence[Call]) -> list[Chain]:
+def chains_of(attempts: Sequence[Call], link_calls: LinkCalls) -> list[Chain]:
     """A chain for each upstream choice, that ends in it."""
     chains = {
         (call.record.id, choice.index): Chain(call, position)
@@ -78,7 +79,7 @@ def chains_of(attempts: Sequence[Call]) -> list[Chain]:
         for position, choice in enumerate(call.record.choices)
     }
     if len(attempts) > 1:
-        links = {link.call: link for link in link_calls(attempts, related=True)}
+        links = {link.call: link for link in link_calls(attempts)}
         for chain in chains.values():
             link = links[chain.call.record.id]
             if link.parent is None:

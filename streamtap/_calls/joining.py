@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from .._core.findings import FindingKind
 from .._core.labels import is_aside
 from .._core.record import Choice, Finding, Record
-from .calls import ABORTS, Call, Draw, has_ids, trusted_prompt
+from .call import ABORTS, Call, Draw, has_ids, trusted_prompt
 from .chains import Chain
-from .sources import Served
+from .origins import Served
 
 EXCHANGE_AMBIGUOUS = FindingKind(
     "exchange_ambiguous",

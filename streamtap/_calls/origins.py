@@ -11,8 +11,8 @@ from enum import IntEnum
 from functools import cached_property
 
 from .._core.labels import is_aside
-from .calls import Call, Draw, client_left
-from .chains import Chain, Reading, chains_of
+from .call import Call, Draw, client_left
+from .chains import Chain, LinkCalls, Reading, chains_of
 from .wording import Wording
 
 
@@ -119,12 +119,16 @@ class Served:
 
 
 def sources_of(
-    served: Sequence[Call], attempts: Sequence[Call], *, may_be_unworded: bool
+    served: Sequence[Call],
+    attempts: Sequence[Call],
+    link_calls: LinkCalls,
+    *,
+    may_be_unworded: bool,
 ) -> dict[Served, Chain]:
     """The source of each served choice that has one. Replies that arrived whole choose first."""
     if not all(is_aside(call.record.labels) for call in served):
         attempts = [call for call in attempts if not is_aside(call.record.labels)]
-    chains = chains_of(attempts)
+    chains = chains_of(attempts, link_calls)
     whole = [c for c in served if c.record.status == "complete" and not client_left(c.record)]
     if len(whole) > 1:  # under one label, the turns of a conversation would look like a tool loop
         for chain in chains:

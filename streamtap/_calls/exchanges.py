@@ -10,21 +10,21 @@ from dataclasses import dataclass, field
 
 from .._core.labels import is_aside
 from .._core.record import Record
-from .calls import Call, began, has_ids, side_of
-from .chains import chains_of, without_first_halves
+from .call import Call, began, has_ids, side_of
+from .chains import LinkCalls, chains_of, without_first_halves
 from .copies import call_of, innermost_of, served_call
 from .joining import join
+from .origins import Served, sources_of
 from .recordings import by_call, distinct
-from .sources import Served, sources_of
 from .unreceived import unreceived
 
 
-def calls_of(records: Iterable[Record]) -> list[Call]:
-    """In the order in which they began."""
+def gather_calls(records: Iterable[Record], link_calls: LinkCalls) -> list[Call]:
+    """The calls that these records are of, in the order in which they began."""
     records = distinct(records)
     recordings = list(by_call(records))
     if any("exchange" in record.labels for record in records):
-        calls = _Tiers(recordings).calls()
+        calls = _Tiers(recordings, link_calls).calls()
     else:
         calls = [call_of(same) for same in recordings]
     return sorted(without_first_halves(calls), key=lambda call: began(call.record))
@@ -41,7 +41,8 @@ class _Sides:
 class _Tiers:
     """Each call goes by the id of the fullest of its recordings."""
 
-    def __init__(self, recordings: Sequence[list[Record]]) -> None:
+    def __init__(self, recordings: Sequence[list[Record]], link_calls: LinkCalls) -> None:
+        self._link_calls = link_calls
         self._recordings = {same[0].id: same for same in recordings}
         self._name = {record.id: same[0].id for same in recordings for record in same}
         self._exchange: dict[str, _Sides] = {}
@@ -84,13 +85,16 @@ class _Tiers:
         others = without_first_halves(self._attempts([e for e in exchanges if e not in converting]))
         served = [served_call(self._recordings[each], self._unreceived) for each in names]
         if converting or len(names) > 1:
-            served = [_with_innermost(call, [], only_for_ids=True)[-1] for call in served]
+            served = [
+                _with_innermost(call, [], self._link_calls, only_for_ids=True)[-1]
+                for call in served
+            ]
             # A reply from a cache is the upstream of several exchanges, and the first has taken it.
             all_seen = len(converting) == 1 and self._sees_all(converting[0], candidates)
-            sources = sources_of(served, candidates, may_be_unworded=all_seen)
+            sources = sources_of(served, candidates, self._link_calls, may_be_unworded=all_seen)
             joined = join(served, [*candidates, *others], sources)
         else:
-            joined = [_with_innermost(served[0], others, only_for_ids=False)]
+            joined = [_with_innermost(served[0], others, self._link_calls, only_for_ids=False)]
         self._joined.update(zip(names, joined, strict=True))
 
     def _relays(self, exchange: _Sides) -> bool:
@@ -137,7 +141,9 @@ def _exchanges(records: Iterable[Record]) -> Iterator[_Sides]:
         yield from apart.values()
 
 
-def _with_innermost(served: Call, others: Sequence[Call], *, only_for_ids: bool) -> list[Call]:
+def _with_innermost(
+    served: Call, others: Sequence[Call], link_calls: LinkCalls, *, only_for_ids: bool
+) -> list[Call]:
     """Give a reply the tokens of its own recording nearest to the engine, and the steps to that."""
     innermost = innermost_of(served.sides)
     if only_for_ids and (innermost.id == served.record.id or not has_ids(innermost)):
@@ -145,7 +151,7 @@ def _with_innermost(served: Call, others: Sequence[Call], *, only_for_ids: bool)
     attempts = [inner := Call.of(innermost), *others]
     if not is_aside(served.record.labels):
         attempts = [call for call in attempts if not is_aside(call.record.labels)]
-    own = (chain for chain in chains_of(attempts) if chain.call is inner)
+    own = (chain for chain in chains_of(attempts, link_calls) if chain.call is inner)
     sources = {
         Served(served, chain.position): chain for chain in own if chain.position < len(served.draws)
     }

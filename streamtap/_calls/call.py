@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from .._core.digests import Conversation
 from .._core.findings import PROMPT_COUNT_MISMATCH, RECORD_MISSING
+from .._core.links import Link
 from .._core.packed import TokenIds
 from .._core.record import Choice, Record
 from .._wire.dialects.choices.endings import CONTEXT_ONLY
 from .._wire.sampling import settings_of
-from .links import Link
 
 ABORTS = ("abort", "aborted", "cancelled", "canceled", "timeout", "not_finished", "error", "none")
 """The engines' finish reasons for a reply that was stopped from outside."""
@@ -98,6 +98,12 @@ class Call:
     @property
     def lost(self) -> bool:
         return any(map(is_hole, self.sides))
+
+
+def tokens_of(draw: Draw) -> bytes:
+    """Its prompt and its reply, packed. This is a copy: do not keep one for each call."""
+    prompt, ids = draw.prompt, draw.choice.token_ids
+    return (b"" if prompt is None else prompt.tobytes()) + (b"" if ids is None else ids.tobytes())
 
 
 def trusted_prompt(record: Record, choice: Choice | None = None) -> TokenIds | None:

@@ -12,7 +12,7 @@ from zlib import crc32
 
 from .._core.errors import UsageError
 from .._core.record import Choice, Record
-from .calls import Call, began, has_ids, is_hole, messages_of, side_of
+from .call import Call, began, has_ids, is_hole, messages_of, side_of
 from .wording import begins_like, says_the_same
 
 # A UUID, or a long run of letters and digits.

@@ -10,7 +10,7 @@ shown to have arrived.
 from collections.abc import Hashable, Sequence
 
 from .._core.record import Record
-from .calls import is_hole, side_of
+from .call import is_hole, side_of
 
 
 def unreceived(recordings: Sequence[Sequence[Record]]) -> set[str]:
