@@ -41,7 +41,7 @@ _DRIVER_TESTS = [
     *(f"tests/stages/test_{name}.py" for name in ("driver", "detector", "runs")),
     *(f"tests/test_{name}.py" for name in ("capture", "pipe", "bad_input")),
 ]
-_SAMPLE_TESTS = ("sources", "recordings", "parents", "admission", "samples", "links", "unreceived")
+_SAMPLE_TESTS = ("origins", "recordings", "parents", "admission", "samples", "links", "unreceived")
 _PREFIX = [f"streamtap/_rollouts/{name}.py" for name in ("prefix", "changes", "keys")]
 _CHAT_TESTS = [
     "tests/dialects",

@@ -18,7 +18,7 @@ Media = tuple[str, ...] | None
 """Digests, in order. `None` if the request was not seen, or its record has no `media`."""
 
 
-class Draw(NamedTuple):
+class SampledChoice(NamedTuple):
     """One choice as the engine sampled it, and what then became of it."""
 
     record: Record
@@ -49,7 +49,7 @@ class Draw(NamedTuple):
 class Call:
     record: Record
     """For a call through a proxy, the served side's content with the upstream side's tokens."""
-    draws: tuple[Draw, ...]
+    sampled_choices: tuple[SampledChoice, ...]
     """One for each of the record's choices."""
     asked: Conversation | None
     """The request in which it names its parent, if that has messages."""
@@ -60,7 +60,7 @@ class Call:
     """The stored records of what the client got, by which an episode knows it."""
     sides: tuple[Record, ...]
     """All the stored records behind it."""
-    unserved: tuple[Draw, ...] = ()
+    unserved: tuple[SampledChoice, ...] = ()
     """What was sampled upstream but is not known to have reached the client."""
     copies: int = 0
     """How many of `sides` are second recordings."""
@@ -80,8 +80,8 @@ class Call:
         media = None if asked is None else asked.media
         by_choice = () if asked is None else asked.media_by_choice
         reached = not client_left(record)
-        draws = [
-            Draw(
+        sampled_choices = [
+            SampledChoice(
                 record,
                 choice,
                 trusted_prompt(record, choice),
@@ -92,7 +92,13 @@ class Call:
         ]
         only = (record,)
         return cls(
-            record, tuple(draws), messages_of(record), trusted_prompt(record), media, only, only
+            record,
+            tuple(sampled_choices),
+            messages_of(record),
+            trusted_prompt(record),
+            media,
+            only,
+            only,
         )
 
     @property
@@ -100,9 +106,9 @@ class Call:
         return any(map(is_hole, self.sides))
 
 
-def tokens_of(draw: Draw) -> bytes:
+def tokens_of(sampled: SampledChoice) -> bytes:
     """Its prompt and its reply, packed. This is a copy: do not keep one for each call."""
-    prompt, ids = draw.prompt, draw.choice.token_ids
+    prompt, ids = sampled.prompt, sampled.choice.token_ids
     return (b"" if prompt is None else prompt.tobytes()) + (b"" if ids is None else ids.tobytes())
 
 

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from .._core.links import Link
 from .._wire.dialects.choices.endings import CONTEXT_ONLY
-from .call import Call, Draw, tokens_of
+from .call import Call, SampledChoice, tokens_of
 from .wording import Wording
 
 LinkCalls = Callable[[Sequence[Call]], list[Link]]
@@ -28,17 +28,17 @@ class Chain:
     link: Link | None = None
 
     @property
-    def draw(self) -> Draw:
-        return self.call.draws[self.position]
+    def sampled(self) -> SampledChoice:
+        return self.call.sampled_choices[self.position]
 
     @property
     def is_resumed(self) -> bool:
         """Whether it goes on with the reply before it, with no input in between."""
         if self.before is None:
             return False
-        asked, earlier = self.call.asked, self.before.draw
+        asked, earlier = self.call.asked, self.before.sampled
         size = len(earlier.prompt or ()) + len(earlier.choice.token_ids or ())
-        return len(self.draw.prompt or ()) == size > 0 or bool(asked and asked.prefill)
+        return len(self.sampled.prompt or ()) == size > 0 or bool(asked and asked.prefill)
 
     def members(self) -> list["Chain"]:
         """First to last."""
@@ -59,7 +59,7 @@ class Reading:
     """A run of upstream choices, taken as one reply."""
 
     def __init__(self, members: Sequence[Chain]) -> None:
-        self.draws = [member.draw for member in members]
+        self.sampled_choices = [member.sampled for member in members]
         choices = [member.call.record.choices[member.position] for member in members]
         self.ids = b"".join(c.token_ids.tobytes() for c in choices if c.token_ids)
         self.size = sum(len(choice.token_ids or ()) for choice in choices)
@@ -93,9 +93,11 @@ def chains_of(attempts: Sequence[Call], link_calls: LinkCalls) -> list[Chain]:
 def _link_to_broken_head(call: Call, chains: Collection[Chain]) -> Link | None:
     """A proxy can resume a stream that broke, from ids that no count vouches for."""
     for head in chains:
-        draw = head.draw
-        unproven = draw.delivered and draw.choice.verdict != "exact" and draw.choice.token_ids
-        if unproven and call.prompt and call.prompt.tobytes() == tokens_of(draw):
+        sampled = head.sampled
+        unproven = (
+            sampled.delivered and sampled.choice.verdict != "exact" and sampled.choice.token_ids
+        )
+        if unproven and call.prompt and call.prompt.tobytes() == tokens_of(sampled):
             index = head.call.record.choices[head.position].index
             parent = head.call.record.id
             return Link(call=call.record.id, kind="unproven", parent=parent, parent_choice=index)
@@ -108,20 +110,20 @@ def _continues(chain: Chain, before: Chain, link: Link) -> bool:
         return True  # a tier further in has served the two as one
     later, earlier = chain.call.asked, before.call.asked
     same_setup = link.kind == "extends" or not (later and earlier) or later.system == earlier.system
-    return same_setup and chain.draw.model == before.draw.model
+    return same_setup and chain.sampled.model == before.sampled.model
 
 
 def without_first_halves(calls: list[Call]) -> list[Call]:
     """A context-only reply holds one token, which the reply of the decoding worker repeats."""
     halves: dict[object, list[Call]] = defaultdict(list)
     for call in calls:
-        if call.draws and call.draws[0].choice.finish_reason == CONTEXT_ONLY:
+        if call.sampled_choices and call.sampled_choices[0].choice.finish_reason == CONTEXT_ONLY:
             halves[_opening(call)].append(call)
     if not halves:
         return calls
     repeated = set()
     for call in calls:
-        if call.draws and call.draws[0].choice.finish_reason != CONTEXT_ONLY:
+        if call.sampled_choices and call.sampled_choices[0].choice.finish_reason != CONTEXT_ONLY:
             waiting = halves.get(_opening(call), [])
             if first := next((half for half in waiting if half.prompt == call.prompt), None):
                 waiting.remove(first)
@@ -131,5 +133,5 @@ def without_first_halves(calls: list[Call]) -> list[Call]:
 
 
 def _opening(call: Call) -> object:
-    ids = call.draws[0].choice.token_ids
+    ids = call.sampled_choices[0].choice.token_ids
     return call.record.labels.get("rollout"), len(call.prompt or ()), ids[0] if ids else None

@@ -49,7 +49,9 @@ def served_call(same: Sequence[Record], unreceived: Container[str]) -> Call:
 
 
 def _undeliver(call: Call) -> None:
-    call.draws = tuple(draw._replace(delivered=False) for draw in call.draws)
+    call.sampled_choices = tuple(
+        sampled._replace(delivered=False) for sampled in call.sampled_choices
+    )
 
 
 def innermost_of(same: Sequence[Record]) -> Record:

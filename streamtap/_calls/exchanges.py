@@ -14,7 +14,7 @@ from .call import Call, began, has_ids, side_of
 from .chains import LinkCalls, chains_of, without_first_halves
 from .copies import call_of, innermost_of, served_call
 from .joining import join
-from .origins import Served, sources_of
+from .origins import Served, origins_of
 from .recordings import by_call, distinct
 from .unreceived import unreceived
 
@@ -79,7 +79,7 @@ class _Tiers:
     def _join(self, name: str) -> None:
         names, exchanges = self._served_with(name)
         self._joined |= {each: [] for each in names}
-        # A tier that passed its upstream reply on as it came needs no search for its source.
+        # A tier that passed its upstream reply on as it came needs no search for its origin.
         converting = [exchange for exchange in exchanges if not self._relays(exchange)]
         candidates = without_first_halves(self._attempts(converting))
         others = without_first_halves(self._attempts([e for e in exchanges if e not in converting]))
@@ -91,8 +91,8 @@ class _Tiers:
             ]
             # A reply from a cache is the upstream of several exchanges, and the first has taken it.
             all_seen = len(converting) == 1 and self._sees_all(converting[0], candidates)
-            sources = sources_of(served, candidates, self._link_calls, may_be_unworded=all_seen)
-            joined = join(served, [*candidates, *others], sources)
+            origins = origins_of(served, candidates, self._link_calls, may_be_unworded=all_seen)
+            joined = join(served, [*candidates, *others], origins)
         else:
             joined = [_with_innermost(served[0], others, self._link_calls, only_for_ids=False)]
         self._joined.update(zip(names, joined, strict=True))
@@ -152,7 +152,9 @@ def _with_innermost(
     if not is_aside(served.record.labels):
         attempts = [call for call in attempts if not is_aside(call.record.labels)]
     own = (chain for chain in chains_of(attempts, link_calls) if chain.call is inner)
-    sources = {
-        Served(served, chain.position): chain for chain in own if chain.position < len(served.draws)
+    origins = {
+        Served(served, chain.position): chain
+        for chain in own
+        if chain.position < len(served.sampled_choices)
     }
-    return join([served], [inner, *others], sources)[0]
+    return join([served], [inner, *others], origins)[0]

@@ -1,4 +1,4 @@
-"""Gives a served reply the tokens of its source."""
+"""Gives a served reply the tokens of its origin."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace as changed
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from .._core.findings import FindingKind
 from .._core.labels import is_aside
 from .._core.record import Choice, Finding, Record
-from .call import ABORTS, Call, Draw, has_ids, trusted_prompt
+from .call import ABORTS, Call, SampledChoice, has_ids, trusted_prompt
 from .chains import Chain
 from .origins import Served
 
@@ -25,22 +25,22 @@ _EPISODE_LABELS = ("rollout", "group")
 
 
 def join(
-    served: Sequence[Call], attempts: Sequence[Call], sources: Mapping[Served, Chain]
+    served: Sequence[Call], attempts: Sequence[Call], origins: Mapping[Served, Chain]
 ) -> list[list[Call]]:
     """For each served call, the steps that led to it and then the call itself."""
-    members = {member for chain in sources.values() for member in chain.members()}
+    members = {member for chain in origins.values() for member in chain.members()}
     used = {(member.call, member.position) for member in members}
-    steps = {member.call for member in members} - {chain.call for chain in sources.values()}
+    steps = {member.call for member in members} - {chain.call for chain in origins.values()}
     unserved = [
-        draw._replace(delivered=False)
+        sampled._replace(delivered=False)
         for call in attempts
-        for at, draw in enumerate(call.draws)
+        for at, sampled in enumerate(call.sampled_choices)
         if (call, at) not in used and call not in steps
     ]
     joined, to_make = [], set(steps)
     for call in served:
-        own = {choice.position: chain for choice, chain in sources.items() if choice.call is call}
-        last = _with_sources(call, own, attempts)
+        own = {choice.position: chain for choice, chain in origins.items() if choice.call is call}
+        last = _with_origins(call, own, attempts)
         earlier = {
             m.call: m for chain in own.values() for m in chain.members() if m.call in to_make
         }
@@ -49,58 +49,61 @@ def join(
     # What no served reply explains is counted once, with the first of them.
     first = joined[0][-1]
     rest = [call for call in attempts if call not in steps]
-    first.unserved += (*unserved, *(draw for call in rest for draw in call.unserved))
+    first.unserved += (*unserved, *(sampled for call in rest for sampled in call.unserved))
     first.sides = tuple({r.id: r for call in (first, *rest) for r in call.sides}.values())
     first.copies += sum(call.copies for call in rest)
     return joined
 
 
-def _with_sources(served: Call, sources: Mapping[int, Chain], attempts: Sequence[Call]) -> Call:
+def _with_origins(served: Call, origins: Mapping[int, Chain], attempts: Sequence[Call]) -> Call:
     record = served.record
     labels = {k: v for c in attempts for k, v in c.record.labels.items() if k in _EPISODE_LABELS}
-    for chain in sources.values():
+    for chain in origins.values():
         labels |= chain.call.record.labels
     record = replace(record, labels=labels | record.labels)
     if "rollout" not in served.record.labels:  # then the episode knows only the upstream side
-        known = [chain.call for chain in sources.values()] or attempts
+        known = [chain.call for chain in origins.values()] or attempts
         served = changed(served, fronts=tuple(r for call in known for r in call.fronts))
-    # A source with no ids has nothing to give to a reply that has its own.
-    giving = {at: c for at, c in sources.items() if has_ids(c.call.record) or not has_ids(record)}
+    # An origin with no ids has nothing to give to a reply that has its own.
+    giving = {at: c for at, c in origins.items() if has_ids(c.call.record) or not has_ids(record)}
     if giving:
         return _with_tokens(served, record, giving)
     answered = bool(record.choices) and not has_ids(record)
     attempts = [call for call in attempts if not is_aside(call.record.labels)]
-    if answered and any(call.draws for call in attempts):
+    if answered and any(call.sampled_choices for call in attempts):
         what = "Nothing shows which upstream reply was served, if any, so none gave its tokens"
         record = replace(record, findings=(*record.findings, EXCHANGE_AMBIGUOUS.finding(what)))
     no_upstream = answered and record.status == "complete" and not attempts
     return changed(served, record=record, no_upstream=no_upstream)
 
 
-def _with_tokens(served: Call, record: Record, sources: Mapping[int, Chain]) -> Call:
-    choices, draws = list(record.choices), list(served.draws)
-    for at, chain in sources.items():
-        choices[at] = _served_as(chain.draw.choice, choices[at])
-        draws[at] = _passed_on(chain.draw, served.draws[at], record)
-    chain = next(iter(sources.values()))
-    source = chain.call.record
-    one_call = all(other.call is chain.call for other in sources.values())
-    one_prompt = one_call or all(draw.prompt == chain.draw.prompt for draw in draws)
+def _with_tokens(served: Call, record: Record, origins: Mapping[int, Chain]) -> Call:
+    choices, sampled_choices = list(record.choices), list(served.sampled_choices)
+    for at, chain in origins.items():
+        choices[at] = _served_as(chain.sampled.choice, choices[at])
+        sampled_choices[at] = _passed_on(chain.sampled, served.sampled_choices[at], record)
+    chain = next(iter(origins.values()))
+    origin = chain.call.record
+    one_call = all(other.call is chain.call for other in origins.values())
+    one_prompt = one_call or all(
+        sampled.prompt == chain.sampled.prompt for sampled in sampled_choices
+    )
     record = replace(
         record,
         choices=tuple(choices),
-        findings=tuple(dict.fromkeys(_findings(record, sources))),
-        prompt_token_ids=source.prompt_token_ids if one_prompt else None,
-        usage=(one_call and source.usage) or record.usage,
-        model=source.model,
-        engine=source.engine or record.engine,
-        sampling=chain.draw.record.sampling or draws[next(iter(sources))].record.sampling,
-        supply=source.supply or record.supply,
+        findings=tuple(dict.fromkeys(_findings(record, origins))),
+        prompt_token_ids=origin.prompt_token_ids if one_prompt else None,
+        usage=(one_call and origin.usage) or record.usage,
+        model=origin.model,
+        engine=origin.engine or record.engine,
+        sampling=chain.sampled.record.sampling
+        or sampled_choices[next(iter(origins))].record.sampling,
+        supply=origin.supply or record.supply,
     )
     return changed(
         served,
         record=record,
-        draws=tuple(draws),
+        sampled_choices=tuple(sampled_choices),
         prompt=trusted_prompt(record),
         media=_media(chain.call.media, served.media),
         no_upstream=chain.call.no_upstream,
@@ -112,17 +115,17 @@ def _step(member: Chain, served: Call, last: Call, used: set[tuple[Call, int]]) 
     """An upstream call on the way to a reply. It belongs to the episode as that reply does."""
     call, labels = member.call, last.record.labels
     episode = {name: labels[name] for name in _EPISODE_LABELS if name in labels}
-    delivered = any(draw.delivered for draw in served.draws)
-    draws = (
-        _passed_on(draw, served.draws[0], served.record)._replace(
+    delivered = any(sampled.delivered for sampled in served.sampled_choices)
+    sampled_choices = (
+        _passed_on(sampled, served.sampled_choices[0], served.record)._replace(
             delivered=delivered and (call, at) in used
         )
-        for at, draw in enumerate(call.draws)
+        for at, sampled in enumerate(call.sampled_choices)
     )
     return changed(
         call,
         record=replace(call.record, labels=labels | call.record.labels | episode),
-        draws=tuple(draws),
+        sampled_choices=tuple(sampled_choices),
         asked=served.asked,
         media=_media(call.media, served.media),
         fronts=last.fronts,
@@ -131,12 +134,12 @@ def _step(member: Chain, served: Call, last: Call, used: set[tuple[Call, int]]) 
     )
 
 
-def _passed_on(sampled: Draw, served: Draw, record: Record) -> Draw:
-    source = sampled.record
-    if source.conversation is None and not source.sampling:  # it was tapped without its request
-        source = replace(source, sampling=record.sampling)
+def _passed_on(sampled: SampledChoice, served: SampledChoice, record: Record) -> SampledChoice:
+    origin = sampled.record
+    if origin.conversation is None and not origin.sampling:  # it was tapped without its request
+        origin = replace(origin, sampling=record.sampling)
     return sampled._replace(
-        record=source,
+        record=origin,
         media=_media(sampled.media, served.media),
         delivered=sampled.delivered and served.delivered,
         cut=sampled.cut or record.status != "complete" or served.choice.finish_reason in ABORTS,
@@ -164,17 +167,17 @@ def _served_as(sampled: Choice, served: Choice) -> Choice:
     )
 
 
-def _findings(served: Record, sources: Mapping[int, Chain]) -> Iterator[Finding]:
-    unsourced = [choice.index for at, choice in enumerate(served.choices) if at not in sources]
+def _findings(served: Record, origins: Mapping[int, Chain]) -> Iterator[Finding]:
+    unexplained = [choice.index for at, choice in enumerate(served.choices) if at not in origins]
     for finding in served.findings:
-        if finding.code in _ABOUT_THE_EXCHANGE or finding.choice in unsourced:
+        if finding.code in _ABOUT_THE_EXCHANGE or finding.choice in unexplained:
             yield finding
-    for index in unsourced:
+    for index in unexplained:
         yield EXCHANGE_AMBIGUOUS.finding("Nothing shows which upstream reply this one is", index)
-    for at, chain in sources.items():
-        source = chain.call.record
-        for finding in source.findings:
+    for at, chain in origins.items():
+        origin = chain.call.record
+        for finding in origin.findings:
             if finding.choice is None:
                 yield finding
-            elif finding.choice == source.choices[chain.position].index:
+            elif finding.choice == origin.choices[chain.position].index:
                 yield replace(finding, choice=served.choices[at].index)

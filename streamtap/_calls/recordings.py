@@ -65,14 +65,18 @@ def repeats(calls: Iterable[Call]) -> Iterator[Call]:
     """
     by_response: dict[str, list[Record]] = defaultdict(list)
     for call in calls:
-        record = call.draws[0].record if call.draws and call.draws[0].delivered else None
+        record = (
+            call.sampled_choices[0].record
+            if call.sampled_choices and call.sampled_choices[0].delivered
+            else None
+        )
         if record is None or record.response_id is None:
             continue
         earlier = by_response[record.response_id]
         if not earlier:
             earlier.append(record)
         elif is_random(record.response_id) and has_ids(record):
-            if any(_same_draws(record, other) for other in earlier):
+            if any(_same_tokens(record, other) for other in earlier):
                 yield call
             else:
                 earlier.append(record)
@@ -93,7 +97,7 @@ def count_lookalikes(records: Sequence[Record]) -> int:
     latest: dict[Hashable, Record] = {}
     count = 0
     for record in filter(has_ids, records):
-        if (other := latest.get(key := _token_key(record))) and _same_draws(other, record):
+        if (other := latest.get(key := _token_key(record))) and _same_tokens(other, record):
             is_within = side_of(other) == "served" and record.started_at < (other.ended_at or 0)
             count += is_within or record.response_id is None
         latest[key] = record
@@ -163,7 +167,7 @@ def _is_copy(record: Record, fuller: Record) -> bool:
     if len(record.choices) != len(fuller.choices) or record.status != fuller.status:
         return False
     if has_ids(record):
-        return _same_draws(record, fuller)
+        return _same_tokens(record, fuller)
     return bool(record.choices) and all(map(says_the_same, record.choices, fuller.choices))
 
 
@@ -182,13 +186,13 @@ def _were_asked_apart(one: Record, other: Record) -> bool:
     return other_media or (a.history.content, a.model) != (b.history.content, b.model)
 
 
-def _same_draws(one: Record, other: Record) -> bool:
+def _same_tokens(one: Record, other: Record) -> bool:
     pairs = list(zip(one.choices, other.choices, strict=False))
     same_size = len(one.choices) == len(other.choices)
-    return same_size and all(_same_draw(a, b) for a, b in pairs) and _prompts_agree(one, other)
+    return same_size and all(_same_choice(a, b) for a, b in pairs) and _prompts_agree(one, other)
 
 
-def _same_draw(a: Choice, b: Choice) -> bool:
+def _same_choice(a: Choice, b: Choice) -> bool:
     return (
         a.token_ids == b.token_ids
         and _agree(a.logprobs, b.logprobs)

@@ -44,7 +44,7 @@ def aside() -> AbstractContextManager[None]:
     """Record the calls made inside this block, and never train on them.
 
     It is for a judge, a guard or a summariser that runs within an episode. They are left out as
-    `aside`, and are never taken for the source of a reply that a proxy serves.
+    `aside`, and are never taken for the origin of a reply that a proxy serves.
     """
     return labels(**{ASIDE: "true"})
 

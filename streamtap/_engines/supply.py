@@ -7,7 +7,7 @@ forks just as it would without `supply`.
 
 from collections.abc import Sequence
 
-from .._calls.call import Draw
+from .._calls.call import SampledChoice
 from .._core.packed import TokenIds
 from .._rollouts.prefix import Match
 from .._wire.finish_reasons import AT_LIMIT, CLOSED
@@ -47,7 +47,7 @@ def spliced_prompt(read: Request, renderer: Renderer, *, same_text: bool) -> Ste
     match: Match | None = yield FindPrefix(read, renderer.endpoint == MESSAGES)
     if match is None:
         raise NoSupply("lookup_failed")
-    prefix, parent = match.prefix, match.draw
+    prefix, parent = match.prefix, match.sampled
     if prefix.token_ids is None or parent is None or read.conversation is None:
         raise NoSupply(prefix.reason)
     if not prefix.new_items:
@@ -81,7 +81,7 @@ def _check_request(request: Json) -> None:
         raise NoSupply("continues_message")
 
 
-def _check_ending(parent: Draw) -> None:
+def _check_ending(parent: SampledChoice) -> None:
     choice = parent.choice
     if parent.aborted or choice.finish_reason not in CLOSED | AT_LIMIT or not choice.token_ids:
         raise NoSupply("parent_aborted")
@@ -108,7 +108,7 @@ def _rest(
     sampled: TokenIds,
 ) -> Steps[list[int]]:
     """The ids that come after the sampled ones."""
-    parent = match.draw
+    parent = match.sampled
     assert parent is not None
     choice, was_supplied = parent.choice, parent.record.supply == SUPPLIED
     cut = choice.finish_reason in AT_LIMIT

@@ -42,8 +42,8 @@ def find_parent(
     match = search.match(_with_needed((r for k in search.keys for r in offering(k)), other_sides))
     if match.prefix.reason == "parent_not_found" and search.wider_key is not None:
         match = search.match(_with_needed(offering(search.wider_key), other_sides))
-    if match.prefix.reason == "parent_not_found" and search.hint is not None:
-        whole = (record for record in offering(search.hint) if record.status == "complete")
+    if match.prefix.reason == "parent_not_found" and search.echo_key is not None:
+        whole = (record for record in offering(search.echo_key) if record.status == "complete")
         hinted = search.match(_with_needed(islice(whole, 1), other_sides))
         # One record can make the reason more precise. It can never show that it has no rival.
         return match if hinted.prefix else hinted

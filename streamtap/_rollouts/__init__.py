@@ -9,7 +9,7 @@ The order of records and the hosts' clocks show none of that, so no such decisio
 Calls are linked:
     replies     The replies that a later call could continue, found by content.
     tokens      The same replies, found by tokens.
-    hints       Weaker evidence of a parent.
+    weak_evidence  Weaker evidence of a parent.
     twins       The choice among replies that the evidence does not tell apart.
     linker      Weighs all that, and gives each call its Link.
     drift       Where a prompt left its parent's tokens, and the likely cause.

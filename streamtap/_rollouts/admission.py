@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .._calls.call import Call, Draw
+from .._calls.call import Call, SampledChoice
 from .._core.errors import UsageError
 from .._core.labels import is_aside
 from .._core.numbers import exceeds
@@ -34,36 +34,36 @@ class Admission(NamedTuple):
         return choice.verdict == "exact" or (self.unverified and choice.verdict == "unverified")
 
     def objection(
-        self, call: Call, draw: Draw, of_episode: str | None, has_media: bool
+        self, call: Call, sampled: SampledChoice, of_episode: str | None, has_media: bool
     ) -> str | None:
         """`of_episode` is what the state of its episode has against the call, if anything."""
-        choice = draw.choice
-        if is_aside(call.record.labels) or is_aside(draw.record.labels):
+        choice = sampled.choice
+        if is_aside(call.record.labels) or is_aside(sampled.record.labels):
             return "aside"
-        if not self.takes_model(draw.model):
+        if not self.takes_model(sampled.model):
             return "other_model"
         if of_episode is not None:
             return of_episode
-        if not draw.delivered:
+        if not sampled.delivered:
             return "not_served"
         if call.is_repeat:
             return "duplicate"
         if not self.takes_ids_of(choice):
             return choice.verdict
-        if not_sampled(draw.record, choice):
+        if not_sampled(sampled.record, choice):
             return "not_sampled"
-        if draw.aborted and not self.aborted:
+        if sampled.aborted and not self.aborted:
             return "aborted"
         if not choice.token_ids:
             return "empty"
         if not (self.unaligned or has_logprobs(choice)):
             return "misaligned"
-        if draw.prompt is None:
+        if sampled.prompt is None:
             return "prompt_miscounted" if any(choice.prompt_token_ids or ()) else "prompt_missing"
         if has_media and not self.media:
             return "media"
         # A choice with no logprobs gets NaN, and NaN misleads nobody.
-        is_raw = has_raw_logprobs(draw.record, choice) and has_logprobs(choice)
+        is_raw = has_raw_logprobs(sampled.record, choice) and has_logprobs(choice)
         return "raw_logprobs" if is_raw and not self.raw_logprobs else None
 
 

@@ -72,7 +72,7 @@ class Drift(NamedTuple):
         if before is None or self.echo is None or earlier.is_stateful:
             return None  # the server holds the history
         if before.content != earlier.history.content:
-            seen, now = parent.draw.media, self.call.media
+            seen, now = parent.sampled.media, self.call.media
             changed_media = seen and now is not None and now[: len(seen)] != seen
             return "media_changed" if changed_media else "history_edited"
         return _changed_detail(earlier.history, before)
@@ -84,7 +84,7 @@ class Drift(NamedTuple):
             return "reasoning_dropped"
         if echo and echo.reasoning != said.reasoning:
             return "reasoning_changed"
-        if ended_on_stop_string(reply.draw.choice):
+        if ended_on_stop_string(reply.sampled.choice):
             return "stop_string"
         if echo and echo.content != said.content:
             return "history_edited"

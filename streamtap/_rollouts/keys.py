@@ -10,8 +10,8 @@ from hashlib import sha256
 from .._calls.call import Call, has_ids, messages_of, side_of
 from .._calls.recordings import recording_keys
 from .._core.record import Record
-from . import hints
-from .replies import SILENCE, GivenReply, firm_clues, firm_keys, replies_of
+from . import weak_evidence
+from .replies import SILENCE, GivenReply, firm_evidence, firm_keys, replies_of
 
 # For splitting a ledger into sets of records that can be linked apart.
 
@@ -33,11 +33,14 @@ def content_keys(record: Record) -> tuple[set[Hashable], set[Hashable]]:
     seeks: set[Hashable] = set()
     call = Call.of(record)
     for reply in replies_of(call):
-        offers.update(firm_keys(reply), hints.weak_keys(reply, related=False))
+        offers.update(firm_keys(reply), weak_evidence.moved_keys(reply, related=False))
     if (asked := call.asked) is None:
         return offers, seeks
     offers.add(asked.history.content)
-    seeks.update(clue.key for clue in (*firm_clues(asked), *hints.weak_clues(asked, related=False)))
+    seeks.update(
+        evidence.key
+        for evidence in (*firm_evidence(asked), *weak_evidence.moved_evidence(asked, related=False))
+    )
     seeks.update(before for before, _ in asked.earlier_echoes)
     if asked.before_echo is not None:
         seeks.update((asked.opening, asked.before_echo.content))

@@ -22,9 +22,17 @@ from .._core.digests import Conversation, Digests
 from .._core.labels import is_aside
 from .._core.links import Kind, Link
 from .._core.record import Record
-from . import hints
+from . import weak_evidence
 from .drift import Drift
-from .replies import Clue, GivenReply, Replies, ReplyIndex, firm_clues, firm_keys, replies_of
+from .replies import (
+    GivenReply,
+    ParentEvidence,
+    Replies,
+    ReplyIndex,
+    firm_evidence,
+    firm_keys,
+    replies_of,
+)
 from .tokens import TokenIndex, shared_length
 from .twins import Twins
 
@@ -78,15 +86,17 @@ class _Linker:
 
     @cached_property
     def _by_part(self) -> ReplyIndex:
-        return _index(self._whole, hints.edited_keys)
+        return _index(self._whole, weak_evidence.edited_keys)
 
     @cached_property
     def _by_echo(self) -> ReplyIndex:
-        return _index(self._whole, lambda reply: hints.weak_keys(reply, related=self._related))
+        return _index(
+            self._whole, lambda reply: weak_evidence.moved_keys(reply, related=self._related)
+        )
 
     @cached_property
     def _previous_in_thread(self) -> dict[Call, Replies]:
-        return hints.previous_in_thread(self._calls, self._whole)
+        return weak_evidence.previous_in_thread(self._calls, self._whole)
 
     @cached_property
     def _by_id(self) -> dict[str, Call]:
@@ -99,7 +109,7 @@ class _Linker:
         for call, tie in firm.items():
             self._settle(call, tie)
         if len(self._ties) < len(self._calls):
-            requests = hints.Requests(self._calls, related=self._related)
+            requests = weak_evidence.Requests(self._calls, related=self._related)
             for call in self._calls:
                 if call not in self._ties and not self._settle(
                     call, self._weak_tie(call, requests)
@@ -151,20 +161,20 @@ class _Linker:
             return {}, None
         if asked.thread is not None and asked.previous_response_id is None:
             return self._previous_in_thread[call], None
-        for clue in firm_clues(asked):
-            named = self._by_content.named_by(clue)
-            if clue.echo is not None and clue.echo is asked.prefill:
+        for evidence in firm_evidence(asked):
+            named = self._by_content.named_by(evidence)
+            if evidence.echo is not None and evidence.echo is asked.prefill:
                 named = self._narrow(named, call, _wrote_the_prefill)
             if len(named) > 1 and not is_aside(call.record.labels):
                 named = self._narrow(named, call, _is_no_aside) or named
             if named:
-                return named, clue.echo
+                return named, evidence.echo
         return {}, None
 
-    def _weak_tie(self, call: Call, requests: hints.Requests) -> _Tie:
+    def _weak_tie(self, call: Call, requests: weak_evidence.Requests) -> _Tie:
         if (asked := call.asked) is None:
             return _ROOT
-        if tie := self._first_tie(call, self._broken_off, firm_clues(asked)):
+        if tie := self._first_tie(call, self._broken_off, firm_evidence(asked)):
             return tie
         if asked.previous_response_id is not None:
             return _NOT_FOUND
@@ -172,29 +182,36 @@ class _Linker:
             return _ROOT
         # If a call was asked for this very turn, no other call's reply can stand in for it.
         if requests.asked_for_echo_of(asked):
-            return self._first_tie(call, self._by_part, hints.edited_clues(asked)) or _NOT_FOUND
+            return (
+                self._first_tie(call, self._by_part, weak_evidence.edited_evidence(asked))
+                or _NOT_FOUND
+            )
         if asked.earlier_echoes and (
-            tie := self._first_tie(call, self._by_part, hints.earlier_clues(asked))
+            tie := self._first_tie(call, self._by_part, weak_evidence.earlier_evidence(asked))
         ):
             return tie
-        for clue in hints.weak_clues(asked, related=self._related):
-            named = self._by_echo.named_by(clue)
+        for evidence in weak_evidence.moved_evidence(asked, related=self._related):
+            named = self._by_echo.named_by(evidence)
             if len(named) <= _FEW:
                 named = {reply: None for reply in named if self._may_precede(reply, call, asked)}
             if named:
-                return self._tie(call, named, clue.echo)
+                return self._tie(call, named, evidence.echo)
         return _NOT_FOUND if requests.could_precede(asked) else _ROOT
 
     def _may_precede(self, reply: GivenReply, call: Call, asked: Conversation) -> bool:
-        """A reply is not the source of a few-shot example that its own conversation began with."""
+        """A reply is not the origin of a few-shot example that its own conversation began with."""
         first = self._top(reply.call).asked
-        began_with_it = first is not None and hints.examples(first) == hints.examples(asked)
+        began_with_it = first is not None and weak_evidence.examples(
+            first
+        ) == weak_evidence.examples(asked)
         return not began_with_it and _may_be_direct(reply, call)
 
-    def _first_tie(self, call: Call, index: ReplyIndex, clues: Iterable[Clue]) -> _Tie | None:
-        for clue in clues:
-            if named := index.named_by(clue):
-                return self._tie(call, named, clue.echo)
+    def _first_tie(
+        self, call: Call, index: ReplyIndex, all_evidence: Iterable[ParentEvidence]
+    ) -> _Tie | None:
+        for evidence in all_evidence:
+            if named := index.named_by(evidence):
+                return self._tie(call, named, evidence.echo)
         return None
 
     def _tie(
@@ -210,13 +227,13 @@ class _Linker:
             return _AMBIGUOUS
         if call.prompt is None or not parent.exact:
             return _Tie("unproven", parent)
-        if not proven and not call.prompt.tobytes().startswith(tokens_of(parent.draw)):
+        if not proven and not call.prompt.tobytes().startswith(tokens_of(parent.sampled)):
             return _Tie("drifted", parent, echo)
         if (same := _saw_the_same(parent, call)) is None:
             return _Tie("unproven", parent)
         if same:
             return _Tie("extends", parent, named=named)
-        has_media = parent.draw.media or call.media
+        has_media = parent.sampled.media or call.media
         return _Tie("drifted", parent, cause="media_changed" if has_media else "history_edited")
 
     def _both(self, twins: Replies, named: Replies, call: Call) -> Replies:
@@ -247,7 +264,7 @@ class _Linker:
             return Link(call=call.record.id, kind=tie.kind, cause=tie.cause)
         at, cause = None, tie.cause
         if tie.kind == "drifted" and cause is None and call.prompt is not None:
-            at = shared_length(tokens_of(parent.draw), call.prompt.tobytes())
+            at = shared_length(tokens_of(parent.sampled), call.prompt.tobytes())
             cause = Drift(call, tie.echo, at).cause(parent, self._lineage(parent))
         return Link(
             call=call.record.id,
@@ -342,7 +359,7 @@ def _wrote_the_prefill(reply: GivenReply, call: Call) -> bool:
 
 def _saw_the_same(parent: GivenReply, call: Call) -> bool | None:
     """Whether equal ids stand for equal media in the two prompts. `None` if that cannot be told."""
-    earlier, later = parent.draw.media, call.media
+    earlier, later = parent.sampled.media, call.media
     if call.asked is not None and call.asked.is_stateful:
         return True  # the server holds the earlier media, and the request has only the new
     if earlier is not None and later is not None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from .._calls.call import Draw, tokens_of
+from .._calls.call import SampledChoice, tokens_of
 from .._core.digests import Conversation
 from .._core.packed import TokenIds
 from .._core.record import Record
@@ -26,10 +26,18 @@ from .._wire.finish_reasons import LEFT_OPEN
 from .._wire.request import Request
 from .changes import Echo, changed_rendering, hidden_change
 from .drift import ended_on_stop_string
-from .hints import edited_clues, edited_keys
 from .keys import asked_key, echo_key, needed_keys, offered_keys, response_key, turn_key
 from .linker import calls_of
-from .replies import SILENCE, Clue, GivenReply, ReplyIndex, firm_keys, replies_of, turn_keys
+from .replies import (
+    SILENCE,
+    GivenReply,
+    ParentEvidence,
+    ReplyIndex,
+    firm_keys,
+    replies_of,
+    turn_keys,
+)
+from .weak_evidence import edited_evidence, edited_keys
 
 __all__ = ["Match", "Prefix", "PrefixSearch", "needed_keys", "offered_keys"]
 
@@ -58,7 +66,7 @@ class Match(NamedTuple):
     """A prefix, with what a splice must know of its parent."""
 
     prefix: Prefix
-    draw: Draw | None = None
+    sampled: SampledChoice | None = None
     call_ids_changed: bool = False
     """Whether the client renamed a call id, which some templates print."""
 
@@ -76,7 +84,7 @@ class PrefixSearch:
         keys: Those records are the ones that offer any of these, and all that those need.
         wider_key: If none of those is the parent, it may be one that offers this: any reply to the
             same messages, which the client has added to or rewritten.
-        hint: A record that offers this key only makes a `parent_not_found` more precise.
+        echo_key: A record that offers this key only makes a `parent_not_found` more precise.
         previous_response_id: The response that the request names, if any.
     """
 
@@ -93,13 +101,13 @@ class PrefixSearch:
         self._echoes = _echoes(*self._read) if self._read else []
         self.keys = tuple(turn_key(e.before.content, e.digests.content) for e in self._echoes)
         self.wider_key: str | None = None
-        self.hint: str | None = None
+        self.echo_key: str | None = None
         self.previous_response_id: str | None = None
         if self._read is not None:
             asked = self._read.digests
             if asked.echo and asked.before_echo:
                 self.wider_key = asked_key(asked.before_echo.content)
-                self.hint = echo_key(asked.echo.content)
+                self.echo_key = echo_key(asked.echo.content)
             if asked.previous_response_id is not None:
                 self.previous_response_id = asked.previous_response_id
                 self.keys += (response_key(asked.previous_response_id),)
@@ -120,9 +128,9 @@ class PrefixSearch:
         index = ReplyIndex((key, reply) for reply in replies for key in firm_keys(reply))
         for echo in self._echoes:
             for key in turn_keys(asked, echo.before.content, echo.digests.content):
-                if named := index.named_by(Clue(key, echo.digests)):
+                if named := index.named_by(ParentEvidence(key, echo.digests)):
                     return [_Candidate(reply, self._restored(echo, reply)) for reply in named]
-        if named := index.named_by(Clue(("response", asked.previous_response_id), None)):
+        if named := index.named_by(ParentEvidence(("response", asked.previous_response_id), None)):
             return [_Candidate(reply, None) for reply in named]
         if asked.echo is None:
             return []
@@ -164,20 +172,20 @@ class PrefixSearch:
             return _refusal("parent_ambiguous")
         if not parent.exact:
             return _refusal("parent_not_exact")
-        if ended_on_stop_string(parent.draw.choice) or self._may_hold_stop_string(parent):
+        if ended_on_stop_string(parent.sampled.choice) or self._may_hold_stop_string(parent):
             return _refusal("stop_string")
         new_items = transcript.items[echo.turn.end if echo else 0 :]
         continues = echo is not None and not new_items and not _opens_new_turn(self._body)
-        if continues and parent.draw.choice.finish_reason not in LEFT_OPEN:
+        if continues and parent.sampled.choice.finish_reason not in LEFT_OPEN:
             return _refusal("parent_closed")
         prefix = Prefix(
-            token_ids=TokenIds.frombytes(tokens_of(parent.draw)),
+            token_ids=TokenIds.frombytes(tokens_of(parent.sampled)),
             prompt_length=parent.start,
             new_items=new_items,
             parent=parent.call.record.id,
             parent_choice=parent.choice.index,
         )
-        return Match(prefix, parent.draw, echo is not None and echo.renames_calls_of(parent))
+        return Match(prefix, parent.sampled, echo is not None and echo.renames_calls_of(parent))
 
     def _may_hold_stop_string(self, parent: GivenReply) -> bool:
         """Where a record cannot say that one matched, an agent that uses them gets no prefix.
@@ -185,8 +193,8 @@ class PrefixSearch:
         One with no `verbatim` lacks it. Dynamo and llama.cpp say `stop`, as for any other end.
         """
         is_old = parent.answers is not None and parent.answers.verbatim is None
-        is_untold = is_old or parent.draw.record.engine in ("dynamo", "llamacpp")
-        stopped = parent.draw.choice.finish_reason == "stop"
+        is_untold = is_old or parent.sampled.record.engine in ("dynamo", "llamacpp")
+        stopped = parent.sampled.choice.finish_reason == "stop"
         return is_untold and stopped and bool(stop_strings(self._body))
 
     def _change_since(
@@ -229,7 +237,7 @@ def _why_none(asked: Conversation, replies: list[GivenReply]) -> str:
     # The linker's evidence, so that a link and `supply` give one cause: an agent that replaces a
     # call which it cannot run still keeps that call's id.
     by_part = ReplyIndex((key, reply) for reply in replies for key in edited_keys(reply))
-    if any(map(by_part.named_by, edited_clues(asked))):
+    if any(map(by_part.named_by, edited_evidence(asked))):
         return "history_edited"
     for reply in replies:
         if reply.digests.content == asked.echo.content != SILENCE:

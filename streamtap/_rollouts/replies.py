@@ -16,17 +16,17 @@ SILENCE = digest_turn(ModelTurn()).content
 class GivenReply:
     """One choice, as a later call would continue it."""
 
-    __slots__ = ("_digests", "answers", "call", "choice", "draw", "exact", "length", "position")
+    __slots__ = ("_digests", "answers", "call", "choice", "exact", "length", "position", "sampled")
 
     def __init__(self, call: Call, position: int) -> None:
         self.call, self.position = call, position
         self.choice = choice = call.record.choices[position]
-        self.draw = draw = call.draws[position]
+        self.sampled = sampled = call.sampled_choices[position]
         self.answers = asked = messages_of(call.record)
         """The request that it answers, if that has messages."""
-        self.exact = draw.prompt is not None and choice.verdict == "exact"
+        self.exact = sampled.prompt is not None and choice.verdict == "exact"
         """Whether every token up to the end of this reply is known."""
-        self.length = len(draw.prompt or ()) + len(choice.token_ids or ())
+        self.length = len(sampled.prompt or ()) + len(choice.token_ids or ())
         self._digests = asked.replies[position] if asked and position < len(asked.replies) else None
 
     @property
@@ -41,11 +41,11 @@ class GivenReply:
 
     @property
     def start(self) -> int:
-        return len(self.draw.prompt or ())
+        return len(self.sampled.prompt or ())
 
     def same_as(self, other: "GivenReply") -> bool:
         """Whether a prompt that continues one of the two continues the other just as well."""
-        a, b = self.draw, other.draw
+        a, b = self.sampled, other.sampled
         if self.exact != other.exact or a.choice.token_ids != b.choice.token_ids:
             return False
         if a.prompt != b.prompt or (a.media or ()) != (b.media or ()):
@@ -66,10 +66,12 @@ def replies_of(call: Call) -> list[GivenReply]:
     """Those that a client is known to have. One that a proxy served only in part is not."""
     if call.is_step or (call.record.status != "complete" and side_of(call.record) == "served"):
         return []
-    return [GivenReply(call, at) for at, draw in enumerate(call.draws) if draw.delivered]
+    return [
+        GivenReply(call, at) for at, sampled in enumerate(call.sampled_choices) if sampled.delivered
+    ]
 
 
-class Clue(NamedTuple):
+class ParentEvidence(NamedTuple):
     """One way in which a request names its parent."""
 
     key: Hashable
@@ -77,22 +79,23 @@ class Clue(NamedTuple):
     """The parent's turn as the request has it, unless the server is to look it up."""
 
 
-def firm_clues(asked: Conversation) -> Iterator[Clue]:
-    """The clues that name a reply together with all the messages before it, best first."""
+def firm_evidence(asked: Conversation) -> Iterator[ParentEvidence]:
+    """Evidence that names a reply together with all the messages before it, best first."""
     if (prefill := asked.prefill) is not None and prefill.content != SILENCE:
         for content in (prefill.content, *asked.cuts):
             yield from (
-                Clue(key, prefill) for key in turn_keys(asked, asked.history.content, content)
+                ParentEvidence(key, prefill)
+                for key in turn_keys(asked, asked.history.content, content)
             )
     if asked.echo is not None and asked.before_echo is not None:
         for key in turn_keys(asked, asked.before_echo.content, asked.echo.content):
-            yield Clue(key, asked.echo)
+            yield ParentEvidence(key, asked.echo)
     if asked.previous_response_id is not None:
-        yield Clue(("response", asked.previous_response_id), None)
+        yield ParentEvidence(("response", asked.previous_response_id), None)
 
 
 def firm_keys(reply: GivenReply) -> list[Hashable]:
-    """The keys of the firm clues that name this reply."""
+    """The keys of the firm evidence that names this reply."""
     asked, response_id = reply.answers, reply.call.record.response_id
     keys = [] if asked is None else turn_keys(asked, asked.history.content, reply.digests.content)
     names_itself = asked is not None and asked.previous_response_id == response_id
@@ -112,16 +115,16 @@ class ReplyIndex:
         for key, reply in entries:
             self._by_key.setdefault(key, {})[reply] = None
 
-    def named_by(self, clue: Clue) -> Replies:
-        named = self._by_key.get(clue.key, {})
-        if len(named) < 2 or clue.echo is None:
+    def named_by(self, evidence: ParentEvidence) -> Replies:
+        named = self._by_key.get(evidence.key, {})
+        if len(named) < 2 or evidence.echo is None:
             return named
-        if clue.key not in self._by_detail:
-            by_detail = self._by_detail.setdefault(clue.key, {})
+        if evidence.key not in self._by_detail:
+            by_detail = self._by_detail.setdefault(evidence.key, {})
             for reply in named:
                 for detail in _details(reply.digests):
                     by_detail.setdefault(detail, {})[reply] = None
-        found = map(self._by_detail[clue.key].get, _details(clue.echo))
+        found = map(self._by_detail[evidence.key].get, _details(evidence.echo))
         return next(filter(None, found), named)
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
-from .._calls.call import Call, Draw
+from .._calls.call import Call, SampledChoice
 from .._calls.recordings import count_lookalikes, repeats
 from .._core.episodes import EpisodeState, EpisodeStatus, episode_of
 from .._core.labels import is_aside
@@ -122,13 +122,15 @@ class Rollout:
         """For a trainer that takes one row for each rollout."""
         return self._branches(admission).last_sample()
 
-    def _draw(self, part: Segment | LeftOut) -> Draw:
+    def _sampled_choice(self, part: Segment | LeftOut) -> SampledChoice:
         """The engine's own record of a choice."""
         if found := self._by_id.get(part.call):
-            for choice, draw in zip(found[0].record.choices, found[0].draws, strict=True):
+            for choice, sampled in zip(
+                found[0].record.choices, found[0].sampled_choices, strict=True
+            ):
                 if choice.index == part.choice:
-                    return draw
-        unserved = (draw for call in self._calls for draw in call.unserved)
+                    return sampled
+        unserved = (sampled for call in self._calls for sampled in call.unserved)
         return next(
             d for d in unserved if (d.record.id, d.choice.index) == (part.call, part.choice)
         )
@@ -136,7 +138,7 @@ class Rollout:
     def _media(self, sample: Sample) -> list[str]:
         """The digests of the media in a sample's prompt, in order."""
         call, link = self._by_id[sample.calls[-1]]
-        media = list(self._draw(sample.segments[-1]).media or ())
+        media = list(self._sampled_choice(sample.segments[-1]).media or ())
         while call.asked is not None and call.asked.is_stateful and link.parent is not None:
             within_one_reply = call.after is not None
             call, link = self._by_id[link.parent]
@@ -162,7 +164,7 @@ class Rollout:
     def _has_tokens(self) -> bool:
         """Whether some option would train on some of it, here or where its duplicate is."""
         left_out = self._branches(EVERY_OPTION).left_out
-        choices = sum(len(call.draws) + len(call.unserved) for call in self._calls)
+        choices = sum(len(call.sampled_choices) + len(call.unserved) for call in self._calls)
         return sum(it.reason != "duplicate" for it in left_out) < choices
 
     @cached_property
@@ -172,17 +174,21 @@ class Rollout:
         If the policy's were, the samples would be a judge's alone, and show no sign of it. A model
         that gives no ids is taken for a hosted judge, unless it has the first word.
         """
-        draws = [
-            draw
+        sampled_choices = [
+            sampled
             for call in self._calls
             if not is_aside(call.record.labels)
             if self._episode is None or not is_late(call, self._episode)
-            for draw in call.draws
-            if draw.delivered and not is_aside(draw.record.labels)
+            for sampled in call.sampled_choices
+            if sampled.delivered and not is_aside(sampled.record.labels)
         ]
-        models = {draw.model for draw in draws if draw.choice.token_ids}
-        if draws and draws[0].model is not None and draws[0].record.status == "complete":
-            models.add(draws[0].model)
+        models = {sampled.model for sampled in sampled_choices if sampled.choice.token_ids}
+        if (
+            sampled_choices
+            and sampled_choices[0].model is not None
+            and sampled_choices[0].record.status == "complete"
+        ):
+            models.add(sampled_choices[0].model)
         return frozenset(models)
 
     @property

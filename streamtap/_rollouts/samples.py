@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from .._calls.call import Call, Draw
+from .._calls.call import Call, SampledChoice
 from .._core.errors import UsageError
 from .._core.links import Link
 from .._core.packed import Logprobs, TokenIds
@@ -107,7 +107,7 @@ class _Node:
 
     call: str
     index: int
-    draw: Draw
+    sampled: SampledChoice
     prompt: TokenIds
     reason: str | None
     """Why it is not trained on."""
@@ -138,22 +138,22 @@ class Branches:
         extending: list[tuple[_Node, Link]] = []
         with_media = _choices_with_media(calls, links)
         for call, link in zip(calls, links, strict=True):
-            for choice, draw in zip(call.record.choices, call.draws, strict=True):
+            for choice, sampled in zip(call.record.choices, call.sampled_choices, strict=True):
                 has_media = (link.call, choice.index) in with_media
-                if reason := admission.objection(call, draw, of_episode.get(call), has_media):
+                if reason := admission.objection(call, sampled, of_episode.get(call), has_media):
                     self._leave_out(link.call, choice, reason)
                 if reason not in NOT_THE_POLICYS:
                     self._of_policy.append((link.call, choice.index))
                 if has_media and not admission.media:
                     continue  # a sample ends before its placeholder ids, even masked ones
-                if draw.prompt is not None and admission.takes_ids_of(choice):
-                    node = _Node(link.call, choice.index, draw, draw.prompt, reason)
+                if sampled.prompt is not None and admission.takes_ids_of(choice):
+                    node = _Node(link.call, choice.index, sampled, sampled.prompt, reason)
                     nodes[link.call, choice.index] = node
                     if link.kind == "extends":
                         extending.append((node, link))
-            for draw in call.unserved:
-                reason = admission.objection(call, draw, None, has_media=False)
-                self._leave_out(draw.record.id, draw.choice, reason or "not_served")
+            for sampled in call.unserved:
+                reason = admission.objection(call, sampled, None, has_media=False)
+                self._leave_out(sampled.record.id, sampled.choice, reason or "not_served")
         for node, link in extending:
             node.parent = nodes.get((link.parent, link.parent_choice))
         self._own = [node for node in nodes.values() if node.reason not in NOT_THE_POLICYS]
@@ -165,12 +165,12 @@ class Branches:
         # Shared tokens go to the first branch that has them. One that adds nothing comes last, so
         # it is a sample only if no other branch has its tokens.
         for leaf in sorted(leaves, key=lambda node: node.reason is not None):
-            model, trained = leaf.draw.model, set()
+            model, trained = leaf.sampled.model, set()
             for node in leaf.branch():
                 if (node, model) in claimed:
                     break
                 claimed.add((node, model))
-                if node.reason is None and node.draw.model == model:
+                if node.reason is None and node.sampled.model == model:
                     trained.add(node)
             if trained:
                 samples[leaf] = _sample(leaf, trained, self._admission)
@@ -195,18 +195,18 @@ class Branches:
             keys = [] if link.parent is None else [(link.parent, link.parent_choice or 0)]
         if (last := next((trainable[key] for key in keys if key in trainable), None)) is None:
             return None
-        own = (node for node in last.branch() if node.draw.model == last.draw.model)
+        own = (node for node in last.branch() if node.sampled.model == last.sampled.model)
         return _sample(last, {node for node in own if node.reason is None}, self._admission)
 
     def _leaves(self) -> list[_Node]:
         """The choices that no later choice of the same model extends."""
         continued: set[tuple[_Node, str | None]] = set()
         for own in self._own:
-            node, model = own.parent, own.draw.model
+            node, model = own.parent, own.sampled.model
             while node is not None and (node, model) not in continued:
                 continued.add((node, model))
                 node = node.parent
-        return [node for node in self._own if (node, node.draw.model) not in continued]
+        return [node for node in self._own if (node, node.sampled.model) not in continued]
 
     def _leave_out(self, call: str, choice: Choice, reason: str) -> None:
         self.left_out.append(LeftOut(call, choice.index, reason, len(choice.token_ids or ())))
@@ -220,8 +220,8 @@ def _choices_with_media(calls: Sequence[Call], links: Sequence[Link]) -> set[_Ke
     found = [
         (call.record.id, choice.index)
         for call in calls
-        for choice, draw in zip(call.record.choices, call.draws, strict=True)
-        if draw.media
+        for choice, sampled in zip(call.record.choices, call.sampled_choices, strict=True)
+        if sampled.media
     ]
     if not found:
         return set()
@@ -237,13 +237,13 @@ def _choices_with_media(calls: Sequence[Call], links: Sequence[Link]) -> set[_Ke
 
 
 def _sample(leaf: _Node, trained: set[_Node], admission: Admission) -> Sample:
-    token_ids = leaf.prompt + (leaf.draw.choice.token_ids or ())
+    token_ids = leaf.prompt + (leaf.sampled.choice.token_ids or ())
     size, width = len(token_ids), len(_NAN)
     mask, logprobs = [0] * size, bytearray(width * size)
     versions: list[str | None] = [None] * size
     segments = []
     for node in reversed(list(leaf.branch())):
-        choice, start = node.draw.choice, len(node.prompt)
+        choice, start = node.sampled.choice, len(node.prompt)
         count = len(choice.token_ids or ())
         end = start + count
         segments.append(Segment(node.call, node.index, start, end, node in trained))
@@ -260,7 +260,7 @@ def _sample(leaf: _Node, trained: set[_Node], admission: Admission) -> Sample:
         logprobs=Logprobs.frombytes(bytes(logprobs)),
         weight_versions=versions,
         segments=segments,
-        model=leaf.draw.model,
+        model=leaf.sampled.model,
     )
 
 

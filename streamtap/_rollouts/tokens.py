@@ -40,16 +40,16 @@ class TokenIndex:
                 [alike] if len(alike) == 1 else self._by_checksum(key).get(crc32(ids[:length]), ())
             )
             for twins in sets:
-                if packed.startswith(tokens_of(next(iter(twins)).draw)):
+                if packed.startswith(tokens_of(next(iter(twins)).sampled)):
                     yield twins
 
     def _by_checksum(self, key: tuple[int, int]) -> dict[int, list[Replies]]:
         if key not in self._twins:
             by_checksum = self._twins.setdefault(key, {})
             for reply in self._alike[key]:
-                tokens = tokens_of(reply.draw)
+                tokens = tokens_of(reply.sampled)
                 sets = by_checksum.setdefault(crc32(tokens), [])
-                same = (twins for twins in sets if tokens_of(next(iter(twins)).draw) == tokens)
+                same = (twins for twins in sets if tokens_of(next(iter(twins)).sampled) == tokens)
                 if (twins := next(same, None)) is None:
                     sets.append(twins := {})
                 twins[reply] = None

@@ -39,13 +39,13 @@ class Twins:
         return all(
             (self._related or twin.call is first.call)
             and twin.same_as(first)
-            and _drawn_alike(twin, first)
+            and _sampled_alike(twin, first)
             for twin in twins[1:]
         )
 
 
-def _drawn_alike(one: GivenReply, other: GivenReply) -> bool:
-    a, b = one.draw, other.draw
+def _sampled_alike(one: GivenReply, other: GivenReply) -> bool:
+    a, b = one.sampled, other.sampled
     if a.model != b.model or a.choice.weight_versions != b.choice.weight_versions:
         return False
     if a.choice.aligned and b.choice.aligned:

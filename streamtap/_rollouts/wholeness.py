@@ -7,7 +7,7 @@ cannot show by itself. Where they use a clock or an order, it is only ever to do
 from collections import defaultdict
 from collections.abc import Sequence
 
-from .._calls.call import ABORTS, Call, Draw, client_left, is_hole
+from .._calls.call import ABORTS, Call, SampledChoice, client_left, is_hole
 from .._core.digests import Conversation
 from .._core.episodes import EpisodeState
 from .._core.findings import ENGINE_UNAVAILABLE
@@ -57,7 +57,7 @@ def _end_overtook_a_turn(calls: Sequence[Call], episode: EpisodeState) -> bool:
 def _was_served_whole(call: Call) -> bool:
     if call.record.status != "complete" or is_aside(call.record.labels):
         return False
-    return any(draw.delivered for draw in call.draws)
+    return any(sampled.delivered for sampled in call.sampled_choices)
 
 
 def was_interrupted(calls: Sequence[Call], links: Sequence[Link], episode: EpisodeState) -> bool:
@@ -91,19 +91,19 @@ def _was_aborted(call: Call) -> bool:
         return False
     if any(finding.code == ENGINE_UNAVAILABLE.code for finding in call.record.findings):
         return True
-    if any(draw.delivered and _engine_stopped(draw) for draw in call.draws):
+    if any(sampled.delivered and _engine_stopped(sampled) for sampled in call.sampled_choices):
         return True
     # A proxy that cannot go on with an aborted reply serves an error in its place.
     return call.record.status == "error" and any(map(_engine_stopped, call.unserved))
 
 
-def _engine_stopped(draw: Draw) -> bool:
+def _engine_stopped(sampled: SampledChoice) -> bool:
     """Not every API has a word for an abort.
 
     vLLM's Messages ends the reply with no reason at all, and SGLang's Responses calls it failed.
     An error before any output is no abort: the agent may have earned it, with a prompt too long.
     """
-    choice, status = draw.choice, draw.record.status
+    choice, status = sampled.choice, sampled.record.status
     if choice.finish_reason in ABORTS:
         return True
     if status == "error":
@@ -116,14 +116,16 @@ def _continues(follower: Call, aborted: Call) -> bool:
     if follower.asked is not None and follower.asked.prefill is not None:
         return True
     ends = {
-        len(draw.prompt) + len(draw.choice.token_ids or ()) for draw in aborted.draws if draw.prompt
+        len(sampled.prompt) + len(sampled.choice.token_ids or ())
+        for sampled in aborted.sampled_choices
+        if sampled.prompt
     }
     return len(follower.prompt or ()) in ends
 
 
 def _asks_again(later: Call, aborted: Call) -> bool:
     """Whether it got an answer to the same request. If that was aborted too, it is judged next."""
-    if not any(draw.delivered for draw in later.draws):
+    if not any(sampled.delivered for sampled in later.sampled_choices):
         return False
     if later.asked is not None and aborted.asked is not None:
         return _question(later.asked) == _question(aborted.asked)

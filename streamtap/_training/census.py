@@ -126,10 +126,10 @@ class Census:
         if call.no_upstream:
             counts["warnings", "no_upstream"] += 1
         recorded = 0
-        for draw in (*call.draws, *call.unserved):
-            recorded += (tokens := len(draw.choice.token_ids or ()))
-            if draw.model is not None:
-                counts["models", draw.model] += tokens
+        for sampled in (*call.sampled_choices, *call.unserved):
+            recorded += (tokens := len(sampled.choice.token_ids or ()))
+            if sampled.model is not None:
+                counts["models", sampled.model] += tokens
         # Tokens that a server counted and whose ids never came. Without them, loss would flatter.
         counted = (record.usage and record.usage.completion_tokens) or 0
         if counted > recorded:

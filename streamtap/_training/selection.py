@@ -85,8 +85,10 @@ class Branch:
 
 
 def _turn(rollout: Rollout, segment: Segment) -> Turn:
-    draw = rollout._draw(segment)
-    return Turn(segment, draw.record, draw.choice, draw.model, draw.sampling, draw.aborted)
+    sampled = rollout._sampled_choice(segment)
+    return Turn(
+        segment, sampled.record, sampled.choice, sampled.model, sampled.sampling, sampled.aborted
+    )
 
 
 class Choices(NamedTuple):

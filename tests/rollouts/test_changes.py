@@ -59,7 +59,7 @@ def test_it_is_the_parents_very_ids_and_what_is_left_to_render():
         len(parent.prompt_token_ids),
         [MORE, picture("QQ==")],
     )
-    assert (found.draw.choice, found.call_ids_changed) == (choice, False)
+    assert (found.sampled.choice, found.call_ids_changed) == (choice, False)
 
 
 @each_release
@@ -333,7 +333,7 @@ class TestKeys:
 
     def test_the_hint_finds_a_reply_to_other_messages(self):
         search, parent = PrefixSearch(request(picture("QQ=="), *NEXT[1:])), chat([HI], "A")
-        assert not self.fetch(search.keys, [parent]) and self.fetch([search.hint], [parent])
+        assert not self.fetch(search.keys, [parent]) and self.fetch([search.echo_key], [parent])
 
     def test_unlabelled_calls_that_bear_on_each_other_share_a_key(self):
         call = calling("ls", "{}")

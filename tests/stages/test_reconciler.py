@@ -65,7 +65,7 @@ class TestSources:
         ("other", "name"),
         [(Snapshot("token_ids", [1, 9], 0), "a final id list"), (named(1, 9), "the logprob list")],
     )
-    def test_sources_that_disagree_are_a_conflict(self, other, name):
+    def test_origins_that_disagree_are_a_conflict(self, other, name):
         record = counted(3, Step(0, token_ids=[1, 2, 3]), other)
         assert (record.choices[0].token_ids, verdicts(record)) == ([1, 2, 3], ["conflict"])
         what = f"At token 1, the id stream has id 2 but {name} has 9"

@@ -49,7 +49,7 @@ def source_of(*records):
     """The position among `records` of the one whose tokens the only sample ends in."""
     rollout = one(*records)
     (sample,) = rollout.samples()
-    return [record.id for record in records].index(rollout._draw(sample.segments[-1]).record.id)
+    return [record.id for record in records].index(rollout._sampled_choice(sample.segments[-1]).record.id)
 
 
 class TestByContent:
@@ -160,7 +160,7 @@ class TestByContent:
         rollout = one(served([HI], "Hello"), aside := up("Hello", labels=ASIDE))
         assert [left.reason for left in rollout.left_out()] == ["absent", "aside"]
         assert not rollout.records[0].findings and rollout._calls[0].no_upstream
-        assert rollout._draw(rollout.left_out()[1]).record.id == aside.id
+        assert rollout._sampled_choice(rollout.left_out()[1]).record.id == aside.id
 
     def test_an_exchange_that_is_an_aside_as_a_whole_is_one_call(self):
         assert reasons(served([HI], "Ten", labels=SERVED | ASIDE), up("Ten", labels=ASIDE)) == [
@@ -185,7 +185,7 @@ class TestByContent:
             rollout = one(front, up("Hello", **fields))
             (sample,) = rollout.samples(include_media=True, include_raw_logprobs=True)
             assert (
-                rollout._draw(sample.segments[0]).sampling == rollout.records[0].sampling == wanted
+                rollout._sampled_choice(sample.segments[0]).sampling == rollout.records[0].sampling == wanted
             )
             assert rollout._media(sample) == list(front.conversation.media)
 

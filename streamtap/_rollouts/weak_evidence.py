@@ -8,28 +8,30 @@ from .._core.digests import Conversation
 from .._wire.conversation.hashing import digest_turn
 from .._wire.conversation.reading import read_reply
 from .._wire.conversation.transcript import ModelTurn
-from .replies import SILENCE, Clue, GivenReply, Replies
+from .replies import SILENCE, GivenReply, ParentEvidence, Replies
 
 
-def edited_clues(asked: Conversation) -> Iterator[Clue]:
-    """The clues that name the messages that a reply answered, and a reply that a client altered."""
+def edited_evidence(asked: Conversation) -> Iterator[ParentEvidence]:
+    """Evidence that names the messages that a reply answered, and a reply that a client altered."""
     if (echo := asked.echo) is None or asked.before_echo is None:
         return
     before = asked.before_echo.content
     if asked.prefill is None:  # or the cuts are of that
-        yield from (Clue(("part", before, content), echo) for content in asked.cuts)
-    yield Clue(("part", before, echo.content), echo)
+        yield from (ParentEvidence(("part", before, content), echo) for content in asked.cuts)
+    yield ParentEvidence(("part", before, echo.content), echo)
     if echo.call_ids is not None:
-        yield Clue(("call ids", before, echo.call_ids), echo)
+        yield ParentEvidence(("call ids", before, echo.call_ids), echo)
 
 
-def earlier_clues(asked: Conversation) -> Iterator[Clue]:
-    """The clues that name a reply which begins before the last model turn."""
-    return (Clue(("part", before, content), None) for before, content in asked.earlier_echoes)
+def earlier_evidence(asked: Conversation) -> Iterator[ParentEvidence]:
+    """Evidence that names a reply which begins before the last model turn."""
+    return (
+        ParentEvidence(("part", before, content), None) for before, content in asked.earlier_echoes
+    )
 
 
 def edited_keys(reply: GivenReply) -> Iterator[Hashable]:
-    """The keys of both those kinds of clue. A client may keep only the calls, one, or the text."""
+    """The keys of both those kinds. A client may keep only the calls, one, or the text."""
     if reply.answers is None:
         return
     history, turn = reply.answers.history.content, read_reply(reply.choice)
@@ -45,15 +47,15 @@ def edited_keys(reply: GivenReply) -> Iterator[Hashable]:
         yield "call ids", history, reply.digests.call_ids
 
 
-def weak_clues(asked: Conversation, *, related: bool) -> Iterator[Clue]:
-    """The clues that name a reply after other messages than those it answered, best first."""
+def moved_evidence(asked: Conversation, *, related: bool) -> Iterator[ParentEvidence]:
+    """Evidence that names a reply after other messages than those it answered, best first."""
     if asked.echo is not None and asked.echo.content != SILENCE:
-        yield Clue(_agent(asked, asked.echo.content, related), asked.echo)
-        yield Clue(("anywhere", asked.echo.content), asked.echo)
+        yield ParentEvidence(_agent(asked, asked.echo.content, related), asked.echo)
+        yield ParentEvidence(("anywhere", asked.echo.content), asked.echo)
 
 
-def weak_keys(reply: GivenReply, *, related: bool) -> Iterator[Hashable]:
-    """The keys of the weak clues that name this reply."""
+def moved_keys(reply: GivenReply, *, related: bool) -> Iterator[Hashable]:
+    """The keys of the `moved_evidence` that names this reply."""
     asked, choice, content = reply.answers, reply.choice, reply.digests.content
     if content == SILENCE:
         return
@@ -82,7 +84,7 @@ def previous_in_thread(calls: Iterable[Call], whole: Iterable[GivenReply]) -> di
     for thread in threads.values():
         # Each call adds to the prompt, so its size orders them better than a clock does.
         sizes = {call: len(call.prompt or ()) or _counted(call) for call in thread}
-        if all(sizes[call] for call in thread if call.draws):
+        if all(sizes[call] for call in thread if call.sampled_choices):
             thread.sort(key=sizes.__getitem__)
         replies: Replies = {}
         for call in thread:
@@ -109,7 +111,7 @@ class Requests:
         self._some_unseen = False
 
     def passed(self, call: Call, *, is_root: bool) -> None:
-        """Take note of each call, in the order in which they began."""
+        """Be told of each call, in the order in which they began."""
         if (asked := call.asked) is None:
             self._some_unseen |= call.record.status != "error"
             return
