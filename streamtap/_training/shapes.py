@@ -17,17 +17,13 @@ from .._core.packed import TokenIds
 from .._core.values import text_to_bytes
 from .._rollouts import Rollout
 from .._rollouts.samples import step_of
+from .._wire.finish_reasons import CUT_SHORT
 from .._wire.sampling import temperature_of
 from .replay_data import Experts, Masks, routed_experts, sampling_masks
 from .selection import Branch, Turn
 
 Row = dict[str, Any]
 
-# The engines' words for a reply that was stopped before the model had ended it.
-_CUTS = (
-    *("length", "limit", "max_tokens", "MAX_TOKENS", "max_output_tokens", "incomplete"),
-    *("model_length", "model_context_window_exceeded", "repetition"),
-)
 _GREEDY = 1e-5  # vLLM takes any temperature below this for 0
 
 
@@ -130,7 +126,7 @@ def _slime(branch: Branch, temperature: float | None) -> Row:
     sample, rollout, split = branch.sample, branch.rollout, _prompt_length(branch)
     last, metadata = branch.turns[-1], _origin(branch)
     metadata |= {"rewards": dict(rollout.rewards), "spans": _spans(branch, temperature)}
-    cut = last.choice.finish_reason in _CUTS
+    cut = last.choice.finish_reason in CUT_SHORT
     row = {
         "tokens": sample.token_ids.tolist(),
         "response_length": len(sample.token_ids) - split,

@@ -9,6 +9,9 @@ AT_LIMIT = frozenset(
 )
 """It ran out of tokens, or of context."""
 
+CUT_SHORT = frozenset({"repetition", *AT_LIMIT})
+"""The engine stopped it by a rule of the request, before the model had ended it."""
+
 AT_STOP_STRING = frozenset({"stop_sequence", "word"})
 
 ABORTS = frozenset(
@@ -16,5 +19,5 @@ ABORTS = frozenset(
 )
 """It was stopped from outside."""
 
-LEFT_OPEN = frozenset({None, "repetition", *ABORTS, *AT_LIMIT})
+LEFT_OPEN = frozenset({None, *ABORTS, *CUT_SHORT})
 """Its ids do not end in the token that closes a turn."""
