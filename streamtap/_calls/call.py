@@ -9,10 +9,8 @@ from .._core.links import Link
 from .._core.packed import TokenIds
 from .._core.record import Choice, Record
 from .._wire.dialects.choices.endings import CONTEXT_ONLY
+from .._wire.finish_reasons import ABORTS
 from .._wire.sampling import settings_of
-
-ABORTS = ("abort", "aborted", "cancelled", "canceled", "timeout", "not_finished", "error", "none")
-"""The engines' finish reasons for a reply that was stopped from outside."""
 
 Media = tuple[str, ...] | None
 """Digests, in order. `None` if the request was not seen, or its record has no `media`."""
@@ -78,27 +76,27 @@ class Call:
         """The call of a record that needs no other."""
         asked = record.conversation
         media = None if asked is None else asked.media
-        by_choice = () if asked is None else asked.media_by_choice
-        reached = not client_left(record)
+        by_choice = () if asked is None else asked.media_by_choice  # in a batch of prompts
+        reached_client = not client_left(record)
         sampled_choices = [
             SampledChoice(
                 record,
                 choice,
-                trusted_prompt(record, choice),
-                by_choice[at] if at < len(by_choice) else media,
-                reached and choice.finish_reason != CONTEXT_ONLY,
+                prompt=trusted_prompt(record, choice),
+                media=by_choice[at] if at < len(by_choice) else media,
+                # A context-only reply goes to the worker that decodes, and not to an agent.
+                delivered=reached_client and choice.finish_reason != CONTEXT_ONLY,
             )
             for at, choice in enumerate(record.choices)
         ]
-        only = (record,)
         return cls(
             record,
             tuple(sampled_choices),
-            messages_of(record),
-            trusted_prompt(record),
-            media,
-            only,
-            only,
+            asked=messages_of(record),
+            prompt=trusted_prompt(record),
+            media=media,
+            fronts=(record,),
+            sides=(record,),
         )
 
     @property
@@ -115,9 +113,8 @@ def tokens_of(sampled: SampledChoice) -> bytes:
 def trusted_prompt(record: Record, choice: Choice | None = None) -> TokenIds | None:
     """The prompt ids of a choice or a whole call, unless they are miscounted or made up."""
     for finding in record.findings:
-        if finding.code == PROMPT_COUNT_MISMATCH.code and (
-            choice is None or finding.choice in (None, choice.index)
-        ):
+        concerns_it = choice is None or finding.choice in (None, choice.index)
+        if concerns_it and finding.code == PROMPT_COUNT_MISMATCH.code:
             return None
     prompt = (choice or record).prompt_token_ids
     # vLLM gives zeros for a prompt of embeddings, and a stored record may have them.
@@ -148,8 +145,11 @@ def client_left(record: Record) -> bool:
     """Whether the reply's client had gone before the reply was over."""
     if not record.findings:
         return False
+    if _has_finding(record, "client_left"):
+        return True
+    # On any other side, a stream that was interrupted may as well be the engine's doing.
     broke_off = record.status != "complete" and _has_finding(record, "stream_interrupted")
-    return (broke_off and side_of(record) == "served") or _has_finding(record, "client_left")
+    return broke_off and side_of(record) == "served"
 
 
 def began(record: Record) -> tuple[float, str]:

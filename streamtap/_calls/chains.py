@@ -36,9 +36,14 @@ class Chain:
         """Whether it goes on with the reply before it, with no input in between."""
         if self.before is None:
             return False
-        asked, earlier = self.call.asked, self.before.sampled
-        size = len(earlier.prompt or ()) + len(earlier.choice.token_ids or ())
-        return len(self.sampled.prompt or ()) == size > 0 or bool(asked and asked.prefill)
+        if self.call.asked is not None and self.call.asked.prefill is not None:
+            return True
+        earlier = self.before.sampled
+        end = len(earlier.prompt or ()) + len(earlier.choice.token_ids or ())
+        return end > 0 and len(self.sampled.prompt or ()) == end
+
+    def stand_alone(self) -> None:
+        self.before = self.link = None
 
     def members(self) -> list["Chain"]:
         """First to last."""
@@ -49,10 +54,15 @@ class Chain:
 
     @cached_property
     def readings(self) -> list["Reading"]:
-        """What a proxy may have served: the last reply, with its earlier pieces, or every turn."""
+        """What a proxy may have served of it, shortest first.
+
+        Say the model calls a tool (1), begins its answer (2), is aborted, and is resumed (3). A
+        proxy serves 3 alone, or 2 and 3, or all that was said.
+        """
         members = self.members()
-        start = max(at for at, member in enumerate(members) if not member.is_resumed)
-        return [Reading(members[at:]) for at in dict.fromkeys([len(members) - 1, start, 0])]
+        last_reply = max(at for at, member in enumerate(members) if not member.is_resumed)
+        starts = dict.fromkeys([len(members) - 1, last_reply, 0])
+        return [Reading(members[start:]) for start in starts]
 
 
 class Reading:
@@ -78,26 +88,32 @@ def chains_of(attempts: Sequence[Call], link_calls: LinkCalls) -> list[Chain]:
         for call in attempts
         for position, choice in enumerate(call.record.choices)
     }
-    if len(attempts) > 1:
-        links = {link.call: link for link in link_calls(attempts)}
-        for chain in chains.values():
-            link = links[chain.call.record.id]
-            if link.parent is None:
-                link = _link_to_broken_head(chain.call, chains.values()) or link
-            before = chains.get((link.parent or "", link.parent_choice or 0))
-            if before and _continues(chain, before, link) and chain not in before.members():
-                chain.before, chain.link = before, link
+    if len(attempts) < 2:
+        return list(chains.values())
+    links = {link.call: link for link in link_calls(attempts)}
+    for chain in chains.values():
+        link = links[chain.call.record.id]
+        if link.parent is None:
+            link = _link_to_broken_head(chain.call, chains.values()) or link
+        before = chains.get((link.parent or "", link.parent_choice or 0))
+        if before is None or chain in before.members():  # the second would make a ring
+            continue
+        if _continues(chain, before, link):
+            chain.before, chain.link = before, link
     return list(chains.values())
 
 
 def _link_to_broken_head(call: Call, chains: Collection[Chain]) -> Link | None:
-    """A proxy can resume a stream that broke, from ids that no count vouches for."""
+    """A proxy can resume a stream that broke, from ids that no count vouches for.
+
+    The linker proves nothing with such ids, and finds no parent.
+    """
+    if not call.prompt:
+        return None
     for head in chains:
         sampled = head.sampled
-        unproven = (
-            sampled.delivered and sampled.choice.verdict != "exact" and sampled.choice.token_ids
-        )
-        if unproven and call.prompt and call.prompt.tobytes() == tokens_of(sampled):
+        is_unproven = sampled.choice.token_ids and sampled.choice.verdict != "exact"
+        if is_unproven and sampled.delivered and call.prompt.tobytes() == tokens_of(sampled):
             index = head.call.record.choices[head.position].index
             parent = head.call.record.id
             return Link(call=call.record.id, kind="unproven", parent=parent, parent_choice=index)
@@ -108,28 +124,40 @@ def _continues(chain: Chain, before: Chain, link: Link) -> bool:
     """A judge that is shown a reply echoes it too, but has another model or system prompt."""
     if chain.call.after is not None:
         return True  # a tier further in has served the two as one
+    if chain.sampled.model != before.sampled.model:
+        return False
     later, earlier = chain.call.asked, before.call.asked
-    same_setup = link.kind == "extends" or not (later and earlier) or later.system == earlier.system
-    return same_setup and chain.sampled.model == before.sampled.model
+    if link.kind == "extends" or later is None or earlier is None:
+        return True
+    return later.system == earlier.system
 
 
 def without_first_halves(calls: list[Call]) -> list[Call]:
-    """A context-only reply holds one token, which the reply of the decoding worker repeats."""
+    """Drop each context-only reply whose one token the decoding worker's reply repeats.
+
+    prompt [5, 6]  ->  [20]             from the worker that reads the prompt
+    prompt [5, 6]  ->  [20, 21, 22]     from the one that decodes: this is the call
+    """
     halves: dict[object, list[Call]] = defaultdict(list)
-    for call in calls:
-        if call.sampled_choices and call.sampled_choices[0].choice.finish_reason == CONTEXT_ONLY:
-            halves[_opening(call)].append(call)
+    for call in filter(_is_first_half, calls):
+        halves[_opening(call)].append(call)
     if not halves:
         return calls
     repeated = set()
     for call in calls:
-        if call.sampled_choices and call.sampled_choices[0].choice.finish_reason != CONTEXT_ONLY:
-            waiting = halves.get(_opening(call), [])
-            if first := next((half for half in waiting if half.prompt == call.prompt), None):
-                waiting.remove(first)
-                repeated.add(first)
-                call.sides += first.sides
+        if not call.sampled_choices or _is_first_half(call):
+            continue
+        waiting = halves.get(_opening(call), [])
+        if first := next((half for half in waiting if half.prompt == call.prompt), None):
+            waiting.remove(first)
+            repeated.add(first)
+            call.sides += first.sides
     return [call for call in calls if call not in repeated]
+
+
+def _is_first_half(call: Call) -> bool:
+    choices = call.sampled_choices
+    return bool(choices) and choices[0].choice.finish_reason == CONTEXT_ONLY
 
 
 def _opening(call: Call) -> object:

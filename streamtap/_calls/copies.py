@@ -28,7 +28,11 @@ def call_of(same: Sequence[Record]) -> Call:
 def served_call(same: Sequence[Record], unreceived: Container[str]) -> Call:
     """The reply as the outermost server gave it. It arrived if no recording shows otherwise."""
     served = [record for record in same if side_of(record) == "served"]
-    front = min(served, key=lambda r: (_is_mirrored(r, same), "rollout" not in r.labels, began(r)))
+
+    def depth(record: Record) -> tuple[object, ...]:
+        return _is_mirrored(record, same), "rollout" not in record.labels, began(record)
+
+    front = min(served, key=depth)
     call = Call.of(front)
     if front.id in unreceived:
         _undeliver(call)
@@ -36,16 +40,20 @@ def served_call(same: Sequence[Record], unreceived: Container[str]) -> Call:
         return call
     call.record = replace(front, labels=_labels([front, *same]))
     call.fronts = call.sides = tuple(same)
+    # A proxy that relays a reply as it came records it on both its sides. That is no second
+    # recording, and its upstream side says nothing of whether the client got the reply.
     exchanges = {record.labels["exchange"] for record in served}
     relayed = [r for r in same if side_of(r) == "upstream" and r.labels["exchange"] in exchanges]
-    call.copies = len(same) - 1 - bool(relayed)
-    if any(
-        client_left(r) or (r.status != "complete" and side_of(r) != "served")
-        for r in same
-        if r not in relayed
-    ):
+    call.copies = len(same) - (2 if relayed else 1)
+    if any(_did_not_arrive(record) for record in same if record not in relayed):
         _undeliver(call)
     return call
+
+
+def _did_not_arrive(record: Record) -> bool:
+    """The server saw its client leave, or the client's own recording breaks off."""
+    is_a_clients = side_of(record) != "served"
+    return client_left(record) or (is_a_clients and record.status != "complete")
 
 
 def _undeliver(call: Call) -> None:

@@ -1,7 +1,12 @@
 """Turns records into calls: each call once, and the two sides of a proxy's exchange as one.
 
 Proxies can stand in tiers. The upstream call of one is then the served call of the next, so each
-exchange is joined from the inside out.
+exchange is joined from the inside out:
+
+    agent --a--> [ served | upstream ] --b--> [ served | upstream ] --c--> engine
+                       exchange 1                   exchange 2
+
+Call `b` has two recordings. It takes its tokens from `c`, and then gives them to `a`.
 """
 
 from collections import defaultdict
@@ -62,10 +67,16 @@ class _Tiers:
         return calls
 
     def _is_upstream(self, name: str) -> bool:
-        """Whether another call was served in an exchange in which this one was made."""
-        upstream = (r for r in self._recordings[name] if side_of(r) == "upstream")
-        served = [[self._name[s.id] for s in self._exchange[r.id].served] for r in upstream]
-        return any(names and name not in names for names in served)
+        """Whether it was made in an exchange that served some other call, as `b` and `c` are."""
+        for record in self._recordings[name]:
+            if side_of(record) == "upstream":
+                served = self._names_of(self._exchange[record.id].served)
+                if served and name not in served:
+                    return True
+        return False
+
+    def _names_of(self, records: Iterable[Record]) -> list[str]:
+        return [self._name[record.id] for record in records]
 
     def _resolve(self, name: str) -> list[Call]:
         """A call with its tokens, after the steps that a proxy took on the way to it."""
@@ -78,28 +89,46 @@ class _Tiers:
 
     def _join(self, name: str) -> None:
         names, exchanges = self._served_with(name)
-        self._joined |= {each: [] for each in names}
+        self._joined |= {each: [] for each in names}  # so that a ring of exchanges ends
         # A tier that passed its upstream reply on as it came needs no search for its origin.
         converting = [exchange for exchange in exchanges if not self._relays(exchange)]
+        relaying = [exchange for exchange in exchanges if exchange not in converting]
         candidates = without_first_halves(self._attempts(converting))
-        others = without_first_halves(self._attempts([e for e in exchanges if e not in converting]))
+        others = without_first_halves(self._attempts(relaying))
         served = [served_call(self._recordings[each], self._unreceived) for each in names]
-        if converting or len(names) > 1:
-            served = [
-                _with_innermost(call, [], self._link_calls, only_for_ids=True)[-1]
-                for call in served
-            ]
-            # A reply from a cache is the upstream of several exchanges, and the first has taken it.
-            all_seen = len(converting) == 1 and self._sees_all(converting[0], candidates)
-            origins = origins_of(served, candidates, self._link_calls, may_be_unworded=all_seen)
-            joined = join(served, [*candidates, *others], origins)
-        else:
-            joined = [_with_innermost(served[0], others, self._link_calls, only_for_ids=False)]
+        if not converting and len(names) == 1:
+            self._joined[name] = self._with_innermost(served[0], others)
+            return
+        served = [self._with_own_ids(call) for call in served]
+        # A reply from a cache is the upstream of several exchanges, and the first has taken it.
+        all_seen = len(converting) == 1 and self._sees_all(converting[0], candidates)
+        origins = origins_of(served, candidates, self._link_calls, may_be_unworded=all_seen)
+        joined = join(served, [*candidates, *others], origins)
         self._joined.update(zip(names, joined, strict=True))
 
+    def _with_own_ids(self, served: Call) -> Call:
+        """An outer tier may have hidden the ids that an inner recording of the same reply has."""
+        innermost = innermost_of(served.sides)
+        if innermost.id == served.record.id or not has_ids(innermost):
+            return served
+        return self._with_innermost(served, [])[-1]
+
+    def _with_innermost(self, served: Call, others: Sequence[Call]) -> list[Call]:
+        """Give a reply the tokens of its recording nearest to the engine, and the steps to that."""
+        inner = Call.of(innermost_of(served.sides))
+        attempts = [inner, *others]
+        if not is_aside(served.record.labels):
+            attempts = [call for call in attempts if not is_aside(call.record.labels)]
+        origins = {
+            Served(served, chain.position): chain
+            for chain in chains_of(attempts, self._link_calls)
+            if chain.call is inner and chain.position < len(served.sampled_choices)
+        }
+        return join([served], [inner, *others], origins)[0]
+
     def _relays(self, exchange: _Sides) -> bool:
-        upstream = {self._name[record.id] for record in exchange.upstream}
-        return all(self._name[record.id] in upstream for record in exchange.served)
+        """Whether each call that it served is one that it made, with the same response id."""
+        return set(self._names_of(exchange.served)) <= set(self._names_of(exchange.upstream))
 
     def _sees_all(self, exchange: _Sides, attempts: Sequence[Call]) -> bool:
         seen = {record.id for call in attempts for record in call.sides}
@@ -108,12 +137,14 @@ class _Tiers:
     def _served_with(self, name: str) -> tuple[list[str], list[_Sides]]:
         """The calls and exchanges that must be joined together, as an `exchange` can be reused."""
         names, exchanges = [name], list[_Sides]()
-        for each in names:
+        for each in names:  # which grows meanwhile
             for record in self._recordings[each]:
-                if side_of(record) == "served" and self._exchange[record.id] not in exchanges:
-                    exchanges.append(exchange := self._exchange[record.id])
-                    found = dict.fromkeys(self._name[served.id] for served in exchange.served)
-                    names += [other for other in found if other not in names]
+                if side_of(record) != "served" or self._exchange[record.id] in exchanges:
+                    continue
+                exchanges.append(exchange := self._exchange[record.id])
+                for other in self._names_of(exchange.served):
+                    if other not in names:
+                        names.append(other)
         return names, exchanges
 
     def _attempts(self, exchanges: list[_Sides]) -> list[Call]:
@@ -139,22 +170,3 @@ def _exchanges(records: Iterable[Record]) -> Iterator[_Sides]:
             exchange = apart[record.labels.get("rollout") if shared else None]
             (exchange.served if side_of(record) == "served" else exchange.upstream).append(record)
         yield from apart.values()
-
-
-def _with_innermost(
-    served: Call, others: Sequence[Call], link_calls: LinkCalls, *, only_for_ids: bool
-) -> list[Call]:
-    """Give a reply the tokens of its own recording nearest to the engine, and the steps to that."""
-    innermost = innermost_of(served.sides)
-    if only_for_ids and (innermost.id == served.record.id or not has_ids(innermost)):
-        return [served]
-    attempts = [inner := Call.of(innermost), *others]
-    if not is_aside(served.record.labels):
-        attempts = [call for call in attempts if not is_aside(call.record.labels)]
-    own = (chain for chain in chains_of(attempts, link_calls) if chain.call is inner)
-    origins = {
-        Served(served, chain.position): chain
-        for chain in own
-        if chain.position < len(served.sampled_choices)
-    }
-    return join([served], [inner, *others], origins)[0]

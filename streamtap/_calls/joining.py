@@ -1,6 +1,6 @@
 """Gives a served reply the tokens of its origin."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace as changed
 
 from msgspec.structs import replace
@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from .._core.findings import FindingKind
 from .._core.labels import is_aside
 from .._core.record import Choice, Finding, Record
-from .call import ABORTS, Call, SampledChoice, has_ids, trusted_prompt
+from .._wire.finish_reasons import ABORTS
+from .call import Call, Media, SampledChoice, has_ids, trusted_prompt
 from .chains import Chain
 from .origins import Served
 
@@ -27,53 +28,83 @@ _EPISODE_LABELS = ("rollout", "group")
 def join(
     served: Sequence[Call], attempts: Sequence[Call], origins: Mapping[Served, Chain]
 ) -> list[list[Call]]:
-    """For each served call, the steps that led to it and then the call itself."""
+    """For each served call, the steps that led to it and then the call itself.
+
+    Every upstream choice ends up in just one place:
+
+        the origin of a served choice       in that call
+        an earlier member of its chain      in a step, which is a call of its own
+        neither, as a guard's reply         among the first call's `unserved`
+    """
     members = {member for chain in origins.values() for member in chain.members()}
     used = {(member.call, member.position) for member in members}
     steps = {member.call for member in members} - {chain.call for chain in origins.values()}
-    unserved = [
-        sampled._replace(delivered=False)
-        for call in attempts
-        for at, sampled in enumerate(call.sampled_choices)
-        if (call, at) not in used and call not in steps
-    ]
-    joined, to_make = [], set(steps)
+    joined, unmade = [], set(steps)
     for call in served:
         own = {choice.position: chain for choice, chain in origins.items() if choice.call is call}
         last = _with_origins(call, own, attempts)
-        earlier = {
-            m.call: m for chain in own.values() for m in chain.members() if m.call in to_make
-        }
-        to_make -= earlier.keys()
-        joined.append([*(_step(member, call, last, used) for member in earlier.values()), last])
-    # What no served reply explains is counted once, with the first of them.
-    first = joined[0][-1]
+        earlier = _take_steps(own.values(), unmade)
+        joined.append([*(_step(member, call, last, used) for member in earlier), last])
     rest = [call for call in attempts if call not in steps]
-    first.unserved += (*unserved, *(sampled for call in rest for sampled in call.unserved))
-    first.sides = tuple({r.id: r for call in (first, *rest) for r in call.sides}.values())
-    first.copies += sum(call.copies for call in rest)
+    _account_for(rest, used, joined[0][-1])
     return joined
 
 
+def _take_steps(chains: Iterable[Chain], unmade: set[Call]) -> list[Chain]:
+    """One member for each step of these chains. Two choices may have come by the same step."""
+    members = (member for chain in chains for member in chain.members())
+    by_call = {member.call: member for member in members if member.call in unmade}
+    unmade -= by_call.keys()
+    return list(by_call.values())
+
+
+def _account_for(upstream: Sequence[Call], used: set[tuple[Call, int]], first: Call) -> None:
+    """Put upstream calls behind the first served call, so that each is counted once."""
+    for call in upstream:
+        for at, sampled in enumerate(call.sampled_choices):
+            if (call, at) not in used:
+                first.unserved += (sampled._replace(delivered=False),)
+    for call in upstream:
+        first.unserved += call.unserved
+        first.copies += call.copies
+    sides = {record.id: record for call in (first, *upstream) for record in call.sides}
+    first.sides = tuple(sides.values())
+
+
 def _with_origins(served: Call, origins: Mapping[int, Chain], attempts: Sequence[Call]) -> Call:
-    record = served.record
-    labels = {k: v for c in attempts for k, v in c.record.labels.items() if k in _EPISODE_LABELS}
-    for chain in origins.values():
-        labels |= chain.call.record.labels
-    record = replace(record, labels=labels | record.labels)
+    record = replace(served.record, labels=_labels(served, origins, attempts))
     if "rollout" not in served.record.labels:  # then the episode knows only the upstream side
         known = [chain.call for chain in origins.values()] or attempts
-        served = changed(served, fronts=tuple(r for call in known for r in call.fronts))
-    # An origin with no ids has nothing to give to a reply that has its own.
-    giving = {at: c for at, c in origins.items() if has_ids(c.call.record) or not has_ids(record)}
-    if giving:
-        return _with_tokens(served, record, giving)
-    answered = bool(record.choices) and not has_ids(record)
+        served = changed(served, fronts=tuple(front for call in known for front in call.fronts))
+    if has_ids(record):  # an origin with no ids has nothing to give to a reply that has its own
+        origins = {at: chain for at, chain in origins.items() if has_ids(chain.call.record)}
+    if origins:
+        return _with_tokens(served, record, origins)
+    return _without_origin(served, record, attempts)
+
+
+def _labels(served: Call, origins: Mapping[int, Chain], attempts: Sequence[Call]) -> dict[str, str]:
+    """The served side's win, then its origins'. Any other attempt can only name the episode."""
+    labels: dict[str, str] = {}
+    for call in attempts:
+        labels |= _episode_labels(call.record)
+    for chain in origins.values():
+        labels |= chain.call.record.labels
+    return labels | served.record.labels
+
+
+def _episode_labels(record: Record) -> dict[str, str]:
+    return {name: value for name, value in record.labels.items() if name in _EPISODE_LABELS}
+
+
+def _without_origin(served: Call, record: Record, attempts: Sequence[Call]) -> Call:
+    """Say why it has no tokens: no upstream reply fits, or none was recorded at all."""
+    lacks_ids = bool(record.choices) and not has_ids(record)
     attempts = [call for call in attempts if not is_aside(call.record.labels)]
-    if answered and any(call.sampled_choices for call in attempts):
+    if lacks_ids and any(call.sampled_choices for call in attempts):
         what = "Nothing shows which upstream reply was served, if any, so none gave its tokens"
         record = replace(record, findings=(*record.findings, EXCHANGE_AMBIGUOUS.finding(what)))
-    no_upstream = answered and record.status == "complete" and not attempts
+    no_upstream = lacks_ids and record.status == "complete" and not attempts
     return changed(served, record=record, no_upstream=no_upstream)
 
 
@@ -82,6 +113,8 @@ def _with_tokens(served: Call, record: Record, origins: Mapping[int, Chain]) -> 
     for at, chain in origins.items():
         choices[at] = _served_as(chain.sampled.choice, choices[at])
         sampled_choices[at] = _passed_on(chain.sampled, served.sampled_choices[at], record)
+    # A proxy may make `n` choices with `n` calls. The first then speaks for the whole record,
+    # but for a prompt and counts that the others need not share.
     chain = next(iter(origins.values()))
     origin = chain.call.record
     one_call = all(other.call is chain.call for other in origins.values())
@@ -114,7 +147,7 @@ def _with_tokens(served: Call, record: Record, origins: Mapping[int, Chain]) -> 
 def _step(member: Chain, served: Call, last: Call, used: set[tuple[Call, int]]) -> Call:
     """An upstream call on the way to a reply. It belongs to the episode as that reply does."""
     call, labels = member.call, last.record.labels
-    episode = {name: labels[name] for name in _EPISODE_LABELS if name in labels}
+    episode = _episode_labels(last.record)
     delivered = any(sampled.delivered for sampled in served.sampled_choices)
     sampled_choices = (
         _passed_on(sampled, served.sampled_choices[0], served.record)._replace(
@@ -146,11 +179,11 @@ def _passed_on(sampled: SampledChoice, served: SampledChoice, record: Record) ->
     )
 
 
-def _media(
-    sampled: tuple[str, ...] | None, served: tuple[str, ...] | None
-) -> tuple[str, ...] | None:
+def _media(upstream: Media, served: Media) -> Media:
     """The upstream request's. A proxy may also pass media on in a form that we do not know."""
-    return sampled or served or (sampled if served is None else served)
+    if upstream or served is None:
+        return upstream
+    return served
 
 
 def _served_as(sampled: Choice, served: Choice) -> Choice:

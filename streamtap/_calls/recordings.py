@@ -65,15 +65,13 @@ def repeats(calls: Iterable[Call]) -> Iterator[Call]:
     """
     by_response: dict[str, list[Record]] = defaultdict(list)
     for call in calls:
-        record = (
-            call.sampled_choices[0].record
-            if call.sampled_choices and call.sampled_choices[0].delivered
-            else None
-        )
-        if record is None or record.response_id is None:
+        if not call.sampled_choices or not call.sampled_choices[0].delivered:
+            continue
+        record = call.sampled_choices[0].record
+        if record.response_id is None:
             continue
         earlier = by_response[record.response_id]
-        if not earlier:
+        if not earlier:  # as nearly always, so nothing more is worked out
             earlier.append(record)
         elif is_random(record.response_id) and has_ids(record):
             if any(_same_tokens(record, other) for other in earlier):
@@ -97,10 +95,14 @@ def count_lookalikes(records: Sequence[Record]) -> int:
     latest: dict[Hashable, Record] = {}
     count = 0
     for record in filter(has_ids, records):
-        if (other := latest.get(key := _token_key(record))) and _same_tokens(other, record):
-            is_within = side_of(other) == "served" and record.started_at < (other.ended_at or 0)
-            count += is_within or record.response_id is None
-        latest[key] = record
+        key = _token_key(record)
+        other, latest[key] = latest.get(key), record
+        if other is None or not _same_tokens(other, record):
+            continue
+        # A call that began while a proxy was serving the other may be that proxy's own.
+        is_within = side_of(other) == "served" and record.started_at < (other.ended_at or 0)
+        if is_within or record.response_id is None:
+            count += 1
     return count
 
 
@@ -134,7 +136,8 @@ def _sort_out(records: list[Record]) -> list[list[Record]]:
         if (call := next(known, None)) is None:
             calls.append(call := [])
         for key in keys:
-            if not call or all(call is not other for other in by_key[key]):
+            is_filed = call and any(call is other for other in by_key[key])
+            if not is_filed:
                 by_key[key].append(call)
         call.append(record)
     return calls
@@ -158,17 +161,23 @@ def _may_be_unnamed_copy(record: Record, call: list[Record]) -> bool:
 
 
 def _is_copy(record: Record, fuller: Record) -> bool:
+    """Whether two records under one response id agree in all that both of them hold."""
     if _were_asked_apart(record, fuller):
         return False
-    if _are_two_ends(record, fuller) and "truncated" in (record.status, fuller.status):
-        # The client's end of a stream that it left, or that broke after it had left the server.
-        part, whole = (record, fuller) if record.status == "truncated" else (fuller, record)
-        return all(map(begins_like, whole.choices, part.choices)) and _prompts_agree(record, fuller)
+    # The client's end of a stream that it left, or that broke after it had left the server.
+    if record.status == "truncated" and _are_two_ends(record, fuller):
+        return _is_start_of(record, fuller)
+    if fuller.status == "truncated" and _are_two_ends(record, fuller):
+        return _is_start_of(fuller, record)
     if len(record.choices) != len(fuller.choices) or record.status != fuller.status:
         return False
     if has_ids(record):
         return _same_tokens(record, fuller)
     return bool(record.choices) and all(map(says_the_same, record.choices, fuller.choices))
+
+
+def _is_start_of(part: Record, whole: Record) -> bool:
+    return all(map(begins_like, whole.choices, part.choices)) and _prompts_agree(part, whole)
 
 
 def _are_two_ends(one: Record, other: Record) -> bool:

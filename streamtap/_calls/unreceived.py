@@ -4,10 +4,13 @@ A server does not always notice that its client has timed out: a load balancer m
 connection open. If the client is tapped too, its record of that attempt has no response id, so it
 cannot be matched with the server's. But such a client has a record of each reply that it did get.
 So where it gave up on a request, a reply to that request which only the server recorded is not
-shown to have arrived.
+shown to have arrived:
+
+    the agent's records     Q1 timed out        Q1 -> "Used"
+    the server's            Q1 -> "Never seen"  Q1 -> "Used"
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from .._core.record import Record
 from .call import is_hole, side_of
@@ -25,14 +28,19 @@ def unreceived(recordings: Sequence[Sequence[Record]]) -> set[str]:
     by_proxies = set(map(_question, given_up)) & set(map(_question, between_tiers))
     outer = {r.labels["exchange"] for r in (*given_up, *between_tiers) if side_of(r)}
     found = set()
+    for record in _recorded_by_server_alone(recordings):
+        asked = _question(record)
+        is_inner = record.labels["exchange"] not in outer
+        if asked in by_agents or (is_inner and asked in by_proxies):
+            found.add(record.id)
+    return found
+
+
+def _recorded_by_server_alone(recordings: Sequence[Sequence[Record]]) -> Iterator[Record]:
+    """The served records of calls that neither an agent nor a proxy in front has recorded."""
     for same in recordings:
         if all(map(side_of, same)) and not _proxys_ends(same):
-            for record in same:
-                asked, is_inner = _question(record), record.labels["exchange"] not in outer
-                missed = asked in by_agents or (asked in by_proxies and is_inner)
-                if missed and side_of(record) == "served":
-                    found.add(record.id)
-    return found
+            yield from (record for record in same if side_of(record) == "served")
 
 
 def _got_no_reply(record: Record) -> bool:

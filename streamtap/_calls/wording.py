@@ -46,9 +46,9 @@ class Wording(NamedTuple):
 
     def contradicts(self, sampled: "Wording") -> bool:
         """A proxy may hold the reasoning back. Other reasoning is of another reply."""
-        return bool(self.reasoning and sampled.reasoning) and not sampled.reasoning.startswith(
-            self.reasoning
-        )
+        if not self.reasoning or not sampled.reasoning:
+            return False
+        return not sampled.reasoning.startswith(self.reasoning)
 
     def equals(self, sampled: "Wording") -> bool:
         if not (self.text or self.calls):
@@ -56,21 +56,28 @@ class Wording(NamedTuple):
         return (self.text, self.calls) == (sampled.text, sampled.calls)
 
     def is_parsed_from(self, sampled: "Wording") -> bool:
-        """Whether this is what a parser makes of raw text, with its marks and written-out calls."""
+        """Whether this is what a parser makes of raw text, with its marks and written-out calls.
+
+        <think>hm</think>Hello<|im_end|>        Hello
+        <tool_call>{"name": "ls"}</tool_call>   a call of `ls`
+        analysishmassistantfinalHello           Hello, with the reasoning "hm"
+        """
         if sampled.calls:
-            return False
-        raw = "".join(sampled.turn.text)
+            return False  # the engine has parsed it already
         if self.calls:
             return self._has_the_words_of(sampled.turn.reasoning_and_text()[1])
+        raw = "".join(sampled.turn.text)
         pieces = [piece for piece in map(squeezed, _MARK.split(raw)) if piece]
-        if not self.text or not (whole := "".join(pieces)).endswith(self.text):
+        unmarked = "".join(pieces)
+        if not self.text or not unmarked.endswith(self.text):
             return False
-        if self.text in (pieces[-1], whole):
+        if self.text in (pieces[-1], unmarked):
             return True
         # An engine that drops special tokens leaves gpt-oss's channel names: "analysis", "final".
-        thought = whole.removesuffix(self.text)
-        spare = len(thought) - len(self.reasoning)
-        return bool(self.reasoning) and self.reasoning in thought and spare <= _CHANNEL_NAMES
+        thought = unmarked.removesuffix(self.text)
+        if not self.reasoning or self.reasoning not in thought:
+            return False
+        return len(thought) - len(self.reasoning) <= _CHANNEL_NAMES
 
     def holds(self, sampled: "Wording") -> bool:
         """Whether this is the sampled reply with something added, such as a footer."""
@@ -100,11 +107,9 @@ def says_the_same(one: Choice, other: Choice) -> bool:
 
 
 def begins_like(whole: Choice, part: Choice) -> bool:
-    if (
-        whole.token_ids
-        and part.token_ids
-        and whole.token_ids[: len(part.token_ids)] != part.token_ids
-    ):
+    """Whether `part` is the start of `whole`, by words and by any ids that both have."""
+    ids, start = whole.token_ids, part.token_ids
+    if ids and start and ids[: len(start)] != start:
         return False
     return Wording.of([part]).begins(Wording.of([whole]))
 

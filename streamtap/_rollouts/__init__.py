@@ -7,21 +7,21 @@ The order of records and the hosts' clocks show none of that, so no such decisio
 `_calls` has made calls of the records.
 
 Calls are linked:
-    replies     The replies that a later call could continue, found by content.
-    tokens      The same replies, found by tokens.
-    weak_evidence  Weaker evidence of a parent.
-    twins       The choice among replies that the evidence does not tell apart.
-    linker      Weighs all that, and gives each call its Link.
-    drift       Where a prompt left its parent's tokens, and the likely cause.
+    replies        The replies that a later call could continue, found by content.
+    tokens         The same replies, found by tokens.
+    weak_evidence  Signs of a parent that a client has edited or moved.
+    twins          The choice among replies that the evidence does not tell apart.
+    linker         Weighs all that, and gives each call its Link.
+    drift          Where a prompt left its parent's tokens, and the likely cause.
 Linked calls become samples:
-    admission   Why a choice is not trained on.
-    samples     Merges calls along `extends` links.
-    wholeness   Whether an episode is whole, and its reward its own.
-    rollout     One episode's calls, links and samples.
+    admission      Why a choice is not trained on.
+    samples        Merges calls along `extends` links.
+    wholeness      Whether an episode is whole, and its reward its own.
+    rollout        One episode's calls, links and samples.
 And beside these:
-    prefix      The parent's tokens, for a request that has not been sent yet.
-    changes     What those tokens would hide from the model.
-    keys        Finds the few records that any of this needs, in a ledger too large to read.
+    prefix         The parent's tokens, for a request that has not been sent yet.
+    changes        What those tokens would hide from the model.
+    keys           Finds the few records that any of this needs, in a ledger too large to read.
 """
 
 from .._calls.recordings import is_random

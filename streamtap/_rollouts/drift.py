@@ -24,8 +24,12 @@ def changed_setup(earlier: Conversation, later: Conversation) -> str | None:
     """What differs between two requests, apart from their messages."""
     if earlier.model and later.model and earlier.model != later.model:
         return "model_changed"
-    stateful = later.is_stateful or earlier.is_stateful
-    if earlier.instructions != later.instructions if stateful else earlier.system != later.system:
+    if later.is_stateful or earlier.is_stateful:
+        # The server keeps system messages with the history, but `instructions` are sent anew.
+        same_system = earlier.instructions == later.instructions
+    else:
+        same_system = earlier.system == later.system
+    if not same_system:
         return "system_prompt_changed"
     if earlier.tools != later.tools:
         return "tools_changed"
@@ -80,7 +84,8 @@ class Drift(NamedTuple):
     def _within(self, reply: GivenReply, echo: Digests | None) -> str:
         """The ids part inside this reply."""
         said, choice, offset = reply.digests, reply.choice, self.at - reply.start
-        if said.reasoning and ((echo and not echo.reasoning) or self._lacks_reasoning(reply)):
+        is_unechoed = echo is not None and not echo.reasoning
+        if said.reasoning and (is_unechoed or self._lacks_reasoning(reply)):
             return "reasoning_dropped"
         if echo and echo.reasoning != said.reasoning:
             return "reasoning_changed"
@@ -88,6 +93,7 @@ class Drift(NamedTuple):
             return "stop_string"
         if echo and echo.content != said.content:
             return "history_edited"
+        # The calls follow the prose. Sizes are only estimates, so half of it is near enough.
         rewritten = echo and echo.arguments not in (None, said.arguments)
         prose = _tokens_for(len(choice.reasoning) + len(choice.text), choice)
         if (rewritten or _would_be_rewritten(choice)) and offset >= prose // 2:

@@ -8,6 +8,14 @@ order, and the first that speaks decides:
 4. The request names the messages that a reply answered, and has that reply in another form.
 5. The request echoes a reply after other messages than those that led to it.
 
+The first two are firm, and are settled for all calls before any weak one is tried. With a call
+`[Q1] -> A1` on record:
+
+    [Q1, A1, Q2]            1, which tokens then make `extends` or `drifted`
+    ids of Q1 A1 Q2         2: a token-in call has no messages
+    [Q1, A1 edited, Q2]     4
+    [summary, A1, Q2]       5, as after compaction
+
 Only `extends` merges tokens. It is never given without comparing every one of them, and the media
 that stand behind them.
 """
@@ -109,23 +117,24 @@ class _Linker:
         for call, tie in firm.items():
             self._settle(call, tie)
         if len(self._ties) < len(self._calls):
-            requests = weak_evidence.Requests(self._calls, related=self._related)
-            for call in self._calls:
-                if call not in self._ties and not self._settle(
-                    call, self._weak_tie(call, requests)
-                ):
-                    self._ties[call] = _ROOT
-                requests.passed(call, is_root=self._ties[call].kind == "root")
+            self._settle_the_rest()
         return [call.after or self._link(call, self._ties[call]) for call in self._calls]
 
-    def _settle(self, call: Call, tie: _Tie) -> bool:
-        """False if the parent descends from the call, which content alone can suggest."""
+    def _settle_the_rest(self) -> None:
+        requests = weak_evidence.Requests(self._calls, related=self._related)
+        for call in self._calls:
+            if call not in self._ties:
+                self._settle(call, self._weak_tie(call, requests))
+            tie = self._ties.setdefault(call, _ROOT)  # if its parent would have made a ring
+            requests.passed(call, is_root=tie.kind == "root")
+
+    def _settle(self, call: Call, tie: _Tie) -> None:
+        """Keep a tie, unless the parent descends from the call, which content alone can suggest."""
         if tie.parent is not None:
             if (top := self._top(tie.parent.call)) is call:
-                return False
+                return
             self._above[call] = top
         self._ties[call] = tie
-        return True
 
     def _top(self, call: Call) -> Call:
         """Its first ancestor, as far as links are settled."""
@@ -135,25 +144,24 @@ class _Linker:
             call = above[call]
         return call
 
+    # Firm evidence
+
     def _firm_tie(self, call: Call) -> _Tie | None:
-        if (after := call.after) is not None:
-            step = self._by_id[after.parent or ""]
-            position = [choice.index for choice in step.record.choices].index(
-                after.parent_choice or 0
-            )
-            return _Tie(after.kind, GivenReply(step, position))
+        """`None` if only weak evidence is left."""
+        if call.after is not None:
+            return self._tie_to_step(call.after)
         named, echo = self._named(call)
-        proven = iter(()) if call.prompt is None else self._by_tokens.prefixes_of(call.prompt)
         if named:
-            for twins in proven:
-                if own := self._both(twins, named, call) or self._within_turn(twins, call):
-                    return self._tie(call, own, echo, named, proven=True)
-            return self._tie(call, named, echo)
-        nearest = next(proven, None)
-        if nearest and (direct := self._narrow(nearest, call, _may_be_direct)):
-            own = self._narrow(direct, call, _saw_the_same) or direct
-            return self._tie(call, own, call.asked.echo if call.asked else None, proven=True)
+            return self._tie_to_named(call, named, echo)
+        if tie := self._tie_by_tokens(call):
+            return tie
         return _ROOT if call.asked is None or _is_opening(call.asked) else None
+
+    def _tie_to_step(self, link: Link) -> _Tie:
+        """For a call that a proxy continued itself. The join has settled that."""
+        step = self._by_id[link.parent or ""]
+        indexes = [choice.index for choice in step.record.choices]
+        return _Tie(link.kind, GivenReply(step, indexes.index(link.parent_choice or 0)))
 
     def _named(self, call: Call) -> tuple[Replies, Digests | None]:
         """The replies that the call's request names firmly, and its own copy of that turn."""
@@ -165,11 +173,39 @@ class _Linker:
             named = self._by_content.named_by(evidence)
             if evidence.echo is not None and evidence.echo is asked.prefill:
                 named = self._narrow(named, call, _wrote_the_prefill)
+            # An aside may have been asked the same, and have said the same.
             if len(named) > 1 and not is_aside(call.record.labels):
                 named = self._narrow(named, call, _is_no_aside) or named
             if named:
                 return named, evidence.echo
         return {}, None
+
+    def _tie_to_named(self, call: Call, named: Replies, echo: Digests | None) -> _Tie:
+        """Tokens choose among the named. Two retries may both say "ls", each in its own pieces."""
+        for twins in self._proven(call):
+            own = self._both(twins, named) or self._within_turn(twins, call)
+            if own:
+                return self._tie(call, own, echo, named, proven=True)
+        return self._tie(call, named, echo)
+
+    def _tie_by_tokens(self, call: Call) -> _Tie | None:
+        """The longest reply that the prompt starts with, unless the request shows a later one.
+
+        With `[Q1, A1, Q2, A2, Q3]` and no record of A2, the prompt does start with A1's tokens.
+        But A1 is not the parent, and to say so would hide that a call is missing.
+        """
+        longest = next(self._proven(call), {})
+        if not (direct := self._narrow(longest, call, _may_be_direct)):
+            return None
+        own = self._narrow(direct, call, _saw_the_same) or direct
+        return self._tie(call, own, call.asked.echo if call.asked else None, proven=True)
+
+    def _proven(self, call: Call) -> Iterator[Replies]:
+        """Each set of twins whose tokens the call's prompt starts with, longest first."""
+        if call.prompt is not None:
+            yield from self._by_tokens.prefixes_of(call.prompt)
+
+    # Weak evidence
 
     def _weak_tie(self, call: Call, requests: weak_evidence.Requests) -> _Tie:
         if (asked := call.asked) is None:
@@ -182,37 +218,42 @@ class _Linker:
             return _ROOT
         # If a call was asked for this very turn, no other call's reply can stand in for it.
         if requests.asked_for_echo_of(asked):
-            return (
-                self._first_tie(call, self._by_part, weak_evidence.edited_evidence(asked))
-                or _NOT_FOUND
-            )
-        if asked.earlier_echoes and (
-            tie := self._first_tie(call, self._by_part, weak_evidence.earlier_evidence(asked))
-        ):
+            edited = weak_evidence.edited_evidence(asked)
+            return self._first_tie(call, self._by_part, edited) or _NOT_FOUND
+        # The last model turn may be a filler that the client wrote, after the real reply.
+        if asked.earlier_echoes:
+            earlier = weak_evidence.earlier_evidence(asked)
+            if tie := self._first_tie(call, self._by_part, earlier):
+                return tie
+        if tie := self._tie_to_moved(call, asked):
             return tie
+        return _NOT_FOUND if requests.could_precede(asked) else _ROOT
+
+    def _tie_to_moved(self, call: Call, asked: Conversation) -> _Tie | None:
         for evidence in weak_evidence.moved_evidence(asked, related=self._related):
             named = self._by_echo.named_by(evidence)
             if len(named) <= _FEW:
                 named = {reply: None for reply in named if self._may_precede(reply, call, asked)}
             if named:
                 return self._tie(call, named, evidence.echo)
-        return _NOT_FOUND if requests.could_precede(asked) else _ROOT
+        return None
 
     def _may_precede(self, reply: GivenReply, call: Call, asked: Conversation) -> bool:
         """A reply is not the origin of a few-shot example that its own conversation began with."""
         first = self._top(reply.call).asked
-        began_with_it = first is not None and weak_evidence.examples(
-            first
-        ) == weak_evidence.examples(asked)
-        return not began_with_it and _may_be_direct(reply, call)
+        if first is not None and weak_evidence.examples(first) == weak_evidence.examples(asked):
+            return False
+        return _may_be_direct(reply, call)
 
     def _first_tie(
-        self, call: Call, index: ReplyIndex, all_evidence: Iterable[ParentEvidence]
+        self, call: Call, index: ReplyIndex, best_first: Iterable[ParentEvidence]
     ) -> _Tie | None:
-        for evidence in all_evidence:
+        for evidence in best_first:
             if named := index.named_by(evidence):
                 return self._tie(call, named, evidence.echo)
         return None
+
+    # From candidates to a link
 
     def _tie(
         self,
@@ -223,12 +264,14 @@ class _Linker:
         *,
         proven: bool = False,
     ) -> _Tie:
+        """Choose the parent, and see how much is proven. `proven`: the ids are compared already."""
         if (parent := self._twins.choose(candidates, call)) is None:
             return _AMBIGUOUS
         if call.prompt is None or not parent.exact:
             return _Tie("unproven", parent)
         if not proven and not call.prompt.tobytes().startswith(tokens_of(parent.sampled)):
             return _Tie("drifted", parent, echo)
+        # A cat and a dog have the same placeholder ids, so equal ids are not yet equal context.
         if (same := _saw_the_same(parent, call)) is None:
             return _Tie("unproven", parent)
         if same:
@@ -236,7 +279,7 @@ class _Linker:
         has_media = parent.sampled.media or call.media
         return _Tie("drifted", parent, cause="media_changed" if has_media else "history_edited")
 
-    def _both(self, twins: Replies, named: Replies, call: Call) -> Replies:
+    def _both(self, twins: Replies, named: Replies) -> Replies:
         """The replies that tokens prove and that content names."""
         if len(twins) == 1:
             return twins if next(iter(twins)) in named else {}
@@ -246,13 +289,19 @@ class _Linker:
         return self._narrowed[key]
 
     def _within_turn(self, twins: Replies, call: Call) -> Replies:
-        """Replies that came after the one that the request names, and yet are no turn of it."""
+        """Replies that came after the one that the request names, and yet are no turn of it.
+
+        Such is the second piece of a reply that was continued by a token-in call.
+        """
         return self._narrow(self._narrow(twins, call, _is_within_turn), call, _saw_the_same)
 
     def _narrow(
         self, replies: Replies, call: Call, test: Callable[[GivenReply, Call], bool | None]
     ) -> Replies:
-        """Equal requests get the very same set back, so that `Twins` can deal its members out."""
+        """The replies that pass a test.
+
+        Equal requests get the very same set back, so that `Twins` can deal its members out.
+        """
         if len(replies) < 2:
             return replies if all(test(reply, call) for reply in replies) else {}
         if (key := (id(replies), test, call.media, _as_tested(call.asked))) not in self._narrowed:
@@ -302,12 +351,13 @@ def _contested(ties: dict[Call, _Tie]) -> Iterator[Call]:
     parents = {tie.parent for tie in ties.values()}
     has_childless: dict[int, bool] = {}
     for call, tie in ties.items():
-        if tie.named is not None:
-            if id(tie.named) not in has_childless:
-                of_several = len({reply.call for reply in tie.named}) > 1
-                has_childless[id(tie.named)] = of_several and not parents.issuperset(tie.named)
-            if has_childless[id(tie.named)]:
-                yield call
+        if (named := tie.named) is None:
+            continue
+        if id(named) not in has_childless:  # thousands of calls may share one set
+            of_several_calls = len({reply.call for reply in named}) > 1
+            has_childless[id(named)] = of_several_calls and not parents.issuperset(named)
+        if has_childless[id(named)]:
+            yield call
 
 
 def _is_opening(asked: Conversation) -> bool:
@@ -334,13 +384,15 @@ def _turns_between(reply: GivenReply, call: Call) -> int | None:
 def _may_be_direct(reply: GivenReply, call: Call) -> bool:
     """False if the request shows a later turn than this reply, or names another by an id."""
     earlier, later = reply.answers, call.asked
-    if earlier and later:
-        named, own = later.previous_response_id, reply.call.record.response_id
-        if (named and own not in (None, named)) or (
-            later.thread and later.thread != earlier.thread
-        ):
-            return False
-    return (_turns_between(reply, call) or 0) <= 1
+    if earlier is None or later is None:
+        return True
+    named, own = later.previous_response_id, reply.call.record.response_id
+    if named and own not in (None, named):
+        return False
+    if later.thread and later.thread != earlier.thread:
+        return False
+    turns = _turns_between(reply, call)
+    return turns is None or turns <= 1
 
 
 def _is_no_aside(reply: GivenReply, call: Call) -> bool:
@@ -364,15 +416,21 @@ def _saw_the_same(parent: GivenReply, call: Call) -> bool | None:
         return True  # the server holds the earlier media, and the request has only the new
     if earlier is not None and later is not None:
         return later[: len(earlier)] == earlier
+    # From here on, the media of at least one are unknown.
     if earlier == () or later == ():
-        return True
+        return True  # with no placeholders in one, there are none in the ids that they share
     if parent.answers is None or call.asked is None:
         return None if earlier or later else True
-    # A record with no digests of media still has them as a part of its digests of messages.
-    asked, turns = call.asked, _turns_between(parent, call)
-    before = (
-        asked.before_echo if turns == 1 else asked.history if asked.prefill and turns == 0 else None
-    )
+    return _has_the_same_messages(parent.answers, call.asked, _turns_between(parent, call))
+
+
+def _has_the_same_messages(earlier: Conversation, later: Conversation, turns: int | None) -> bool:
+    """A record with no digests of media still has them as a part of its digests of messages."""
+    before = None
+    if turns == 1:
+        before = later.before_echo
+    elif turns == 0 and later.prefill:
+        before = later.history
     if before is None:
-        return asked.opening == parent.answers.opening
-    return before.content == parent.answers.history.content
+        return later.opening == earlier.opening  # the most that both digests cover
+    return before.content == earlier.history.content

@@ -134,23 +134,28 @@ class PrefixSearch:
             return [_Candidate(reply, None) for reply in named]
         if asked.echo is None:
             return []
-        # The client may have added to the reply, which only the reply itself can show.
-        echo = self._echoes[-1]
-        restored = [
-            _Candidate(reply, own)
-            for reply in replies
-            if reply.answers and reply.answers.history.content == echo.before.content
-            if (own := self._restored(echo, reply)).digests.content == reply.digests.content
-        ]
-        same_ids = [it for it in restored if it.reply.digests.call_ids == echo.digests.call_ids]
-        return same_ids or restored
+        return self._added_to(replies, self._echoes[-1])
+
+    def _added_to(self, replies: list[GivenReply], echo: Echo) -> list[_Candidate]:
+        """The replies to the same messages that are the echo, but for what a client may add.
+
+        A client turns `ls {}` into `ls {"path": "."}`, its schema's default. No digest matches
+        then, and only the reply itself can show that the model left the argument out.
+        """
+        found = []
+        for reply in replies:
+            if reply.answers is None or reply.answers.history.content != echo.before.content:
+                continue
+            restored = self._restored(echo, reply)
+            if restored.digests.content == reply.digests.content:
+                found.append(_Candidate(reply, restored))
+        same_ids = [it for it in found if it.reply.digests.call_ids == echo.digests.call_ids]
+        return same_ids or found
 
     def _restored(self, echo: Echo, reply: GivenReply) -> Echo:
         """The echo without what a client may add to this reply."""
-        is_as_said = (echo.digests.content, echo.digests.text) == (
-            reply.digests.content,
-            reply.digests.text,
-        )
+        echoed, said = echo.digests, reply.digests
+        is_as_said = (echoed.content, echoed.text) == (said.content, said.text)
         if is_as_said or reply.answers is None or reply.answers.prefill is not None:
             return echo
         try:
@@ -175,6 +180,7 @@ class PrefixSearch:
         if ended_on_stop_string(parent.sampled.choice) or self._may_hold_stop_string(parent):
             return _refusal("stop_string")
         new_items = transcript.items[echo.turn.end if echo else 0 :]
+        # A request that ends in the reply asks for more of it, which cannot follow an end token.
         continues = echo is not None and not new_items and not _opens_new_turn(self._body)
         if continues and parent.sampled.choice.finish_reason not in LEFT_OPEN:
             return _refusal("parent_closed")
@@ -192,8 +198,8 @@ class PrefixSearch:
 
         One with no `verbatim` lacks it. Dynamo and llama.cpp say `stop`, as for any other end.
         """
-        is_old = parent.answers is not None and parent.answers.verbatim is None
-        is_untold = is_old or parent.sampled.record.engine in ("dynamo", "llamacpp")
+        lacks_verbatim = parent.answers is not None and parent.answers.verbatim is None
+        is_untold = lacks_verbatim or parent.sampled.record.engine in ("dynamo", "llamacpp")
         stopped = parent.sampled.choice.finish_reason == "stop"
         return is_untold and stopped and bool(stop_strings(self._body))
 

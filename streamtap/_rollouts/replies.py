@@ -98,11 +98,15 @@ def firm_keys(reply: GivenReply) -> list[Hashable]:
     """The keys of the firm evidence that names this reply."""
     asked, response_id = reply.answers, reply.call.record.response_id
     keys = [] if asked is None else turn_keys(asked, asked.history.content, reply.digests.content)
+    # A mock gives one id to all its responses, and a call is not its own parent.
     names_itself = asked is not None and asked.previous_response_id == response_id
-    return keys if response_id is None or names_itself else [*keys, ("response", response_id)]
+    if response_id is not None and not names_itself:
+        keys.append(("response", response_id))
+    return keys
 
 
 def turn_keys(asked: Conversation, history: str, turn: str) -> list[Hashable]:
+    """With the system prompt and tools, to tell two agents apart, and then without them."""
     return [("context", asked.system, asked.tools, history, turn), ("history", history, turn)]
 
 

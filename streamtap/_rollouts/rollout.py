@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from enum import IntEnum
 from functools import cached_property
 
 from .._calls.call import Call, SampledChoice
@@ -17,6 +18,16 @@ from .wholeness import is_complete, is_late, was_interrupted
 
 # Two reads of a ledger can give two states of one episode. It moves only from left to right.
 _PROGRESS = ("open", "finished", "failed")
+
+
+class _Claim(IntEnum):
+    """Of two rollouts that have one call, that with the lower claim trains on it."""
+
+    TRAINED_EPISODE = 0
+    LABEL = 1
+    NO_LABEL = 2
+    UNTRAINED_EPISODE = 3
+    """It is open, failed or an evaluation, so the call would be lost to it."""
 
 
 class Rollout:
@@ -174,22 +185,20 @@ class Rollout:
         If the policy's were, the samples would be a judge's alone, and show no sign of it. A model
         that gives no ids is taken for a hosted judge, unless it has the first word.
         """
-        sampled_choices = [
-            sampled
-            for call in self._calls
-            if not is_aside(call.record.labels)
-            if self._episode is None or not is_late(call, self._episode)
-            for sampled in call.sampled_choices
-            if sampled.delivered and not is_aside(sampled.record.labels)
-        ]
-        models = {sampled.model for sampled in sampled_choices if sampled.choice.token_ids}
-        if (
-            sampled_choices
-            and sampled_choices[0].model is not None
-            and sampled_choices[0].record.status == "complete"
-        ):
-            models.add(sampled_choices[0].model)
+        own = list(self._own_choices())
+        models = {sampled.model for sampled in own if sampled.choice.token_ids}
+        if own and own[0].model is not None and own[0].record.status == "complete":
+            models.add(own[0].model)
         return frozenset(models)
+
+    def _own_choices(self) -> Iterator[SampledChoice]:
+        """Those that reached the agent while its episode ran, and are no asides."""
+        for call in self._calls:
+            if is_aside(call.record.labels) or (self._episode and is_late(call, self._episode)):
+                continue
+            for sampled in call.sampled_choices:
+                if sampled.delivered and not is_aside(sampled.record.labels):
+                    yield sampled
 
     @property
     def _lookalikes(self) -> int:
@@ -242,7 +251,8 @@ def mark_repeats(rollout: Rollout, earlier: Iterable[Rollout]) -> None:
         call
         for other in earlier
         for call in other._calls
-        if (episode := other._episode) and _claim(call, {episode.id: episode}) == 0
+        if (episode := other._episode)
+        and _claim(call, {episode.id: episode}) == _Claim.TRAINED_EPISODE
     ]
     own = set(rollout._calls)
     _mark(call for call in repeats([*trained, *rollout._calls]) if call in own)
@@ -263,11 +273,14 @@ def _latest(states: Iterable[EpisodeState]) -> dict[str, EpisodeState]:
     return latest
 
 
-def _claim(call: Call, states: dict[str, EpisodeState]) -> int:
-    """Of two rollouts that have one call, that with the lower number trains on it."""
-    if (episode := states.get(call.record.labels.get("rollout", ""))) is None:
-        return 1 if "rollout" in call.record.labels else 2
-    return 0 if _objection(call, episode) is None else 3
+def _claim(call: Call, states: dict[str, EpisodeState]) -> _Claim:
+    if (label := call.record.labels.get("rollout")) is None:
+        return _Claim.NO_LABEL
+    if (episode := states.get(label)) is None:
+        return _Claim.LABEL
+    if _objection(call, episode) is None:
+        return _Claim.TRAINED_EPISODE
+    return _Claim.UNTRAINED_EPISODE
 
 
 def _links(calls: Sequence[Call], episode: EpisodeState | None) -> list[Link]:

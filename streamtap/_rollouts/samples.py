@@ -2,6 +2,10 @@
 
 A sample's ids are one choice's prompt and completion, as the engine reported them. The choices that
 it extends are already in that prompt, so merging only sets the mask: nothing is spliced.
+
+    turn 1      Q1 A1
+    turn 2      Q1 A1 Q2 A2         sample:  Q1 [A1] Q2 [A2]
+    a retry     Q1 A1 Q2 B2         sample:  Q1  A1  Q2 [B2]     A1 is trained on once
 """
 
 import math
@@ -134,29 +138,38 @@ class Branches:
         self.left_out: list[LeftOut] = []
         self._links, self._admission = links, admission
         self._of_policy: list[_Key] = []
-        nodes: dict[object, _Node] = {}
-        extending: list[tuple[_Node, Link]] = []
+        self._nodes: dict[_Key, _Node] = {}
         with_media = _choices_with_media(calls, links)
+        for call in calls:
+            self._add(call, of_episode.get(call), with_media)
         for call, link in zip(calls, links, strict=True):
-            for choice, sampled in zip(call.record.choices, call.sampled_choices, strict=True):
-                has_media = (link.call, choice.index) in with_media
-                if reason := admission.objection(call, sampled, of_episode.get(call), has_media):
-                    self._leave_out(link.call, choice, reason)
-                if reason not in NOT_THE_POLICYS:
-                    self._of_policy.append((link.call, choice.index))
-                if has_media and not admission.media:
-                    continue  # a sample ends before its placeholder ids, even masked ones
-                if sampled.prompt is not None and admission.takes_ids_of(choice):
-                    node = _Node(link.call, choice.index, sampled, sampled.prompt, reason)
-                    nodes[link.call, choice.index] = node
-                    if link.kind == "extends":
-                        extending.append((node, link))
-            for sampled in call.unserved:
-                reason = admission.objection(call, sampled, None, has_media=False)
-                self._leave_out(sampled.record.id, sampled.choice, reason or "not_served")
-        for node, link in extending:
-            node.parent = nodes.get((link.parent, link.parent_choice))
-        self._own = [node for node in nodes.values() if node.reason not in NOT_THE_POLICYS]
+            if link.kind == "extends":
+                self._join(call, link)
+        self._own = [node for node in self._nodes.values() if node.reason not in NOT_THE_POLICYS]
+
+    def _add(self, call: Call, of_episode: str | None, with_media: set[_Key]) -> None:
+        """Judge each choice. One that is left out is still a node, as context for later ones."""
+        admission = self._admission
+        for choice, sampled in zip(call.record.choices, call.sampled_choices, strict=True):
+            key = call.record.id, choice.index
+            has_media = key in with_media
+            if reason := admission.objection(call, sampled, of_episode, has_media):
+                self._leave_out(call.record.id, choice, reason)
+            if reason not in NOT_THE_POLICYS:
+                self._of_policy.append(key)
+            if has_media and not admission.media:
+                continue  # a sample ends before its placeholder ids, even masked ones
+            if sampled.prompt is not None and admission.takes_ids_of(choice):
+                self._nodes[key] = _Node(*key, sampled, sampled.prompt, reason)
+        for sampled in call.unserved:
+            reason = admission.objection(call, sampled, None, has_media=False)
+            self._leave_out(sampled.record.id, sampled.choice, reason or "not_served")
+
+    def _join(self, call: Call, link: Link) -> None:
+        parent = self._nodes.get(_parent_of(link))
+        for choice in call.record.choices:
+            if node := self._nodes.get((call.record.id, choice.index)):
+                node.parent = parent
 
     def samples(self) -> list[Sample]:
         """One for each branch and model that has something to train on."""
@@ -183,20 +196,27 @@ class Branches:
         the last call is left out, its branch ends at the nearest one before it that is not.
         """
         links = {link.call: link for link in self._links}
-        followed: set[str] = set()
-        for call, _ in self._of_policy:
-            while (parent := links[call].parent) is not None and parent not in followed:
-                followed.add(call := parent)
-        ends = [key for key in self._of_policy if key[0] not in followed]
         trainable = {(node.call, node.index): node for node in self._own if node.reason is None}
-        keys: list[_Key] = [key for key in ends if key[0] == ends[-1][0]]
-        while keys and not any(key in trainable for key in keys):
+        keys = self._last_choices(links)
+        while keys and trainable.keys().isdisjoint(keys):
             link = links[keys[0][0]]
-            keys = [] if link.parent is None else [(link.parent, link.parent_choice or 0)]
-        if (last := next((trainable[key] for key in keys if key in trainable), None)) is None:
+            keys = [] if link.parent is None else [_parent_of(link)]
+        if not keys:
             return None
+        last = next(trainable[key] for key in keys if key in trainable)
         own = (node for node in last.branch() if node.sampled.model == last.sampled.model)
         return _sample(last, {node for node in own if node.reason is None}, self._admission)
+
+    def _last_choices(self, links: Mapping[str, Link]) -> list[_Key]:
+        """Those of the policy's last call that no other of its calls descends from."""
+        followed: set[str] = set()
+        for call, _ in self._of_policy:
+            parent = links[call].parent
+            while parent is not None and parent not in followed:
+                followed.add(parent)
+                parent = links[parent].parent
+        ends = [(call, index) for call, index in self._of_policy if call not in followed]
+        return [(call, index) for call, index in ends if call == ends[-1][0]]
 
     def _leaves(self) -> list[_Node]:
         """The choices that no later choice of the same model extends."""
@@ -210,6 +230,10 @@ class Branches:
 
     def _leave_out(self, call: str, choice: Choice, reason: str) -> None:
         self.left_out.append(LeftOut(call, choice.index, reason, len(choice.token_ids or ())))
+
+
+def _parent_of(link: Link) -> _Key:
+    return link.parent or "", link.parent_choice or 0
 
 
 def _choices_with_media(calls: Sequence[Call], links: Sequence[Link]) -> set[_Key]:
@@ -230,8 +254,8 @@ def _choices_with_media(calls: Sequence[Call], links: Sequence[Link]) -> set[_Ke
         is_stateful = call.asked is not None and call.asked.is_stateful
         if link.parent is not None and (is_stateful or link.kind == "extends"):
             own = [(link.call, choice.index) for choice in call.record.choices]
-            heirs[link.parent, link.parent_choice or 0] += own
-    for key in found:
+            heirs[_parent_of(link)] += own
+    for key in found:  # which grows meanwhile, down each branch
         found += heirs.pop(key, ())
     return set(found)
 
@@ -249,8 +273,7 @@ def _sample(leaf: _Node, trained: set[_Node], admission: Admission) -> Sample:
         segments.append(Segment(node.call, node.index, start, end, node in trained))
         if node in trained:
             mask[start:end] = [1] * count
-            real = None if admission.unaligned and not has_logprobs(choice) else choice.logprobs
-            logprobs[width * start : width * end] = _NAN * count if real is None else real.tobytes()
+            logprobs[width * start : width * end] = _packed_logprobs(choice, admission)
             if choice.weight_versions:
                 versions[start:end] = _versions(choice, count)
     return Sample(
@@ -262,6 +285,13 @@ def _sample(leaf: _Node, trained: set[_Node], admission: Admission) -> Sample:
         segments=segments,
         model=leaf.sampled.model,
     )
+
+
+def _packed_logprobs(choice: Choice, admission: Admission) -> bytes:
+    """NaN for a choice that only `include_unaligned` let in. Any other was checked on admission."""
+    if choice.logprobs is None or (admission.unaligned and not has_logprobs(choice)):
+        return _NAN * len(choice.token_ids or ())
+    return choice.logprobs.tobytes()
 
 
 def _versions(choice: Choice, size: int) -> Sequence[str | None]:

@@ -1,4 +1,12 @@
-"""Evidence that falls short of naming a parent together with all that led to it."""
+"""Evidence that falls short of naming a parent together with all that led to it.
+
+Each kind has two halves that must match: what a request shows (`..._evidence`), and the keys under
+which a reply is filed (`..._keys`). With a call `[Q1] -> A1` on record:
+
+    edited      [Q1, A1's tool call alone, result]      the same messages, another form of A1
+    earlier     [Q1, A1, result, "Done.", Q2]           the last model turn is the client's own
+    moved       [summary, A1, Q2]                       the same A1, after other messages
+"""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
@@ -89,7 +97,7 @@ def previous_in_thread(calls: Iterable[Call], whole: Iterable[GivenReply]) -> di
         replies: Replies = {}
         for call in thread:
             previous[call] = replies
-            replies = replies_of.get(call, replies)
+            replies = replies_of.get(call, replies)  # a call that failed added nothing
     return previous
 
 

@@ -7,12 +7,13 @@ cannot show by itself. Where they use a clock or an order, it is only ever to do
 from collections import defaultdict
 from collections.abc import Sequence
 
-from .._calls.call import ABORTS, Call, SampledChoice, client_left, is_hole
+from .._calls.call import Call, SampledChoice, client_left, is_hole
 from .._core.digests import Conversation
 from .._core.episodes import EpisodeState
 from .._core.findings import ENGINE_UNAVAILABLE
 from .._core.labels import is_aside
 from .._core.links import Link
+from .._wire.finish_reasons import ABORTS
 
 
 def is_late(call: Call, episode: EpisodeState) -> bool:

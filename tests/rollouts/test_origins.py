@@ -49,7 +49,9 @@ def source_of(*records):
     """The position among `records` of the one whose tokens the only sample ends in."""
     rollout = one(*records)
     (sample,) = rollout.samples()
-    return [record.id for record in records].index(rollout._sampled_choice(sample.segments[-1]).record.id)
+    return [record.id for record in records].index(
+        rollout._sampled_choice(sample.segments[-1]).record.id
+    )
 
 
 class TestByContent:
@@ -185,7 +187,9 @@ class TestByContent:
             rollout = one(front, up("Hello", **fields))
             (sample,) = rollout.samples(include_media=True, include_raw_logprobs=True)
             assert (
-                rollout._sampled_choice(sample.segments[0]).sampling == rollout.records[0].sampling == wanted
+                rollout._sampled_choice(sample.segments[0]).sampling
+                == rollout.records[0].sampling
+                == wanted
             )
             assert rollout._media(sample) == list(front.conversation.media)
 
