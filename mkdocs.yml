@@ -57,11 +57,13 @@ nav:
       - verify.md
       - show.md
       - ledger.md
+      - ledger-operations.md
   - Extend:
       - extending.md
       - testing.md
   - Look up:
       - record.md
+      - ledger-format.md
       - findings.md
       - limits.md
       - reference.md

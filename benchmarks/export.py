@@ -46,7 +46,7 @@ def many_rollouts(folder, workloads, rounds):
     for (rollouts, kind), file in product(workloads, ("runs", "runs.db")):
         path = folder / f"{kind}-{rollouts}" / file
         calls = (call for n in range(rollouts) for call in rollout(str(n), 4, 300, 200))
-        write(path, map(as_captured, calls) if kind == "captured" else calls)
+        write(path, map(as_captured, calls) if kind == "captured" else calls, commit_timeout=0)
         first, *later = (measure(path) for _ in range(1 + rounds))
         rate, peak = max(later)
         print(

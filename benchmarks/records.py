@@ -29,7 +29,7 @@ def rollout(name, turns, added, sampled):
         ids = prompt + choice.token_ids
 
 
-def write(path, records):
-    with streamtap.Ledger(path, strict=True, commit_timeout=60) as ledger:
+def write(path, records, commit_timeout=60):
+    with streamtap.Ledger(path, strict=True, commit_timeout=commit_timeout) as ledger:
         for record in records:
             ledger.write(record)
