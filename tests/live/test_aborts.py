@@ -217,6 +217,18 @@ async def test_a_pause_between_two_legs_is_waited_out(host, engine, store):
     assert trained(store.records()) == [SAID]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_reasoning_that_goes_on_as_text_is_never_served_as_an_answer(engine, store, stream):
+    # Such a parser takes only what follows `<think>` in the same request for reasoning.
+    replies = iter([replace(ANSWER, fault="abort", fault_at=3), StubReply(" think about it.")])
+    engine.reset(
+        lambda body: next(replies, ANSWER) if body["messages"] == ASK["messages"] else None
+    )
+    async with open_host(gateway, engine, store.ledger, ask="vllm") as call:
+        reply = await call(ASK | {"stream": stream})
+    assert has_failed(reply) if stream else heard(reply) == (ANSWER.reasoning, ANSWER.text)
+
+
 def sglang_leg(name, prompt, pieces, finish):
     """As SGLang 1.0.1 streams: no event says which ids it holds, and all of them come last."""
     head = {"id": name, "object": "chat.completion.chunk", "created": 1, "model": "stub"}

@@ -20,6 +20,7 @@ from ..needs import Json
 from .reading import Channel
 
 _TAIL = 24  # characters; enough to tell where in the text the agent has got to
+_MARK_STARTS = ("<", "[", "◁")
 _UNFINISHED_MARK = re.compile(r"(<[^\s<>]*|\[[A-Z_/]*)$")  # `</thi`, `[TOOL_CA`
 _CALL_MARK = re.compile(r"<\|?(tool_call|function|python_tag)|\[TOOL_CALLS\]")
 
@@ -75,14 +76,16 @@ class Seam:
         """
         if channel == "tool_calls":
             return ""
-        find = text.find if channel == self.channel else text.rfind
-        if not text.startswith(self.given) or (at := find(said, len(self.given))) < 0:
+        rest = text.removeprefix(self.given)
+        if not text.startswith(self.given) or said not in rest:
             raise Inexact("the engine's text is not that of its ids")
-        skipped = text[len(self.given) : at]
-        if channel == self.channel and not skipped.strip():
+        if channel == self.channel and not (skipped := rest[: rest.index(said)]).strip():
             return skipped
-        if (self.channel, channel) == ("reasoning", "content") and skipped.strip():
-            return ""  # the mark that ends the reasoning
+        # Reasoning may end right at the seam. The parser then takes a mark out, such as `</think>`.
+        first = rest.lstrip()[:1]
+        took_mark_out = first in _MARK_STARTS and not said.lstrip().startswith(first)
+        if (self.channel, channel) == ("reasoning", "content") and took_mark_out:
+            return ""
         raise Inexact("the engine's parsers did not take it up where it was")
 
 

@@ -154,10 +154,7 @@ class StreamedReply:
         if leg.aborted or finishes or not leg.unspoken:
             return b""
         if self._legs.seam is not None and leg.with_prompt is None:
-            # SGLang's ids come last, and are checked then. A change of channel cannot wait.
-            if leg.opening and leg.opening[0] not in (self._legs.seam.channel, "tool_calls"):
-                raise Inexact("the engine's parsers did not take it up where it was")
-            return self._give()
+            return self._give()  # SGLang's ids come last, so its seam is checked before its finish
         return self._give_checked()
 
     def _note(self, payload: ChatPayload, data: bytes) -> bool:
