@@ -104,7 +104,7 @@ def profile():
         "all of Capture": partial(capture, chunks),
         "parser": partial(feed_all, stages.BodyParser, chunks),
         "dialect": detect,
-        "of which decoding": lambda: deque(map(OpenAIChat.ordinary.decode_choice, choices), 0),
+        "of which decoding": lambda: deque(map(OpenAIChat.ordinary.decode_commonest, choices), 0),
         "merger": partial(feed_all, stages.DeltaMerger, deltas),
         "reconciler": partial(feed_all, stages.TokenReconciler, replies),
     }
