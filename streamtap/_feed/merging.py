@@ -25,6 +25,9 @@ class Merge:
 
     def look_again(self, reader: Reader, cursor: Cursor) -> None:
         """Take in the streams that have grown since they were read to their end."""
+        if reader.in_order and not all(_is_stored(reader, it[-1]) for it in self._ahead.values()):
+            # A restore took what was read ahead. Passing it would skip whatever has its numbers.
+            self._ahead, self._turns = {}, []
         for stream, highest in reader.streams().items():
             progress = cursor.passed.get(stream, Passed())
             if stream not in self._ahead and (highest > progress.last or progress.gaps):
@@ -52,6 +55,11 @@ class Merge:
         if entries := deque(islice(unpassed, _ENTRIES_AT_ONCE)):
             self._ahead[stream] = entries
             heapq.heappush(self._turns, (_time_of(entries[0]), stream))
+
+
+def _is_stored(reader: Reader, entry: EpisodeEntry) -> bool:
+    found = reader.stream_entries(entry.stream, entry.number - 1, entry.number + 1)
+    return any(stored.id == entry.id for stored in found)
 
 
 def _time_of(entry: EpisodeEntry) -> float:

@@ -129,3 +129,13 @@ def test_a_cursor_that_names_no_entry_skips_nothing_either(tmp_path):
     played(path, *map(str, range(20)))
     with pytest.raises(streamtap.Error, match=AHEAD):
         groups(path, after=cursor, group_size=2)
+
+
+def test_a_live_follower_forgets_what_it_had_read_ahead_of_a_restore(path):
+    played(path, "old")
+    copy(path, backup := path.with_name(f"backup{path.suffix}"))
+    played(path, "lost")
+    assert next(live := streamtap.follow(path, timeout=0)).id == "old"
+    copy(backup, path)
+    played(path, "new 1", "new 2")
+    assert members(live) == [["new 1"], ["new 2"]]

@@ -326,3 +326,19 @@ def test_a_process_that_holds_the_cache_for_a_while_delays_a_look_and_no_more(tm
         other.execute("BEGIN IMMEDIATE")
         threading.Timer(0.7, other.rollback).start()
         assert list(streamtap.read(folder, "late")) == late
+
+
+@pytest.mark.parametrize("tree", ["by_rollout", "entries"])
+def test_an_audit_goes_past_a_damaged_page_of_a_database(tmp_path, fill, tree):
+    with closing(sqlite3.connect(path := fill(tmp_path / "runs.db"))) as database:
+        query = "SELECT rootpage FROM sqlite_master WHERE name = ?"
+        (root,) = database.execute(query, [tree]).fetchone()
+    data = bytearray(path.read_bytes())
+    page = data.index(ROLLOUTS[7][1].id.encode()) // 4096 if tree == "entries" else root - 1
+    data[page * 4096] = 0xFF  # no kind of page begins so
+    path.write_bytes(data)
+    summary = streamtap.audit(path)
+    if tree == "entries":
+        assert len(CALLS) - 10 < summary.calls <= len(CALLS) and summary.damage
+    else:
+        assert summary.calls == len(CALLS)

@@ -44,15 +44,14 @@ def test_audit_and_export_take_a_sink(tmp_path):
 
 
 @pytest.mark.parametrize("labels", [("a", "a"), ("a", None), (None, "a"), (None, None), ("a", "b")])
-def test_a_second_recording_is_trained_once_however_far_it_lies(path, monkeypatch, labels):
-    monkeypatch.setattr(batches, "_CALLS", 1)
+def test_a_second_recording_is_trained_once_however_far_it_lies(path, labels):
     first, second = (call([1], [2], id=LONG_ID, **{"rollout": it} if it else {}) for it in labels)
-    write(path, [first, *(call([n], [n], rollout=str(n)) for n in range(3, 8))])
+    write(path, [first, *(call([n], [n], rollout=str(n)) for n in range(3, 143))], commit_timeout=0)
     write(path, [second])
     with ThreadPoolExecutor(2) as pool:
         rows, summary = exported(path, executor=pool)
     assert [row["token_ids"] for row in rows].count([1, 2]) == 1
-    assert (summary.trainable_tokens, summary.warnings["duplicate_calls"]) == (6, 1)
+    assert (summary.trainable_tokens, summary.warnings["duplicate_calls"]) == (141, 1)
 
 
 def test_a_server_that_repeats_one_id_does_not_join_every_rollout(tmp_path):

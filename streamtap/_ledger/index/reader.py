@@ -177,8 +177,8 @@ class IndexedReader(Reader):
             if not self._has_lookup_keys():
                 records = self._places(f"{_LABELLED} AND kind = 'record'", column(rollout))
                 return (it for it in self._entries(records) if wanted in lookup_keys_of(it))
-            source = f"{LOOKUP_KEYS} JOIN entries USING (seq)"
-            return self._entries(self._places("hash = ?", wanted, source=source, page=_FEW_ROWS))
+            table = f"{LOOKUP_KEYS} JOIN entries USING (seq)"
+            return self._entries(self._places("hash = ?", wanted, table=table, page=_FEW_ROWS))
 
         found = _labelled(self._steadily(candidates), rollout)
         return self._records(found, self._recent_prompts, display=display)
@@ -297,9 +297,9 @@ class IndexedReader(Reader):
         raise StorageError(f"{self.path} keeps changing while it is being read")
 
     def _places(
-        self, condition: str, *values: object, source: str = "entries", page: int = _PAGE_ROWS
+        self, condition: str, *values: object, table: str = "entries", page: int = _PAGE_ROWS
     ) -> Iterator[Place]:
-        rows = self._rows("NULL", condition, *values, source=source, page=page)
+        rows = self._rows("NULL", condition, *values, table=table, page=page)
         return (row[2:] for row in rows)
 
     def _rows(
@@ -307,21 +307,21 @@ class IndexedReader(Reader):
         columns: str,
         condition: str,
         *values: object,
-        source: str = "entries",
+        table: str = "entries",
         page: int = _PAGE_ROWS,
     ) -> Iterator[Any]:
         """Each has its `seq`, then `columns`, and then its place."""
         after, top, size = 0, self._top(), page
         while after < top:
             query = f"""
-                SELECT seq, {columns}, {self._PLACE} FROM {source}
+                SELECT seq, {columns}, {self._PLACE} FROM {table}
                 WHERE {condition} AND seq > ? AND seq <= ? ORDER BY seq LIMIT ?
             """
             try:
                 rows = self._query(query, *values, after, top, size)
             except Damaged as error:
-                if size == 1 and source == "entries":
-                    source = "entries NOT INDEXED"  # the damaged page may be only an index's
+                if size == 1 and table == "entries":
+                    table = "entries NOT INDEXED"  # the damaged page may be only an index's
                 elif size == 1:  # go past it one row at a time
                     after += 1
                     warn(f"{self.path}, row {after}: skipped a damaged line: {error}")

@@ -98,7 +98,7 @@ class SqliteStore(PathStore):
                 with self.turn:
                     self._leave_if_moved()
                     with self._link.use() as connection:
-                        # Each time, as a backup of an earlier release may be restored into it.
+                        # Each time, as a backup that lacks some tables may be restored into it.
                         schema.set_up(connection, self.path, self.on_progress)
                         return work(connection)
             except sqlite3.Error as error:
