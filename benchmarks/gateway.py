@@ -96,11 +96,12 @@ def start_gateways(stack, engine, folder):
 
 
 def paced_engine():
-    """It sends a vLLM stream with ids and logprobs at a steady rate, whatever it is asked."""
+    """It sends a vLLM stream with ids and logprobs at a steady rate, for any long prompt."""
     stream = list(events(TOKENS))
 
     async def chat(request):
-        await request.read()
+        if len(await request.read()) < PROMPT_TOKENS:  # `serve` is trying its engine
+            raise web.HTTPBadRequest
         reply = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await reply.prepare(request)
         for event in stream:

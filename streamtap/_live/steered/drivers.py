@@ -31,6 +31,8 @@ from .orders import (
     SyncUpstream,
 )
 
+_REPLY = bytes | Head | None
+
 
 class _Driver:
     def __init__(self, call: SteeredCall, upstream: SyncUpstream | AsyncUpstream) -> None:
@@ -69,7 +71,7 @@ class SyncDriver(_Driver):
         self._upstream = upstream
 
     def next(self) -> Any:
-        while not isinstance(order := self._advance(), bytes | Head | None):
+        while not isinstance(order := self._advance(), _REPLY):
             try:
                 self._answer = self._follow(order)
             except Exception as error:
@@ -144,7 +146,7 @@ class AsyncDriver(_Driver):
     async def next(self) -> Any:
         while True:
             order = self._order if self._order is not None else self._advance()
-            if isinstance(order, bytes | Head | None):
+            if isinstance(order, _REPLY):
                 return order
             self._order = order
             try:

@@ -1,5 +1,7 @@
 """Serves a steered call's reply over ASGI, and hears if its client leaves."""
 
+import time
+
 import anyio
 
 from ..._core.json import Unreadable, loads
@@ -30,7 +32,7 @@ class Responder:
         self._head: Head | None = None  # the one that was sent
         self._starting = anyio.Lock(fast_acquire=True)
         self._between_events = True
-        self._last_sent = anyio.current_time()
+        self._last_sent = time.monotonic()
         self._serving = anyio.CancelScope()
         self._stopped_by: CallFailed | None = None
 
@@ -90,7 +92,7 @@ class Responder:
                 await self._send({"type": "http.response.start", **start})
 
     async def _send_body(self, body: bytes) -> None:
-        self._last_sent = anyio.current_time()
+        self._last_sent = time.monotonic()
         self._between_events = body.endswith((b"\n\n", b"\n\r\n"))
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
@@ -102,12 +104,12 @@ class Responder:
         is_messages = self._path.rstrip("/").endswith("/messages")
         ping = b'event: ping\ndata: {"type": "ping"}\n\n' if is_messages else b": keep-alive\n\n"
         while self._head is None or _is_event_stream(self._head):
-            if anyio.current_time() >= self._last_sent + seconds:
-                self._last_sent = anyio.current_time()
+            if time.monotonic() >= self._last_sent + seconds:
+                self._last_sent = time.monotonic()
                 await self._start(_EVENT_STREAM)
                 if self._between_events:
                     await self._send_body(ping)
-            await anyio.sleep_until(self._last_sent + seconds)
+            await anyio.sleep(max(self._last_sent + seconds - time.monotonic(), 0))
 
 
 def _is_event_stream(head: Head) -> bool:
