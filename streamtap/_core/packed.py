@@ -16,8 +16,8 @@ class Packed(Sequence[N]):
     _typecode: ClassVar[str]
 
     def __init__(self, items: Iterable[N] = ()) -> None:
-        source = items._array() if isinstance(items, Packed) else items
-        self._items: array[N] | memoryview[N] = array(self._typecode, source)
+        values = items._array() if isinstance(items, Packed) else items
+        self._items: array[N] | memoryview[N] = array(self._typecode, values)
 
     @classmethod
     def frombytes(cls, data: bytes) -> Self:

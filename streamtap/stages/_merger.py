@@ -2,7 +2,7 @@
 
 Invariants:
 - It knows no dialect. A delta's type, and a snapshot's field, choose the merge rule.
-- It never drops, reorders or adds a token, and never mixes two sources of ids: judging them is
+- It never drops, reorders or adds a token, and never mixes two witnesses of ids: judging them is
   the reconciler's job.
 - A fault is never forgotten.
 - It yields exactly one reply: at `End`, or else at `close`.

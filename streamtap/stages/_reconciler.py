@@ -2,7 +2,7 @@
 
 Invariants:
 - It knows no dialect, and has no tokenizer: text is never evidence for an id.
-- Sources of ids are compared, never joined. The ids in a record are one source's, unchanged.
+- Witnesses of ids are compared, never joined. The ids in a record are one witness's, unchanged.
 - A choice is `exact` only if a final count covers it and no fault stands against it. Every check
   speaks through faults, so each lesser verdict comes with the finding that caused it.
 """

@@ -21,7 +21,7 @@ class Mismatch(Struct, frozen=True, gc=False):
 
 
 class TokenEvidence:
-    """All that the wire said about one choice's tokens, with each source kept apart."""
+    """All that the wire said about one choice's tokens, with each witness kept apart."""
 
     __slots__ = (
         "count",

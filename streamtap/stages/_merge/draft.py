@@ -145,8 +145,8 @@ class DraftChoice:
 
     def _size(self) -> int:
         tokens = self._tokens
-        sources = (tokens.ids or (), tokens.logprob_ids, *self.snapshots.get("token_ids", ()))
-        return max(map(len, sources))
+        witnesses = (tokens.ids or (), tokens.logprob_ids, *self.snapshots.get("token_ids", ()))
+        return max(map(len, witnesses))
 
     def merged(self, index: int, report: Callable[[Fault], None]) -> ReplyChoice:
         calls = []

@@ -24,7 +24,7 @@ def must_agree(old: Any, new: Any) -> Any:
 
 
 def keep_all(old: Any, new: Any) -> Any:
-    """For sources of ids, which the reconciler compares. The value is a list of distinct ones."""
+    """For witnesses of ids, which the reconciler compares. The value is a list of distinct ones."""
     return old if new[0] in old else [*old[:3], *new]
 
 

@@ -13,7 +13,7 @@ from .._reply import Reply, ReplyChoice
 from .alignment import check_logprobs, check_mask, check_spans
 from .counts import check_counts
 from .prompts import Prompts
-from .sources import Scores, choose_ids, scores_of
+from .witnesses import Scores, choose_ids, scores_of
 
 
 class _Gathered(Struct, frozen=True):

@@ -62,20 +62,20 @@ def _spelled_ids(tokens: Sequence[str]) -> TokenIds:
 
 
 def choose_ids(choice: ReplyChoice, scores: Scores | None) -> tuple[TokenIds | None, list[Fault]]:
-    """The fullest source, if every other one only omits ids. Otherwise the first, and a fault."""
-    sources = list(_sources(choice, scores))
-    if not sources:
+    """The fullest witness, if every other one only omits ids. Otherwise the first, and a fault."""
+    witnesses = list(_witnesses(choice, scores))
+    if not witnesses:
         return None, []
-    fullest_name, fullest = max(sources, key=lambda source: len(source[1]))
-    for name, ids in sources:
+    fullest_name, fullest = max(witnesses, key=lambda witness: len(witness[1]))
+    for name, ids in witnesses:
         if ids != fullest and not _only_omits(ids, fullest):
             at = next(i for i, (a, b) in enumerate(zip(ids, fullest, strict=False)) if a != b)
             what = f"At token {at}, {fullest_name} has id {fullest[at]} but {name} has {ids[at]}"
-            return sources[0][1], [IDS_DISAGREE.fault(what, choice.index, at, at + 1)]
+            return witnesses[0][1], [IDS_DISAGREE.fault(what, choice.index, at, at + 1)]
     return fullest, []
 
 
-def _sources(choice: ReplyChoice, scores: Scores | None) -> Iterator[tuple[str, TokenIds]]:
+def _witnesses(choice: ReplyChoice, scores: Scores | None) -> Iterator[tuple[str, TokenIds]]:
     if choice._tokens.ids is not None:
         yield "the id stream", TokenIds(choice._tokens.ids)
     for ids in choice._snapshots.get("token_ids", ()):
