@@ -28,7 +28,8 @@ from .._wire.dialects.errors import error_in, server_error
 from .._wire.long_prompts import set_prompt_aside
 from ._checks import checked_deltas
 
-_LONGEST_RUN = 128  # events; a longer one is no quicker, and holds more memory
+_LONGEST_RUN = 128  # events that are held from one read to the next, as a stream's memory
+_AT_ONCE = 256  # events of one read, about all that 64 KiB has
 _NAMES = ("response_id", "model", "engine")
 
 
@@ -71,12 +72,12 @@ class DialectDetector:
     def _take_run(self, events: Sequence[Event], at: int, deltas: list[Delta]) -> int:
         """Take the ordinary events from place `at` on, and return the place of the next one."""
         while self._builtin is not None and at < len(events):
-            taken = self._builtin.take_run(events[at : at + _LONGEST_RUN])
+            taken = self._builtin.take_run(events[at : at + _AT_ONCE])
             at += taken
             self._in_run += taken
             if self._in_run >= _LONGEST_RUN:
                 deltas += self._end_run()
-            if taken < _LONGEST_RUN:
+            if taken < _AT_ONCE:
                 break
         return at
 
@@ -95,7 +96,7 @@ class DialectDetector:
             return _read_without_dialect(event)
         try:
             deltas = self._dialect.read(event)
-            deltas = deltas if self._is_ours else _drawn(deltas)
+            deltas = deltas if self._is_ours else _listed(deltas)
         except Exception as reason:
             # A user's dialect need not expect `[DONE]` or a keep-alive, so it may fail in any way.
             if not isinstance(reason, self._refusals) and (self._is_ours or _is_payload(event)):
@@ -138,13 +139,13 @@ class DialectDetector:
 
     def _still_held(self, dialect: Dialect) -> list[Delta]:
         try:
-            deltas = _drawn(dialect.close())
+            deltas = _listed(dialect.close())
         except self._refusals as reason:
             return [EVENT_UNREADABLE.fault(f"An unfinished part is unreadable, because {reason}")]
         return deltas if self._is_ours else checked_deltas(deltas)
 
 
-def _drawn(deltas: list[Delta]) -> list[Delta]:
+def _listed(deltas: list[Delta]) -> list[Delta]:
     """A user's method may be a generator, whose exceptions come only as it is read."""
     return list(deltas) if isinstance(deltas, Iterable) else deltas
 

@@ -212,4 +212,4 @@ def test_a_long_run_is_not_held_whole():
         for read in reads:
             detector._feed_all(read, deltas)
         sizes = [len(d.token_ids or ()) for d in deltas if isinstance(d, stages.Step)]
-        assert max(sizes) < 256 and sum(sizes) > 850 and len(sizes) < 12
+        assert max(sizes) <= 256 and sum(sizes) > 850 and len(sizes) < 12
