@@ -8,7 +8,7 @@ from ..._core.findings import LOGPROB_INVALID, LOGPROBS_MISALIGNED, MASK_INVALID
 from ..._core.packed import TokenIds
 from ..._core.record import SamplingMask, Verdict, WeightSpan
 from .._reply import NO_ID, ReplyChoice
-from .witnesses import Scores
+from .ids import Scores
 
 # For "no value", vLLM and TensorRT-LLM write -9999 and llama.cpp the lowest float32.
 _SENTINEL = -9999.0

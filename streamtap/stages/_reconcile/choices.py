@@ -12,8 +12,8 @@ from .._fault_log import FaultLog
 from .._reply import Reply, ReplyChoice
 from .alignment import check_logprobs, check_mask, check_spans
 from .counts import check_counts
+from .ids import Scores, choose_ids, scores_of
 from .prompts import Prompts
-from .witnesses import Scores, choose_ids, scores_of
 
 
 class _Gathered(Struct, frozen=True):

@@ -8,7 +8,7 @@ from ..._core.findings import ECHO_UNRESOLVED, PROMPT_COUNT_MISMATCH, PROMPT_INV
 from ..._core.packed import Logprobs, TokenIds
 from ..._wire.request import Request
 from .._reply import Reply, ReplyChoice
-from .witnesses import Scores
+from .ids import Scores
 
 
 class Prompts:

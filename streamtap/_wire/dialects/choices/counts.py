@@ -14,7 +14,7 @@ class UsageReader:
         self.just_finished: int | None = None  # the choice that the previous chunk finished
         self._chunk_per_choice = False
 
-    def note_finish(self, index: int) -> None:
+    def mark_finished(self, index: int) -> None:
         self._finished.add(index)
         self.just_finished = index
 

@@ -122,7 +122,7 @@ class ChoicesDialect(BuiltinDialect, Generic[C]):
             self._runs.learn(index, self._id, spoke=spoke, finished=bool(choice.finish_reason))
         yield from content
         if choice.finish_reason:
-            self._usage.note_finish(index)
+            self._usage.mark_finished(index)
             yield from ending(choice, index, chunk, envelope)
         yield from choice_extensions(choice, index)
 
