@@ -48,11 +48,13 @@ nav:
       - troubles.md
       - recipes.md
       - proxies.md
+      - prefix.md
       - replay.md
       - engines.md
   - Train:
       - episodes.md
       - rollouts.md
+      - links.md
       - training.md
       - verify.md
       - show.md

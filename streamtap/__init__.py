@@ -96,7 +96,7 @@ else:
         },
     )
 
-# A pickled record names its classes by the modules that held them in the first release.
+# A pickled record names its classes by module, and stored pickles have these names.
 sys.modules[f"{__name__}._record"] = _record
 sys.modules[f"{__name__}._packed"] = _packed
 sys.modules[f"{__name__}._conversation"] = sys.modules[f"{__name__}._conversation.digests"] = (

@@ -71,7 +71,7 @@ class Conversation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     template: str | None = None
     """The request's options for the chat template."""
 
-    # The first release stored none of the following.
+    # A stored record may lack any of the following.
     media: tuple[str, ...] | None = None
     """The request's images, sounds and files, in order."""
     media_by_choice: tuple[tuple[str, ...], ...] = ()

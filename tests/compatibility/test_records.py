@@ -1,4 +1,4 @@
-"""A record outside the ledger: as JSON, and as the first release pickled it."""
+"""A record outside the ledger: as JSON, and pickled under its classes' old module names."""
 
 import json
 import pickle

@@ -9,8 +9,8 @@ from streamtap.testing import SinkSuite
 from .playing import call, groups, only, play, trained
 
 
-class ReleasedSink:
-    """It has the three methods that the first release asked for."""
+class PlainSink:
+    """It has the three methods of `Sink`, and none for episodes."""
 
     def __init__(self):
         self.records = {}
@@ -26,7 +26,7 @@ class ReleasedSink:
         pass
 
 
-class SinkWithEpisodes(ReleasedSink):
+class SinkWithEpisodes(PlainSink):
     episodes = ()
 
     def write_episodes(self, entries):
@@ -44,8 +44,8 @@ class TestSinkWithEpisodes(SinkSuite):
         return self.sink
 
 
-def test_a_released_sink_keeps_working_and_episode_says_why_it_cannot():
-    with streamtap.Ledger(sink := ReleasedSink()) as ledger:
+def test_a_plain_sink_keeps_working_and_episode_says_why_it_cannot():
+    with streamtap.Ledger(sink := PlainSink()) as ledger:
         with pytest.raises(streamtap.Error, match="episodes"):
             ledger.episode()
         call(ledger, 5, rollout="r")

@@ -107,7 +107,7 @@ def finding(code, choice=None):
 
 
 def of_first_release(record):
-    """Without the digests that the first release did not store."""
+    """Without the digests that a stored record may lack."""
     added = {"media": None, "verbatim": None, "cuts": (), "earlier_echoes": (), "thread": None}
     return replace(record, conversation=replace(record.conversation, **added))
 

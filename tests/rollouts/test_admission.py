@@ -95,7 +95,7 @@ def test_a_reply_that_may_have_been_aborted_is_left_out_unless_it_is_asked_for(f
 
 @pytest.mark.parametrize("logprobs", [None, [-1.0], [17.25, -1.0], [0.002, -1.0]])
 def test_ids_with_no_logprobs_to_trust_can_be_taken_with_nan(logprobs):
-    aligned = len(logprobs or ()) == 2  # as the first release stored logits
+    aligned = len(logprobs or ()) == 2  # a stored record may call logits aligned
     logprobs = logprobs and streamtap.Logprobs(logprobs)
     records = (
         with_choice(chat([HI], "A"), logprobs=logprobs, aligned=aligned),

@@ -19,7 +19,7 @@ LONG_ID = "cmpl-4be0643f1d98573b97cdca98a65347dd"
 
 
 class Memory:
-    """A sink as one was written for the first release."""
+    """A sink with no methods for episodes."""
 
     def __init__(self, records=()):
         self.records = list(records)
