@@ -138,7 +138,7 @@ def has_ids(record: Record) -> bool:
 
 
 def is_hole(record: Record) -> bool:
-    return _has_finding(record, RECORD_MISSING.code)
+    return bool(record.findings) and _has_finding(record, RECORD_MISSING.code)
 
 
 def client_left(record: Record) -> bool:

@@ -115,22 +115,20 @@ def _with_tokens(served: Call, record: Record, origins: Mapping[int, Chain]) -> 
         sampled_choices[at] = _passed_on(chain.sampled, served.sampled_choices[at], record)
     # A proxy may make `n` choices with `n` calls. The first then speaks for the whole record,
     # but for a prompt and counts that the others need not share.
-    chain = next(iter(origins.values()))
+    first, chain = next(iter(origins.items()))
     origin = chain.call.record
     one_call = all(other.call is chain.call for other in origins.values())
-    one_prompt = one_call or all(
-        sampled.prompt == chain.sampled.prompt for sampled in sampled_choices
-    )
+    one_prompt = one_call or all(it.prompt == chain.sampled.prompt for it in sampled_choices)
+    usage = origin.usage if one_call else None
     record = replace(
         record,
         choices=tuple(choices),
         findings=tuple(dict.fromkeys(_findings(record, origins))),
         prompt_token_ids=origin.prompt_token_ids if one_prompt else None,
-        usage=(one_call and origin.usage) or record.usage,
+        usage=usage or record.usage,
         model=origin.model,
         engine=origin.engine or record.engine,
-        sampling=chain.sampled.record.sampling
-        or sampled_choices[next(iter(origins))].record.sampling,
+        sampling=sampled_choices[first].record.sampling,
         supply=origin.supply or record.supply,
     )
     return changed(

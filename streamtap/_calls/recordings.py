@@ -53,7 +53,9 @@ def recording_keys(record: Record) -> Iterator[tuple[Hashable, ...]]:
     if with_ids := has_ids(record):
         yield "tokens", record.response_id, *_token_key(record)
     asked = messages_of(record)
-    if record.response_id is not None and (asked or side_of(record) or not with_ids):
+    # A recording may lack the ids, and another be of a stream that broke. Those meet by request.
+    may_need_request = asked is not None or side_of(record) is not None or not with_ids
+    if record.response_id is not None and may_need_request:
         yield "asked", record.response_id, asked and asked.history.content
 
 
@@ -188,9 +190,11 @@ def _are_two_ends(one: Record, other: Record) -> bool:
 
 def _were_asked_apart(one: Record, other: Record) -> bool:
     """A proxy may rewrite a request. With none between them, two requests are two calls."""
-    if side_of(one) or side_of(other) or one.conversation is None or other.conversation is None:
+    if side_of(one) or side_of(other):
         return False
     a, b = one.conversation, other.conversation
+    if a is None or b is None:
+        return False
     other_media = a.media is not None and b.media is not None and a.media != b.media
     return other_media or (a.history.content, a.model) != (b.history.content, b.model)
 

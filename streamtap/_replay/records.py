@@ -70,8 +70,10 @@ class Envelope(NamedTuple):
     def of(cls, record: dict[str, Any], found: list[Held]) -> "Envelope | None":
         """`None` unless all that was found is one whole line of a program's output."""
         held, *others = found
-        if others or held.asked or len(held.path) != 1 or _is_row(record):
+        if others or len(held.path) != 1:
             return None
+        if held.asked or _is_row(record):
+            return None  # each such record is read for what it says of its call
         key, rest = held.path[0], dict(record)
         if key not in _OUTPUT_KEYS or _line_in(rest.pop(key)) is None:
             return None

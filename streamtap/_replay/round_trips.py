@@ -75,36 +75,42 @@ def request_in(request: dict[str, Any]) -> SavedRequest:
 def _mapping(message: dict[str, Any]) -> Any:
     """The body, if it was saved parsed."""
     body = message.get("body")
+    if isinstance(inside := fields(body).get("string"), dict):
+        return inside
+    parsed = message.get("parsed_body") or message.get("json")
     # SGLang's request has a `text` too, so under `body` only VCR's own keys make a holder.
-    is_parsed = isinstance(body, dict) and not (body.keys() & _HOLDER_KEYS)
-    parsed = message.get("parsed_body") or message.get("json") or (is_parsed and body)
-    if isinstance(holder := fields(body).get("string"), dict):
-        return holder
+    if not parsed and fields(body).keys().isdisjoint(_HOLDER_KEYS):
+        parsed = body
     return parsed if isinstance(parsed, dict) else None
 
 
 def _body(message: dict[str, Any], free: int = _FREE_RESPONSE_BYTES) -> bytes:
+    """Raises `ValueError` for broken base64, or a body that expands too far."""
     if (parsed := _mapping(message) or message.get("parsed_body")) is not None:
         return json.dumps(parsed, default=str).encode()
-    holder = message.get("postData") or message.get("content") or message.get("body")
-    if not isinstance(holder, dict):
-        data = _as_bytes(holder)
-    elif "base64_string" in holder:
-        data = b64decode(holder["base64_string"])
-    else:
-        data = _as_bytes(holder.get("text") or holder.get("string"))
-        data = _from_base64(data) if holder.get("encoding") == "base64" else data
-    coding = coding_of(data[:8]) or _header(message, "content-encoding")
-    decode = decoder_for(coding, limit=free + _FACTOR * len(data))
+    data = _saved_bytes(message.get("postData") or message.get("content") or message.get("body"))
     # Most tools save the body decoded and keep the header all the same.
-    if decode and not data.lstrip().startswith((b"{", b"data:", b"event:")):
-        try:
-            return decode(data) or data
-        except TooLarge as reason:
-            raise ValueError(reason) from reason
-        except Undecodable:
-            pass
-    return data
+    if data.lstrip().startswith((b"{", b"data:", b"event:")):
+        return data
+    coding = coding_of(data[:8]) or _header(message, "content-encoding")
+    if (decode := decoder_for(coding, limit=free + _FACTOR * len(data))) is None:
+        return data
+    try:
+        return decode(data) or data
+    except TooLarge as reason:
+        raise ValueError(reason) from reason
+    except Undecodable:
+        return data
+
+
+def _saved_bytes(holder: Any) -> bytes:
+    """From a bare string, HAR's `{"text": ...}`, or VCR's `{"string": ...}` and its like."""
+    if not isinstance(holder, dict):
+        return _as_bytes(holder)
+    if "base64_string" in holder:
+        return b64decode(holder["base64_string"])
+    data = _as_bytes(holder.get("text") or holder.get("string"))
+    return _from_base64(data) if holder.get("encoding") == "base64" else data
 
 
 def unpacked(base64: bytes) -> bytes:

@@ -167,7 +167,9 @@ class Sorter:
             return False
         if self._in_other_api and item.dialect is None:
             return True
-        if ended is None or self._status or facts.content or facts.opens:
+        if ended is None or self._status is not None:
+            return False  # nothing has ended, or another HTTP response has begun since
+        if facts.content or facts.opens:
             return False
         has_its_id = facts.id is None or facts.id in ended.ids
         return has_its_id and item.dialect in (None, ended.dialect)
@@ -231,15 +233,19 @@ def _is_mostly_damaged(response: LoggedResponse) -> bool:
 
 
 def _is_understood(response: LoggedResponse | SavedCall, record: Record) -> bool:
-    unread = any(finding.code in _NOT_UNDERSTOOD for finding in record.findings)
-    if has_reply(record) or record.error or (record.usage and not unread):
+    """Whether the record shows a call to a model, however that went."""
+    if has_reply(record) or record.error:
+        return True
+    has_unread = any(finding.code in _NOT_UNDERSTOOD for finding in record.findings)
+    if record.usage and not has_unread:
         return True
     if isinstance(response, SavedCall) and not response.round_trip.body.strip():
         return True  # the tool did not save it, which the record says
-    if record.dialect is None and record.status == "complete" and not record.choices:
-        return False
-    if unread:
+    if has_unread:
         return record.dialect is not None and bool(record.choices)
+    if record.status != "complete":
+        return True  # it was cut before it said anything
+    if record.dialect is None and not record.choices:
+        return False
     # Any JSON with a `"type": "message"` or the like would otherwise be a reply that said nothing.
-    is_bare = isinstance(response, SavedCall) or response.first.event.event == JSON_EVENT
-    return not (is_bare and record.status == "complete")
+    return isinstance(response, LoggedResponse) and response.first.event.event != JSON_EVENT

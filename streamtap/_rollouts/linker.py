@@ -376,8 +376,10 @@ def _as_tested(asked: Conversation | None) -> Hashable:
 def _turns_between(reply: GivenReply, call: Call) -> int | None:
     """How many more model turns the call's request has than the reply's had, if both show."""
     earlier, later = reply.answers, call.asked
-    if not earlier or not later or earlier.is_stateful or later.is_stateful:
+    if earlier is None or later is None:
         return None
+    if earlier.is_stateful or later.is_stateful:
+        return None  # the server holds turns that the request does not show
     return later.turns - earlier.turns
 
 

@@ -247,13 +247,11 @@ def rollouts(records: Iterable[Record], episodes: Iterable[EpisodeState] = ()) -
 
 def mark_repeats(rollout: Rollout, earlier: Iterable[Rollout]) -> None:
     """Leave out of `rollout` the calls that one of `earlier`, already handed out, trains on."""
-    trained = [
-        call
-        for other in earlier
-        for call in other._calls
-        if (episode := other._episode)
-        and _claim(call, {episode.id: episode}) == _Claim.TRAINED_EPISODE
-    ]
+    trained: list[Call] = []
+    for other in earlier:
+        if (episode := other._episode) is not None:
+            states = {episode.id: episode}
+            trained += (c for c in other._calls if _claim(c, states) == _Claim.TRAINED_EPISODE)
     own = set(rollout._calls)
     _mark(call for call in repeats([*trained, *rollout._calls]) if call in own)
 
@@ -286,7 +284,9 @@ def _claim(call: Call, states: dict[str, EpisodeState]) -> _Claim:
 def _links(calls: Sequence[Call], episode: EpisodeState | None) -> list[Link]:
     """The end fixes an episode, so a later call is never a parent or a twin within it."""
     links = link_calls(calls, related=True)
-    in_time = [call for call in calls if not is_late(call, episode)] if episode else calls
+    if episode is None:
+        return links
+    in_time = [call for call in calls if not is_late(call, episode)]
     if len(in_time) == len(calls):
         return links
     fixed = {link.call: link for link in link_calls(in_time, related=True)}

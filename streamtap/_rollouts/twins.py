@@ -34,14 +34,11 @@ class Twins:
         return next(self._turns[key])
 
     def _are_interchangeable(self, twins: Sequence[GivenReply]) -> bool:
-        """Calls with no `rollout` label may be of different episodes, however equal they are."""
-        first = twins[0]
-        return all(
-            (self._related or twin.call is first.call)
-            and twin.same_as(first)
-            and _sampled_alike(twin, first)
-            for twin in twins[1:]
-        )
+        first, *others = twins
+        # Calls with no `rollout` label may be of different episodes, however equal they are.
+        if not self._related and any(twin.call is not first.call for twin in others):
+            return False
+        return all(twin.same_as(first) and _sampled_alike(twin, first) for twin in others)
 
 
 def _sampled_alike(one: GivenReply, other: GivenReply) -> bool:

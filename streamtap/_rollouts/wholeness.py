@@ -23,12 +23,13 @@ def is_late(call: Call, episode: EpisodeState) -> bool:
 
 def is_complete(calls: Sequence[Call], episode: EpisodeState | None) -> bool:
     """Whether each turn that was served has its record, and is in the episode."""
-    holes = [
-        record.id for call in calls for record in call.sides if record.findings and is_hole(record)
-    ]
+    holes = {record.id for call in calls for record in call.sides if is_hole(record)}
     if episode is None or episode.status == "open":
         return not holes
-    if episode.missing or any(id in episode.calls or id in episode.running for id in holes):
+    if episode.missing:
+        return False
+    # A call that began after the end is no part of the episode, and neither is its hole.
+    if any(id in episode.calls or id in episode.running for id in holes):
         return False
     return not _end_overtook_a_turn(calls, episode)
 

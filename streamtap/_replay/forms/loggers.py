@@ -25,6 +25,8 @@ _CONTENT = re.compile(
        | (?P<printed> \bb['"] | ['"](?=data:|event:|\{\\?"|\{\\x22) )""",
     re.VERBOSE,
 )
+_TIME_OR_LEVEL = re.compile(rb"\d:\d\d|\d{6}|[A-Z]{4}")
+_OF_CURL = (b"* ", b"> ", b"< ")
 _OF_JSON_OR_PRINTED = (b'"', b"'", b"{", b"}", b"]", b",", b":")
 
 
@@ -87,7 +89,10 @@ class LinePrefix(Form):
     """A time, a level or a name before each line.
 
     Where a line begins an event, the prefix is what comes before that. The lines of indented JSON
-    begin none, so they lose a prefix of the same shape as the last one that was found.
+    begin none, so they lose a prefix of the same shape as the last one that was found:
+
+        10:04:59 INFO {                 the prefix ends at the brace, and its shape is learnt
+        10:05:00 DEBUG   "id": "a",     any time and any level fit that shape
     """
 
     def __init__(self) -> None:
@@ -97,18 +102,25 @@ class LinePrefix(Form):
         return self._shape
 
     def unwrap(self, line: bytes) -> Unwrapped:
-        if not line.startswith(_FIELDS) and self._shape and (known := self._shape.match(line)):
-            line = line[known.end() :]
-        if line.startswith((*_FIELDS, b"* ", b"> ", b"< ")):
-            return [line]
-        if line.lstrip().startswith(_OF_JSON_OR_PRINTED) or not (content := _CONTENT.search(line)):
+        line = self._without_known_prefix(line)
+        if _is_without_prefix(line) or not (content := _CONTENT.search(line)):
             return [line]
         prefix, rest = line[: content.start()], line[content.start() :]
-        if not _can_be_prefix(prefix) or (content["printed"] and not LITERAL.match(rest)):
+        if not _can_be_prefix(prefix):
             return [line]
-        if re.search(rb"\d:\d\d|\d{6}|[A-Z]{4}", prefix):  # a time or a level, and not a title
-            self._learn(prefix.rstrip(b"[") if content["printed"] else prefix)
+        if content["printed"]:
+            if not LITERAL.match(rest):
+                return [line]  # a quote that never closes is only an apostrophe
+            prefix = prefix.rstrip(b"[")  # which opens a list of literals
+        if _TIME_OR_LEVEL.search(prefix):  # a title comes off too, but will not come again
+            self._learn(prefix)
         return [rest]
+
+    def _without_known_prefix(self, line: bytes) -> bytes:
+        if self._shape is None or line.startswith(_FIELDS):
+            return line
+        known = self._shape.match(line)
+        return line[known.end() :] if known else line
 
     def _learn(self, prefix: bytes) -> None:
         """Remember a pattern for this prefix with any time and any level."""
@@ -119,6 +131,10 @@ class LinePrefix(Form):
 
 def _as_line(record: dict[str, str]) -> bytes:
     return json.dumps(record, ensure_ascii=False).encode(errors="surrogateescape")
+
+
+def _is_without_prefix(line: bytes) -> bool:
+    return line.startswith((*_FIELDS, *_OF_CURL)) or line.lstrip().startswith(_OF_JSON_OR_PRINTED)
 
 
 def _can_be_prefix(text: bytes) -> bool:

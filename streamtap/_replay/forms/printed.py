@@ -1,4 +1,11 @@
-"""Lines or chunks that were printed as literals: `b'data: ...'`, alone or in a list."""
+"""Lines or chunks that were printed as literals: `b'data: ...'`, alone or in a list.
+
+    b'data: {"id": ...}'                from `print(line)`
+    [b'data: {"id', b'": ...}\\n\\n']     from `print(chunks)`, or over many lines from `pprint`
+
+The second looks much like a JSON array of strings, and one line of it like a line of any JSON. So
+literals are unquoted only once one of them plainly opens a stream.
+"""
 
 import ast
 import re
@@ -18,6 +25,7 @@ _HIGH_BYTE = re.compile(rb"\\x([89a-fA-F][0-9a-fA-F])|\\.", re.DOTALL)
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 _BYTES_ESCAPES = b"\\'\"abfnrtvx0123"
 _TEXT_ESCAPES = _BYTES_ESCAPES + b"uU"
+_MAX_BRACKETS = 4
 
 
 class Printed(Form):
@@ -33,7 +41,7 @@ class Printed(Form):
         return self.busy, self._printing, self._listing
 
     def unwrap(self, line: bytes) -> Unwrapped:
-        if line.strip() == b"[" and (self._brackets or line == b"[") and len(self._brackets) < 4:
+        if self._may_open_a_list(line):
             self._brackets.append(line)
             self.busy = True
             return []
@@ -44,21 +52,39 @@ class Printed(Form):
     def flush(self) -> Unwrapped:
         return [*self._pieces.flush(), *self._brackets]
 
+    def _may_open_a_list(self, line: bytes) -> bool:
+        """A bracket that is indented is inside some JSON, unless it follows one that is held."""
+        if not self._brackets:
+            return line == b"["
+        return line.strip() == b"[" and len(self._brackets) < _MAX_BRACKETS
+
     def _read(self, line: bytes) -> Unwrapped:
         brackets, self._brackets = self._brackets, []
         in_list = bool(brackets) or self._listing or line.startswith(b"[")
-        literals, rest = _literals(line) if in_list or line[:1] in b"b'\"" else ([], line)
-        if not self._are_of_a_stream(literals, rest, in_list=in_list):
-            self._listing = self._listing and not line.strip(b" [],") and not line.startswith(b"]")
-            # Chunks end anywhere, so another logger's line between two of them ends nothing.
-            ends = line.startswith((b"data:", b"event:", b"{")) or not self._pieces.are_chunks
-            return [*(self._pieces.flush() if ends else []), *brackets, line]
-        self._printing, self._listing = True, in_list and not line.rstrip().endswith(b"]")
-        if len(literals) > 1 and b"''" in line and any(one + b"'" in line for one in literals[:2]):
+        if in_list or line[:1] in b"b'\"":
+            literals, rest = _literals(line)
+            if self._are_of_a_stream(literals, rest, in_list=in_list):
+                self._printing = True
+                self._listing = in_list and not line.rstrip().endswith(b"]")
+                return self._unquote(line, literals, rest)
+        return [*self._pass_over(line), *brackets, line]
+
+    def _pass_over(self, line: bytes) -> Unwrapped:
+        """For a line that is not printed. Returns the text that was held, if this ends it."""
+        if line.strip(b" [],") or line.startswith(b"]"):
+            self._listing = False
+        # Chunks end anywhere, so another logger's line between two of them ends nothing.
+        if self._pieces.are_chunks and not line.startswith((b"data:", b"event:", b"{")):
+            return []
+        return self._pieces.flush()
+
+    def _unquote(self, line: bytes, literals: list[bytes], rest: bytes) -> Unwrapped:
+        if _has_doubled_quotes(line, literals):
             return [Unread(line, "text whose quotes are doubled, as in YAML or SQL")]
         lines: list[bytes | Unread] = []
         for literal in literals:
-            if (value := literal[1:-1] if _stands_as_it_is(literal) else value_of(literal)) is None:
+            value = literal[1:-1] if _stands_as_it_is(literal) else value_of(literal)
+            if value is None:
                 lines.append(Unread(literal, "quoted text with a broken escape"))
             else:
                 lines += self._pieces.add(value)
@@ -72,8 +98,16 @@ class Printed(Form):
         if rest and not _OF_A_STREAM.search(literals[0]):  # a remark may follow: `(9 bytes)`
             return False
         if self._printing and (self._listing or not in_list):
-            return True
-        return any(map(_OPENS_A_STREAM.match, literals)) or literals[0][1:3] == b": "
+            return True  # the middle of a stream, which need not look like anything
+        is_comment = literals[0][1:3] == b": "
+        return is_comment or any(map(_OPENS_A_STREAM.match, literals))
+
+
+def _has_doubled_quotes(line: bytes, literals: list[bytes]) -> bool:
+    """`'It''s'` would be read as two literals, and lose its quote."""
+    if len(literals) < 2 or b"''" not in line:
+        return False
+    return any(literal + b"'" in line for literal in literals[:2])
 
 
 def _literals(line: bytes) -> tuple[list[bytes], bytes]:
@@ -89,9 +123,11 @@ def _stands_as_it_is(literal: bytes) -> bool:
     """Whether this is JSON that was only put between quotes, as in a shell, and not by `repr`."""
     if not literal.startswith(b"'{"):
         return False
-    return bool({b'\\"', b"\\n"}.intersection(_ESCAPE.findall(literal))) and is_json(
-        literal[1:-1].decode(errors="replace")
-    )
+    # `repr` would have doubled the backslash of these. To undo them would break the JSON.
+    escapes = _ESCAPE.findall(literal)
+    if b'\\"' not in escapes and b"\\n" not in escapes:
+        return False
+    return is_json(literal[1:-1].decode(errors="replace"))
 
 
 def value_of(literal: bytes) -> bytes | None:
