@@ -22,6 +22,8 @@ def record_json(record: Record) -> bytes:
     """JSON has no NaN or infinity, so each is null. Bytes are base64."""
     fields = msgspec.structs.asdict(record)
     del fields["conversation"], fields["episode"]
+    if record.messages is None:
+        del fields["messages"], fields["tools"]
     try:
         return _ENCODER.encode(fields) + b"\n"
     except UnicodeEncodeError:  # a lone surrogate, which only an escape can carry

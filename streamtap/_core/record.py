@@ -17,6 +17,7 @@ Status = Literal["complete", "truncated", "error"]
 Verdict = Literal["exact", "unverified", "partial", "conflict", "absent"]
 LogprobsMode = Literal["raw", "tempered", "processed"]
 TokenId = Annotated[int, Meta(ge=0, le=MAX_TOKEN_ID)]
+Message = dict[str, Any]
 
 
 class Finding(Struct, frozen=True):
@@ -171,6 +172,10 @@ class Record(Struct, frozen=True, kw_only=True):
     `raw` ones come before the temperature, `tempered` ones after it but before the filters, and
     `processed` ones after both.
     """
+    messages: tuple[Message, ...] | None = None
+    """With `keep_messages`, all the request's messages, in Chat's form whatever the API was."""
+    tools: tuple[dict[str, Any], ...] | None = None
+    """With `keep_messages`, the tools that the request offered, in Chat's form."""
     episode: EpisodeState | None = None
     """Its episode, as that stood when the record was read. Its fields are not public.
 
