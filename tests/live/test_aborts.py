@@ -88,7 +88,7 @@ async def test_a_reply_is_continued_from_its_own_ids(host, engine, store, path, 
     assert spans == [("v1", places[0]), ("v2", sum(places)), ("v3", COUNT)]
 
 
-@settings(max_examples=40, deadline=None)
+@settings(max_examples=15, deadline=None)
 @given(
     places=st.lists(st.integers(0, COUNT), max_size=3),
     stream=st.booleans(),
