@@ -92,7 +92,7 @@ class LogReader:
         if self._ready or not self._reader.is_idle:
             return [], 0
         if self._at not in self._plain_after:
-            to_come = (self._lines[at] for at in range(self._at, len(self._lines)))
+            to_come = map(self._lines.__getitem__, range(self._at, len(self._lines)))
             lines = self._reader.plain_lines(to_come)
             self._plain, self._plain_ends = _plain_events(lines, self._at)
             self._plain_after = {end: at for at, end in enumerate([self._at, *self._plain_ends])}
@@ -107,10 +107,12 @@ class LogReader:
         return self._reader.plain_item(self._line, self._plain[index - 1])
 
 
-def _plain_events(lines: Iterable[bytes], start: int) -> tuple[list[Event], list[int]]:
+def _plain_events(lines: Iterable[bytes | None], start: int) -> tuple[list[Event], list[int]]:
     """The events up to the first line of any other kind, and the place after each."""
     events, ends, name = [], [], "message"
     for after, line in enumerate(lines, start + 1):
+        if line is None:
+            break
         if line[:7] == b"data: {":
             events.append(Event(line[6:], name))
             ends.append(after)
@@ -160,13 +162,13 @@ class _LineReader:
             items += field.close()
         return items
 
-    def plain_lines(self, lines: Iterable[bytes | None]) -> Iterator[bytes]:
+    def plain_lines(self, lines: Iterable[bytes | None]) -> Iterable[bytes | None]:
         """The line inside each of these, for as long as they are wrapped as the last one was."""
-        plain = self._forms.plain_lines(lines)
-        if self._last is None:
-            return plain
-        envelope, field = self._last
-        return field.reader.plain_lines(envelope.lines_in(plain))
+        if self._last is not None:
+            envelope, field = self._last
+            return field.reader.plain_lines(envelope.lines_in(self._forms.plain_lines(lines)))
+        # With nothing to take off, there is nothing to check: a run takes only sound events.
+        return self._forms.plain_lines(lines) if self._forms.knows_prefixes else lines
 
     def plain_item(self, number: int, event: Event) -> Item:
         """The item that `read` would give for an event among the `plain_lines`."""

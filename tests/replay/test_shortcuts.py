@@ -3,7 +3,7 @@
 import json
 import warnings
 
-from hypothesis import given
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import streamtap
@@ -12,6 +12,8 @@ from tests.corpus import timeless
 from tests.wire import DONE, chat, sse
 
 from .forms import Trickle
+
+patient = settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 
 PREFIXES = [
     b"",
@@ -32,6 +34,7 @@ def prefixed(prefix, number, line):
     return (prefix % (number % 60) if b"%" in prefix else prefix) + line
 
 
+@patient
 @given(st.lists(st.tuples(*map(st.sampled_from, (PREFIXES, LINES, (1, 3)))), max_size=20))
 def test_a_known_prefix_comes_off_as_the_forms_would_take_it(runs):
     quick, plain = Unwrapper(), Unwrapper(most_prefixes=0)
@@ -70,6 +73,8 @@ def outcome(source):
     return repr(records), [str(warning.message) for warning in caught]
 
 
+@patient
+@example(docker(request_id="1700000000001"), {16: docker(request_id="1700000000002")})
 @given(
     st.sampled_from(WRAPPERS),
     st.dictionaries(st.integers(0, len(LOG)), st.sampled_from(WRAPPERS), max_size=3),

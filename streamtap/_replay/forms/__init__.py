@@ -56,6 +56,10 @@ class Unwrapper:
         self._known_prefixes: set[bytes] = set()
         self.busy = False
 
+    @property
+    def knows_prefixes(self) -> bool:
+        return bool(self._known_prefixes)
+
     def unwrap(self, line: bytes) -> Unwrapped:
         line = line.rstrip(b"\r").removeprefix(BOM_UTF8)
         if not self.busy and (plain := self._plain_line_in(line)) is not None:
