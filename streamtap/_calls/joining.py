@@ -129,6 +129,7 @@ def _with_tokens(served: Call, record: Record, origins: Mapping[int, Chain]) -> 
         model=origin.model,
         engine=origin.engine or record.engine,
         sampling=sampled_choices[first].record.sampling,
+        logprobs_mode=origin.logprobs_mode,
         supply=origin.supply or record.supply,
     )
     return changed(

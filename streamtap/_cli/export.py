@@ -11,10 +11,10 @@ from .._feed.drops import DROPS
 from .._feed.follower import ABANDON_SECONDS
 from .._feed.following import Following, new_follower
 from .._feed.notices import half_filled
-from .._training.exporting import export, export_groups
+from .._training.exporting import SHAPES, export, export_groups
 from .._training.formats import FORMATS
+from .._training.reading_shapes import READING_SHAPES
 from .._training.selection import policy_of
-from .._training.shapes import SHAPES
 from .._training.summary import Summary
 from .._view.text import count
 from ._common import complain, listed, say
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("ledger", metavar="LEDGER", help="a ledger's folder or .db file")
     add("-o", "--output", default="-", metavar="FILE", help="default: standard output")
-    add("--shape", choices=list(SHAPES), default="sample", help="the trainer to write rows for")
+    add("--shape", choices=list(SHAPES), default="sample", help="a trainer's rows, or others")
     add("--format", choices=list(FORMATS), help="default: parquet for a .parquet file, else jsonl")
     add("--temperature", type=float, metavar="T", help="the server's default, for prime-rl rows")
     add_selection_arguments(parser)
@@ -53,7 +53,10 @@ def run(args: argparse.Namespace) -> int:
         if args.abandon_after is not None:
             raise UsageError("--abandon-after needs --after or --group-size")
         with executor_for(args) as executor:
-            _report(export(args.ledger, output, **form, **selection_of(args), executor=executor))
+            _report(
+                args.shape,
+                export(args.ledger, output, **form, **selection_of(args), executor=executor),
+            )
         return 0
     patience = ABANDON_SECONDS if args.abandon_after is None else args.abandon_after
     follower = new_follower(args.ledger, args.group_size, args.after, patience)
@@ -64,7 +67,10 @@ def run(args: argparse.Namespace) -> int:
             dropped.update(group.dropped.values())
             yield group
 
-    _report(export_groups(args.ledger, groups(), output, policy_of(**selection_of(args)), **form))
+    _report(
+        args.shape,
+        export_groups(args.ledger, groups(), output, policy_of(**selection_of(args)), **form),
+    )
     if dropped:
         say(f"Episodes dropped from their groups: {listed(dropped)}.")
     for reason in dropped:
@@ -76,13 +82,18 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _report(summary: Summary) -> None:
+def _report(shape: str, summary: Summary) -> None:
     for message in summary.damage:
         complain(message)
-    say(
-        f"Wrote {count(summary.samples, 'sample')} from {count(summary.rollouts, 'rollout')}, "
-        f"with {summary.trainable_tokens:,} of {count(summary.sampled_tokens, 'sampled token')}."
+    rollouts, tokens = (
+        count(summary.rollouts, "rollout"),
+        count(summary.sampled_tokens, "sampled token"),
     )
+    if shape in READING_SHAPES:
+        say(f"Wrote {count(summary.samples, 'row')} from {rollouts}.")
+    else:
+        samples = count(summary.samples, "sample")
+        say(f"Wrote {samples} from {rollouts}, with {summary.trainable_tokens:,} of {tokens}.")
     if summary.incomplete_rollouts:
         say(f"Found {count(summary.incomplete_rollouts, 'incomplete rollout')}.")
     for line in left_out(summary):

@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-q", "--quiet", action="store_true", help="print only the final count")
     add("--ledger", metavar="PATH", help="store the records in this folder, or this .db file")
     add("--request", type=Path, metavar="FILE", help="the request body, where a log has none")
+    add("--keep-messages", action="store_true", help="also keep the requests' messages and tools")
     add("--label", type=label, action="append", metavar="NAME=VALUE", help="label each record")
     add(
         "--dialect",
@@ -59,7 +60,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    options = Options(_request(args.request), dict(args.label or ()), args.dialect, strict=False)
+    options = Options(
+        _request(args.request),
+        dict(args.label or ()),
+        args.dialect,
+        strict=False,
+        keep_messages=args.keep_messages,
+    )
     tally = _Tally(args.require)
     logs = [log for name in args.files for log in _logs(name, tally)]
     form = None if args.quiet else "json" if args.json else "text"

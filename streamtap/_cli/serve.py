@@ -41,6 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="""settings that override the agent's, such as '{"temperature": 1.0}'""",
     )
     parser.add_argument(
+        "--keep-messages", action="store_true", help="also store the requests' messages and tools"
+    )
+    parser.add_argument(
         "--allow",
         action="append",
         default=[],
@@ -88,7 +91,15 @@ def run(args: argparse.Namespace) -> int:
         options[name] = getattr(args, name)
     address = (args.host, args.port)
     greet = partial(_greet, args, ask, bool(supply))
-    serve(args.url, args.ledger, options, address=address, workers=args.workers, on_listening=greet)
+    serve(
+        args.url,
+        args.ledger,
+        options,
+        address=address,
+        workers=args.workers,
+        keep_messages=args.keep_messages,
+        on_listening=greet,
+    )
     return 0
 
 

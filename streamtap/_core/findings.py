@@ -109,3 +109,6 @@ ARGUMENTS_CUMULATIVE = FindingKind(
     "arguments_cumulative",
     "The whole JSON was kept; a client that joins the fragments gets broken JSON.",
 )
+MESSAGES_LOST = FindingKind(
+    "messages_lost", "Restore the ledger's damaged lines. The call's tokens are not affected."
+)

@@ -50,10 +50,11 @@ def serve(
     *,
     address: tuple[str, int],
     workers: int,
+    keep_messages: bool,
     on_listening: Callable[[str], None],
 ) -> None:
     """Serve until a signal comes. `options` are `Gateway`'s."""
-    with Ledger(path) as ledger:
+    with Ledger(path, keep_messages=keep_messages) as ledger:
         gateway = Gateway(upstream, ledger, **options)  # any error comes here, not in each worker
         with _listen(*address) as listener:
             host, port = listener.getsockname()[:2]
@@ -63,7 +64,7 @@ def serve(
                 uvicorn.Server(uvicorn.Config(gateway, **_UVICORN)).run([listener])
                 return
             with tempfile.TemporaryDirectory(prefix="streamtap-") as shared:
-                settings = [upstream, path, options, shared]
+                settings = [upstream, path, keep_messages, options, shared]
                 os.environ[_SETTINGS] = msgspec.json.encode(settings).decode()
                 app = f"{__name__}:{Worker.__name__}"
                 _log_deaths()
@@ -102,8 +103,8 @@ class Worker(Gateway):
     """One of several. A scrape reaches any of them, so each leaves its counts for the others."""
 
     def __init__(self) -> None:
-        upstream, path, options, shared = msgspec.json.decode(os.environ[_SETTINGS])
-        super().__init__(upstream, Ledger(path), **options)
+        upstream, path, keep_messages, options, shared = msgspec.json.decode(os.environ[_SETTINGS])
+        super().__init__(upstream, Ledger(path, keep_messages=keep_messages), **options)
         self._counts_file = Path(shared, f"{os.getpid()}.json")
         self._sharing = threading.Lock()
         logging.getLogger("uvicorn.error").setLevel(logging.WARNING)  # see `_log_deaths`

@@ -1,17 +1,16 @@
 """From a store's entries to its calls. An entry may come twice, as from a file and its copy."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
 from .._core.record import Record
-from .errors import Damaged, noting_damage, warn
-from .format.codec import RawCall, decode_mark, decode_pieces, decode_raw, decode_record
+from .errors import Damaged, warn
+from .format.codec import EarlierEntries, RawCall, decode_mark, decode_raw, decode_record
 from .format.entries import Entry
 from .format.episode_entries import EPISODE, EpisodeEntry, episode_entries_in
 from .format.marks import WITHDRAWN
-from .format.prompts import Piece, PromptReader
 from .scratch import IdSet
 
 T = TypeVar("T")
@@ -19,23 +18,27 @@ T = TypeVar("T")
 
 class Decoder:
     def __init__(self, path: Path, with_key: Callable[[str], Entry | None]) -> None:
-        """`with_key` finds the record from which a prompt borrows."""
+        """`with_key` finds the record from which another borrows."""
         self._path = path
         self._with_key = with_key
         self._last: tuple[object, Record] | None = None
 
     def records(
-        self, entries: Iterable[Entry], prompts: PromptReader | None = None, *, display: bool = True
+        self,
+        entries: Iterable[Entry],
+        earlier: EarlierEntries | None = None,
+        *,
+        display: bool = True,
     ) -> Iterator[Record]:
         """Each call once: its first sound record or, after all of those, its begin mark."""
-        prompts = prompts or PromptReader(self.pieces)
+        earlier = earlier or EarlierEntries(self._with_key)
         unended: dict[str, Entry] = {}
         with closing(IdSet()) as ended:
             for entry in entries:
                 kind, call = entry.head.kind, entry.head.id
                 if kind == "record" and call not in ended:
                     try:
-                        record = self._record(entry, prompts, display)
+                        record = self._record(entry, earlier, display)
                     except Damaged as error:
                         self._warn_of(entry, error)
                         continue
@@ -48,11 +51,14 @@ class Decoder:
                     del unended[call]
         yield from filter(None, (self._decode(entry, decode_mark) for entry in unended.values()))
 
-    def _record(self, entry: Entry, prompts: PromptReader, display: bool) -> Record:
+    def _record(self, entry: Entry, earlier: EarlierEntries, display: bool) -> Record:
         """The last one is kept: the search for a parent finds one record under several keys."""
-        wanted, last = (entry.head.id, entry.head.key, display), self._last
+        wanted, last = (
+            (entry.head.id, entry.head.key, display, earlier.messages is None),
+            self._last,
+        )
         if last is None or last[0] != wanted:
-            last = self._last = wanted, decode_record(entry, prompts, display=display)
+            last = self._last = wanted, decode_record(entry, earlier, display=display)
         return last[1]
 
     def raw_calls(self, entries: Iterable[Entry]) -> Iterator[tuple[Record, RawCall]]:
@@ -86,15 +92,6 @@ class Decoder:
 
         records = list(self.records(calls(), display=display))
         return records, list(episode_entries_in(about))
-
-    def pieces(self, key: str) -> Sequence[Piece]:
-        """What the record with this key holds for later prompts to borrow."""
-        try:
-            with noting_damage():  # the read that passes a damaged one reports it
-                entry = self._with_key(key)
-            return [] if entry is None else decode_pieces(entry)
-        except Damaged:
-            return []
 
     def _decode(self, entry: Entry, decode: Callable[[Entry], T]) -> T | None:
         try:

@@ -14,6 +14,7 @@ class Intake:
         self._ledger = ledger
         self.strict = ledger._strict
         self.keep_raw = ledger._keep_raw
+        self.keep_messages = ledger._keep_messages
 
     def begin(self, mark: Record) -> Commit:
         return self._ledger._begin(mark)

@@ -1,6 +1,7 @@
 """The `Ledger`: where live calls put their records."""
 
 import threading
+import warnings
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
@@ -29,6 +30,11 @@ from .writer.commit import Commit
 from .writer.stats import Stats
 from .writer.thread import Writer
 
+_NO_MESSAGES = (
+    "This ledger keeps messages, but the record has none: "
+    "pass keep_messages=True to the `Capture` or `replay` that makes it"
+)
+
 
 class Sealable(Protocol):
     def seal(self) -> object: ...
@@ -45,6 +51,7 @@ class Ledger:
         commit_timeout: The longest time, in seconds, that the end of a stream waits to be stored.
         strict: Raise on a fault in capture or storage, instead of letting the stream go on.
         fsync: Make each commit survive a power cut, and not only the process being killed.
+        keep_messages: Also store what each request adds to its conversation, and its tools.
         keep_raw: Also store each live call's request and response bodies, for `read_raw`.
         max_file_bytes: For a folder, the size at which to start a new file. By default, 256 MiB.
 
@@ -59,6 +66,7 @@ class Ledger:
         commit_timeout: float = 1.0,
         strict: bool = False,
         fsync: bool = False,
+        keep_messages: bool = False,
         keep_raw: bool = False,
         max_file_bytes: int | None = None,
     ) -> None:
@@ -67,6 +75,7 @@ class Ledger:
         self._store = _open_store(path, fsync=fsync, keep_raw=keep_raw, max_bytes=max_file_bytes)
         self._commit_timeout = commit_timeout
         self._strict = strict
+        self._keep_messages = keep_messages
         self._keep_raw = keep_raw
         self._closed = False
         self._strays = Strays()
@@ -93,6 +102,8 @@ class Ledger:
         check_record(record)
         if self._closed:
             raise UsageError("this ledger is closed")
+        if self._keep_messages and _lacks_its_messages(record):
+            warnings.warn(_NO_MESSAGES, stacklevel=2)
         self._commit(record).wait()
 
     def episode(
@@ -276,6 +287,11 @@ def check_record(record: object) -> None:
     if not isinstance(record, Record):
         raise UsageError(f"a ledger stores Records, not {type(record).__name__}")
     current_labels(record.labels)  # raises unless they are strings
+
+
+def _lacks_its_messages(record: Record) -> bool:
+    asked = record.conversation
+    return record.messages is None and asked is not None and bool(asked.opening)
 
 
 def _open_store(

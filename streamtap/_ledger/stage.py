@@ -16,6 +16,7 @@ class LedgerSink(StoringStage):
         if not isinstance(ledger, Ledger):
             raise UsageError(f"LedgerSink takes a streamtap.Ledger, not {type(ledger).__name__}")
         self._ledger = ledger
+        self._keeps_messages = ledger._keep_messages
         self._awaited: set[str] = set()  # ids of the calls that have only a mark so far
 
     def feed(self, record: Record) -> list[Record]:

@@ -10,11 +10,17 @@ from pathlib import Path
 from .._core.record import Record
 from .errors import Damaged, StorageError, storage_errors
 from .format.bases import Bases
-from .format.codec import RawCall, decode_record, encode_mark, encode_raw, encode_record
+from .format.codec import (
+    EarlierEntries,
+    RawCall,
+    decode_record,
+    encode_mark,
+    encode_raw,
+    encode_record,
+)
 from .format.entries import Entry, Head, make_entry
 from .format.lookup_keys import lookup_keys_for
 from .format.marks import WITHDRAWN
-from .format.prompts import PromptReader
 from .reader import Reader
 
 Encode = Callable[[Bases], list[Entry]]
@@ -176,20 +182,20 @@ def as_it_is(entry: Entry) -> Encode:
     return lambda _: [entry]
 
 
-def afresh(entries: Iterable[Entry], prompts: PromptReader) -> Iterator[Encode]:
-    """Stored entries, to be stored again where what their prompts borrow may not be."""
+def afresh(entries: Iterable[Entry], earlier: EarlierEntries) -> Iterator[Encode]:
+    """Stored entries, to be stored again where what they borrow may not be."""
     for entry in entries:
         try:
             is_record = entry.head.kind == "record"
-            record = decode_record(entry, prompts) if is_record else None
+            record = decode_record(entry, earlier) if is_record else None
         except Damaged:
             record = None
         yield as_it_is(entry) if record is None else partial(_call_entries, record, None)
 
 
-def independent(entry: Entry, prompts: PromptReader, bases: Bases) -> Entry:
+def independent(entry: Entry, earlier: EarlierEntries, bases: Bases) -> Entry:
     """The same entry, borrowing only from those that `bases` has seen."""
-    (encode,) = afresh([entry], prompts)
+    (encode,) = afresh([entry], earlier)
     return encode(bases)[-1]
 
 

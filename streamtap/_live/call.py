@@ -258,6 +258,7 @@ class LiveCall:
     ) -> HostedCapture:
         options: dict[str, Any] = {"dialect": self._dialect, "stages": self._stages}
         options |= {"labels": labels, "http_status": http_status}
+        options["keep_messages"] = self._intake is not None and self._intake.keep_messages
         try:
             capture = HostedCapture(request=self._request, strict=self._strict, **options)
         except Error:

@@ -31,6 +31,7 @@ class Options(NamedTuple):
     strict: bool
     stages: StagesHook | None = None
     limits: Limits = Limits()
+    keep_messages: bool = False
 
     @property
     def own_dialect(self) -> type[Dialect] | None:
@@ -47,6 +48,7 @@ class Options(NamedTuple):
             http_status=http_status,
             strict=self.strict,
             stages=self.stages,
+            keep_messages=self.keep_messages,
         )
         if isinstance(request, UnreadRequest):
             what = f"The request cannot be decoded: {request.decode()}"

@@ -37,6 +37,7 @@ def replay(
     dialect: DialectOption = None,
     strict: bool = False,
     stages: StagesHook | None = None,
+    keep_messages: bool = False,
     executor: "Executor | None" = None,
 ) -> Iterator[Record]:
     """Yield a record for each response in a saved log, lazily, in the order in which they begin.
@@ -55,7 +56,9 @@ def replay(
             way through, the records before the damage come first.
     """
     logs = logs_in(source)
-    options = Options(request, current_labels(labels), dialect, strict, stages)
+    options = Options(
+        request, current_labels(labels), dialect, strict, stages, keep_messages=keep_messages
+    )
     return _records(replay_all(logs, options, _as_it_is, executor), source)
 
 

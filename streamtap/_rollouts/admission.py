@@ -33,11 +33,11 @@ class Admission(NamedTuple):
     def takes_ids_of(self, choice: Choice) -> bool:
         return choice.verdict == "exact" or (self.unverified and choice.verdict == "unverified")
 
-    def objection(
-        self, call: Call, sampled: SampledChoice, of_episode: str | None, has_media: bool
-    ) -> str | None:
-        """`of_episode` is what the state of its episode has against the call, if anything."""
-        choice = sampled.choice
+    def not_a_turn(self, call: Call, sampled: SampledChoice, of_episode: str | None) -> str | None:
+        """Why it is no turn of the policy, whatever its tokens are.
+
+        `of_episode` is what the state of its episode has against the call, if anything.
+        """
         if is_aside(call.record.labels) or is_aside(sampled.record.labels):
             return "aside"
         if not self.takes_model(sampled.model):
@@ -46,8 +46,14 @@ class Admission(NamedTuple):
             return of_episode
         if not sampled.delivered:
             return "not_served"
-        if call.is_repeat:
-            return "duplicate"
+        return "duplicate" if call.is_repeat else None
+
+    def objection(
+        self, call: Call, sampled: SampledChoice, of_episode: str | None, has_media: bool
+    ) -> str | None:
+        choice = sampled.choice
+        if reason := self.not_a_turn(call, sampled, of_episode):
+            return reason
         if not self.takes_ids_of(choice):
             return choice.verdict
         if not_sampled(sampled.record, choice):

@@ -12,6 +12,7 @@ from .._core.labels import is_aside
 from .._core.links import Link
 from .._core.record import Record
 from .admission import EVERY_OPTION, Admission, admission_of
+from .dialogues import Step
 from .linker import calls_of, link_calls
 from .samples import Branches, LeftOut, Sample, Segment
 from .wholeness import is_complete, is_late, was_interrupted
@@ -157,8 +158,18 @@ class Rollout:
                 media[:0] = call.media or ()
         return media
 
-    def _labels(self, sample: Sample) -> dict[str, str]:
-        shared = _shared_labels([self._by_id[call][0].record for call in sample.calls])
+    def _replies(self, admission: Admission) -> Iterator[tuple[Step, str | None]]:
+        """Each choice that an agent could have read, with any reason to leave out its words."""
+        for call in self._calls:
+            if call.is_step:
+                continue
+            for choice, sampled in zip(call.record.choices, call.sampled_choices, strict=True):
+                reason = admission.not_a_turn(call, sampled, _objection(call, self._episode))
+                is_cut = sampled.aborted and not admission.aborted
+                yield Step(call, choice), reason or ("aborted" if is_cut else None)
+
+    def _labels(self, calls: Iterable[str]) -> dict[str, str]:
+        shared = _shared_labels([self._by_id[call][0].record for call in calls])
         return self._episode.labels | shared if self._episode else shared
 
     @cached_property

@@ -41,6 +41,9 @@ REASONS = {
     "pass include_raw_logprobs=True (--include-raw-logprobs)",
     "media": "their prompt has images, audio or files, for which its ids are only placeholders. "
     "If you give the trainer the same media, pass include_media=True (--include-media)",
+    "no_messages": "their messages were not kept. Record with `Ledger(path, keep_messages=True)`, "
+    "or with --keep-messages",
+    "messages_lost": "some of their conversation is not in the ledger",
     "not_sampled": "they were searched for or forced, and not drawn",
     "not_served": "they are not known to have reached the client",
     "duplicate": "another rollout has a recording of the same call",

@@ -37,7 +37,7 @@ class Census:
         """Each that could be the policy, unless the user has named those to train."""
         self._damage: dict[str, None] = {}
 
-    def add(self, rollout: Rollout, chosen: Choices | None = None) -> None:
+    def add(self, rollout: Rollout, chosen: Choices[Any] | None = None) -> None:
         """Count a rollout, with what was chosen of it: by default, what an export would choose."""
         branches, left_out, models = chosen or select(rollout, policy_of())
         self.models |= models
@@ -53,8 +53,10 @@ class Census:
             counts["links", link.kind] += 1
             if table := {"drifted": "drift", "unresolved": "unresolved"}.get(link.kind):
                 counts[table, link.cause or "unknown"] += 1
+        counts[_TOTAL, "samples"] += len(branches)
         for branch in branches:
-            self._add_branch(branch)
+            if isinstance(branch, Branch):  # the other shapes' rows have no tokens
+                self._add_branch(branch)
         for reason, tokens in left_out:
             counts["left_out", reason] += 1
             counts["left_out_tokens", reason] += tokens
@@ -145,7 +147,6 @@ class Census:
 
     def _add_branch(self, branch: Branch) -> None:
         counts = self._counts
-        counts[_TOTAL, "samples"] += 1
         counts["warnings", "routed_experts_missing"] += routed_experts(branch)[1] > 0
         counts["warnings", "sampling_mask_missing"] += sampling_masks(branch)[1] > 0
         for turn in branch.turns:

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from .._core.errors import UsageError
-from .shapes import SHAPES
+from .shapes import TOKEN_SHAPES
 
 
 class _Names(NamedTuple):
@@ -103,7 +103,7 @@ def _read(row: object, number: int) -> _Row:
     if not len(logprobs) == len(mask) == row.get("response_length", len(row[names.ids[-1]])):
         raise UsageError(f"The ids, mask and logprobs of row {number} differ in length")
     about = _nested(row, names.nest) or row
-    own = SHAPES[shape].columns | SHAPES[shape].optional
+    own = TOKEN_SHAPES[shape].columns | TOKEN_SHAPES[shape].optional
     return _Row(
         ids=[id for name in names.ids for id in row[name]],
         mask=mask,

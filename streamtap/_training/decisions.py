@@ -20,7 +20,7 @@ def require_one_model(models: Collection[str | None]) -> None:
 
 def require_samples(samples: int, left_out: Collection[str]) -> None:
     """A setting that leaves out every call would otherwise give empty batches for ever."""
-    causes = [reason for reason in ("raw_logprobs", "media") if reason in left_out]
+    causes = [it for it in ("raw_logprobs", "media", "no_messages") if it in left_out]
     if causes and not samples:
         why = " ".join(f"Choices are left out as {it}: {REASONS[it]}." for it in causes)
         raise UsageError(f"There is nothing to train on. {why}")

@@ -22,14 +22,17 @@ from .census import Census
 from .decisions import require_one_branch, require_one_model, require_samples
 from .formats import FORMATS
 from .output import Output, open_output
-from .selection import Branch, Policy, policy_of, select
-from .shapes import SHAPES, Row, idle_trl_row
+from .reading_shapes import READING_SHAPES
+from .selection import Branch, Policy, policy_of
+from .shapes import TOKEN_SHAPES, Row, idle_trl_row
 from .summary import Summary
 from .sweep import Render, Write, sweep
 
 T = TypeVar("T")
 
 log = logging.getLogger("streamtap")
+
+SHAPES = TOKEN_SHAPES | READING_SHAPES
 
 
 def export(
@@ -54,7 +57,8 @@ def export(
     Args:
         ledger: A ledger's path, or a `Sink`.
         output: A path, which is replaced only once the export is whole, or an open file.
-        shape: `sample`, `trl`, `verl`, `slime`, `prime-rl` or `nemo-rl`.
+        shape: `sample`, `trl`, `verl`, `slime`, `prime-rl` or `nemo-rl`; or, with no token
+            ids, `messages` (a row for each branch) or `episodes` (a row for each episode).
         format: `jsonl` or `parquet`. By default, Parquet if the path ends in `.parquet`.
         temperature: The server's default, for `prime-rl` rows of calls that named none.
         models: Train only these models. The others' choices are left out as `other_model`.
@@ -70,8 +74,8 @@ def export(
         executor: Reads and links the rollouts in parallel.
 
     Raises:
-        Error: There are several models and `models` names none, or `raw_logprobs` or `media`
-            leave nothing to write.
+        Error: There are several models and `models` names none, or `raw_logprobs`, `media` or
+            `no_messages` leave nothing to write.
     """
     policy = policy_of(
         models=models,
@@ -85,7 +89,7 @@ def export(
     )
     source = ledger if isinstance(ledger, Sink) else as_path(ledger)
     with _writing(source, output, shape, format, temperature) as (render, write):
-        summary = sweep(source, policy, executor, render, write)
+        summary = sweep(source, policy, executor, render, write, SHAPES[shape].select)
         require_samples(summary.samples, summary.left_out)
     return summary
 
@@ -110,7 +114,9 @@ def export_groups(
             for rollout in group._all:
                 # Only the group shows a missing reward. The rollout itself shows all else.
                 lacks_reward = group.dropped.get(rollout.id) == "no_reward"
-                chosen = select(rollout, policy, "no_reward" if lacks_reward else None)
+                chosen = SHAPES[shape].select(
+                    rollout, policy, "no_reward" if lacks_reward else None
+                )
                 census.add(rollout, chosen)
                 require_one_model(census.models)
                 write([render(branch) for branch in chosen.branches])
@@ -142,7 +148,7 @@ def rows(
     Raises:
         Error: As `export` does; or the shape is `trl`, a rollout forks, and `last_branch` is off.
     """
-    to_row = _pick(SHAPES, shape, "shape").row
+    form = _pick(SHAPES, shape, "shape")
     _check_temperature(temperature)
     policy = policy_of(
         models=models,
@@ -154,13 +160,13 @@ def rows(
         include_raw_logprobs=include_raw_logprobs,
         last_branch=last_branch,
     )
-    selected = [(rollout, select(rollout, policy)) for rollout in _checked(rollouts)]
+    selected = [(rollout, form.select(rollout, policy, None)) for rollout in _checked(rollouts)]
     require_one_model({model for _, chosen in selected for model in chosen.models})
     if not any(chosen.branches for _, chosen in selected):
         _explain_no_rows({reason for _, chosen in selected for reason, _ in chosen.left_out})
     found: list[Row] = []
     for rollout, chosen in selected:
-        own = [to_row(branch, temperature) for branch in chosen.branches]
+        own = [form.row(branch, temperature) for branch in chosen.branches]
         if shape == "trl":
             require_one_branch(rollout, len(own))
             own = own or [idle_trl_row(rollout)]
@@ -222,6 +228,7 @@ def _check_temperature(value: object) -> None:
         raise UsageError(f"temperature must be a number from 0 up, not {value!r}")
 
 
-def _render(shape: str, format: str, temperature: float | None, branch: Branch) -> Any:
+def _render(shape: str, format: str, temperature: float | None, branch: object) -> Any:
     row = SHAPES[shape].row(branch, temperature)
-    return FORMATS[format].encode(row, SHAPES[shape], has_nan=branch.has_nan)
+    has_nan = isinstance(branch, Branch) and branch.has_nan
+    return FORMATS[format].encode(row, SHAPES[shape], has_nan=has_nan)

@@ -2,11 +2,16 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from copy import deepcopy
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from .._core.record import Choice, Record
 from .._rollouts import Rollout, Sample, Segment
 from .._rollouts.admission import Admission, admission_of
+from .._rollouts.dialogues import Step, messages_until
+from .._wire.conversation.as_chat import media_of
+
+T = TypeVar("T")
 
 
 class Policy(NamedTuple):
@@ -60,11 +65,20 @@ class Branch:
 
     @property
     def labels(self) -> dict[str, str]:
-        return self.rollout._labels(self.sample)
+        return self.rollout._labels(self.sample.calls)
 
     @property
     def media(self) -> list[str]:
         return self.rollout._media(self.sample)
+
+    @property
+    def media_parts(self) -> list[dict[str, Any]]:
+        """The media themselves, if its messages were kept."""
+        call = self.rollout._by_id[self.sample.calls[-1]][0]
+        if call.record.messages is None or not self.media:
+            return []
+        messages = messages_until(Step(call, self.turns[-1].choice), self.rollout._by_id)
+        return deepcopy(media_of(messages or ()))
 
     def logprobs(self, start: int = 0) -> list[float]:
         """The sample's, as a list from `start` on. Most are context, and those share one 0.0."""
@@ -91,23 +105,23 @@ def _turn(rollout: Rollout, segment: Segment) -> Turn:
     )
 
 
-class Choices(NamedTuple):
+class Choices(NamedTuple, Generic[T]):
     """Every choice of a rollout is trained on in one of `branches`, or is in `left_out`."""
 
-    branches: list[Branch]
+    branches: list[T]
     left_out: list[tuple[str, int]]
     """The reason for each, and its number of tokens."""
     models: frozenset[str | None] = frozenset()
     """Each that could be the policy, if there is something to train on and the user named none."""
 
 
-def select(rollout: Rollout, policy: Policy, dropped_as: str | None = None) -> Choices:
+def select(rollout: Rollout, policy: Policy, dropped_as: str | None = None) -> Choices[Branch]:
     """`dropped_as` is what its group has against it, if that is known."""
     samples, left_out = rollout._select(policy.admission)
     reasons = [(it.reason, it.tokens) for it in left_out]
     if not samples:
         return Choices([], reasons)
-    if flaw := _flaw_of(rollout, policy) or dropped_as:
+    if flaw := flaw_of(rollout, policy) or dropped_as:
         return Choices([], reasons + [(flaw, it.end - it.start) for it in _trained(samples)])
     models: frozenset[str | None] = frozenset()
     if policy.admission.models is None:
@@ -121,7 +135,7 @@ def select(rollout: Rollout, policy: Policy, dropped_as: str | None = None) -> C
     return Choices([Branch(rollout, sample) for sample in samples], reasons, models)
 
 
-def _flaw_of(rollout: Rollout, policy: Policy) -> str | None:
+def flaw_of(rollout: Rollout, policy: Policy) -> str | None:
     """The first that no option lets in."""
     let_in = {
         "incomplete_rollout": policy.incomplete,

@@ -20,7 +20,7 @@ from .._rollouts.samples import step_of
 from .._wire.finish_reasons import CUT_SHORT
 from .._wire.sampling import temperature_of
 from .replay_data import Experts, Masks, routed_experts, sampling_masks
-from .selection import Branch, Turn
+from .selection import Branch, Choices, Policy, Turn, select
 
 Row = dict[str, Any]
 
@@ -28,12 +28,14 @@ _GREEDY = 1e-5  # vLLM takes any temperature below this for 0
 
 
 class Shape(NamedTuple):
-    row: Callable[[Branch, float | None], Row]
+    row: Callable[[Any, float | None], Row]
     """It is also given the temperature of calls whose request named none."""
     columns: dict[str, str]
     """Each field's type, in the words of `formats`."""
     optional: dict[str, str] = {}
     """The fields that only some rows have."""
+    select: Callable[[Rollout, Policy, str | None], Choices[Any]] = select
+    """What of a rollout becomes a row."""
 
 
 def _plain(branch: Branch, temperature: float | None) -> Row:
@@ -50,6 +52,7 @@ def _plain(branch: Branch, temperature: float | None) -> Row:
         "logprobs": branch.logprobs(),
         "weight_versions": sample.weight_versions,
         "spans": _spans(branch, temperature),
+        **_media(branch),
     }
     if experts := _experts(branch, row):
         row["routed_experts"] = experts.tolist()
@@ -70,6 +73,7 @@ def _trl(branch: Branch, temperature: float | None) -> Row:
         "rewards": dict(branch.rollout.rewards),
         "group": branch.rollout.group,
         **_key(branch),
+        **_media(branch),
     }
 
 
@@ -114,7 +118,20 @@ def _verl(branch: Branch, temperature: float | None) -> Row:
     }
     if experts := _experts(branch, extra):
         row["routed_experts"] = experts.tolist()
+    if parts := branch.media_parts:
+        row["multi_modal_data"] = _by_modality(parts)
+        extra["media_parts"] = parts
     return row
+
+
+def _by_modality(parts: list[Row]) -> dict[str, list[str]]:
+    """Each medium's address or `data:` URL, under verl's name for its kind."""
+    found: dict[str, list[str]] = {}
+    for part in parts:
+        if (kind := part.get("type")) in ("image_url", "video_url", "audio_url"):
+            url = part[kind]["url"] if isinstance(part[kind], dict) else part[kind]
+            found.setdefault(kind.replace("_url", "s"), []).append(url)
+    return found
 
 
 def _step(version: str) -> int:
@@ -126,6 +143,7 @@ def _slime(branch: Branch, temperature: float | None) -> Row:
     sample, rollout, split = branch.sample, branch.rollout, _prompt_length(branch)
     last, metadata = branch.turns[-1], _origin(branch)
     metadata |= {"rewards": dict(rollout.rewards), "spans": _spans(branch, temperature)}
+    metadata |= _media(branch)
     cut = last.choice.finish_reason in CUT_SHORT
     row = {
         "tokens": sample.token_ids.tolist(),
@@ -168,6 +186,7 @@ def _prime_rl(branch: Branch, temperature: float | None) -> Row:
         "temperatures": temperatures,
         "env_name": branch.labels.get("env", "default"),
         **_key(branch),
+        **_media(branch),
     }
     # `TrainingSample` has no place for these, and refuses an argument that it does not know.
     if rollout.status is not None:
@@ -217,6 +236,7 @@ def _nemo_rl(branch: Branch, temperature: float | None) -> Row:
         "reward": rollout.reward,
         "group": rollout.group,
         **_key(branch),
+        **_media(branch),
     }
     routes = experts.padded().tolist() if (experts := _experts(branch, row)) else []
     ids = sample.token_ids.tolist()
@@ -229,6 +249,10 @@ def _nemo_rl(branch: Branch, temperature: float | None) -> Row:
             }
             output.append(item | {"routed_experts": routes[: part.end]} if routes else item)
     return row
+
+
+def _media(branch: Branch) -> Row:
+    return {"media_parts": parts} if (parts := branch.media_parts) else {}
 
 
 def _experts(branch: Branch, notes: Row) -> Experts | None:
@@ -286,53 +310,61 @@ def _key(branch: Branch) -> Row:
     return {"rollout": branch.rollout.id, "calls": branch.sample.calls, "choices": choices}
 
 
-def _columns(**by_type: str) -> dict[str, str]:
+def columns_of(**by_type: str) -> dict[str, str]:
     return {name: kind for kind, names in by_type.items() for name in names.split()}
 
 
-_KEY = _columns(string="rollout", strings="calls", ints="choices")
-_EPISODE = _columns(float="reward", string="group")
-_MISSING = _columns(int="routed_experts_missing sampling_mask_missing")
+_KEY = columns_of(string="rollout", strings="calls", ints="choices")
+_EPISODE = columns_of(float="reward", string="group")
+_MISSING = columns_of(int="routed_experts_missing sampling_mask_missing")
+_MEDIA = columns_of(json="media_parts")
 
-SHAPES = {
+TOKEN_SHAPES = {
     "sample": Shape(
         _plain,
         _KEY
         | _EPISODE
-        | _columns(json="labels rewards sampling spans", string="model", strings="media")
-        | _columns(ints="token_ids loss_mask", floats="logprobs", strings="weight_versions"),
-        _columns(json="routed_experts", ints="sampling_mask sampling_mask_counts") | _MISSING,
+        | columns_of(json="labels rewards sampling spans", string="model", strings="media")
+        | columns_of(ints="token_ids loss_mask", floats="logprobs", strings="weight_versions"),
+        columns_of(json="routed_experts", ints="sampling_mask sampling_mask_counts")
+        | _MISSING
+        | _MEDIA,
     ),
     "trl": Shape(
         _trl,
-        _columns(ints="prompt_ids completion_ids env_mask", floats="logprobs")
-        | _columns(json="rewards spans")
+        columns_of(ints="prompt_ids completion_ids env_mask", floats="logprobs")
+        | columns_of(json="rewards spans")
         | _EPISODE
         | _KEY,
+        _MEDIA,
     ),
     "verl": Shape(
         _verl,
-        _columns(ints="prompt_ids response_ids response_mask", floats="response_logprobs")
-        | _columns(float="reward_score", int="num_turns", json="metrics extra_fields"),
-        _columns(json="routed_experts"),
+        columns_of(ints="prompt_ids response_ids response_mask", floats="response_logprobs")
+        | columns_of(float="reward_score", int="num_turns", json="metrics extra_fields"),
+        columns_of(json="routed_experts multi_modal_data"),
     ),
     "slime": Shape(
         _slime,
-        _columns(ints="tokens loss_mask", int="response_length", floats="rollout_log_probs")
-        | _columns(strings="weight_versions", string="status", float="reward")
-        | _columns(int="rollout_id group_index", json="metadata"),
-        _columns(
+        columns_of(ints="tokens loss_mask", int="response_length", floats="rollout_log_probs")
+        | columns_of(strings="weight_versions", string="status", float="reward")
+        | columns_of(int="rollout_id group_index", json="metadata"),
+        columns_of(
             json="rollout_routed_experts",
             ints="rollout_top_p_token_ids rollout_top_p_token_offsets",
         ),
     ),
     "prime-rl": Shape(
         _prime_rl,
-        _columns(ints="token_ids", bools="mask", floats="logprobs temperatures", string="env_name")
+        columns_of(
+            ints="token_ids", bools="mask", floats="logprobs temperatures", string="env_name"
+        )
         | _KEY,
-        _EPISODE | _columns(json="routed_experts sampling_mask") | _MISSING,
+        _EPISODE | columns_of(json="routed_experts sampling_mask") | _MISSING | _MEDIA,
     ),
     "nemo-rl": Shape(
-        _nemo_rl, _columns(json="response responses_create_params") | _EPISODE | _KEY, _MISSING
+        _nemo_rl,
+        columns_of(json="response responses_create_params") | _EPISODE | _KEY,
+        _MISSING | _MEDIA,
     ),
 }

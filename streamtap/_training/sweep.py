@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .._core.workers import ordered_map
 from .._ledger import Sink
@@ -14,11 +14,12 @@ from .._rollouts import Rollout
 from .batches import Part, batches, rollouts_of
 from .census import Census
 from .decisions import require_one_model
-from .selection import Branch, Policy, select
+from .selection import Choices, Policy, select
 from .summary import Summary
 
 T = TypeVar("T")
-Render = Callable[[Branch], T]
+Select = Callable[[Rollout, Policy, str | None], Choices[Any]]
+Render = Callable[[Any], T]
 Write = Callable[[Sequence[T]], object]
 
 
@@ -28,10 +29,11 @@ def sweep(
     executor: Executor | None,
     render: Render[T] | None = None,
     write: Write[T] = len,
+    select: Select = select,
 ) -> Summary:
     """Sum up every rollout. Each sample is rendered in a worker, and written here, in order."""
     total = Census()
-    results = ordered_map(partial(_task, policy, render), batches(ledger), executor)
+    results = ordered_map(partial(_task, policy, render, select), batches(ledger), executor)
     with noting_damage() as damage, closing(results):
         for rendered, census in results:
             total.merge(census)
@@ -42,20 +44,26 @@ def sweep(
     return total.summary()
 
 
-def _task(policy: Policy, render: Render[T] | None, batch: list[Part]) -> tuple[list[T], Census]:
+def _task(
+    policy: Policy, render: Render[T] | None, select: Select, batch: list[Part]
+) -> tuple[list[T], Census]:
     census = Census()
     with noting_damage() as damage:
-        rendered = render_all(rollouts_of(batch, display=False), policy, render, census)
+        rendered = render_all(rollouts_of(batch, display=False), policy, render, census, select)
     census.add_damage(damage)
     return rendered, census
 
 
 def render_all(
-    rollouts: Iterable[Rollout], policy: Policy, render: Render[T] | None, census: Census
+    rollouts: Iterable[Rollout],
+    policy: Policy,
+    render: Render[T] | None,
+    census: Census,
+    select: Select = select,
 ) -> list[T]:
     """The samples of some rollouts, which are counted in `census`."""
     # Each step is done for the whole batch, which keeps its code in the CPU's cache.
-    selected = [(rollout, select(rollout, policy)) for rollout in list(rollouts)]
+    selected = [(rollout, select(rollout, policy, None)) for rollout in list(rollouts)]
     for rollout, chosen in selected:
         census.add(rollout, chosen)
     return [render(it) for _, chosen in selected for it in chosen.branches] if render else []

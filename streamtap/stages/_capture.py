@@ -42,6 +42,7 @@ class Capture:
         http_status: The response's status; from 300 up, the record's status is `error`.
         stages: Called with a new `[parser, detector, merger, reconciler]`, and returns the stages
             to run. If one after the reconciler fails, the record is its begin mark and a finding.
+        keep_messages: Give the record the request's `messages` and `tools`.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Capture:
         http_status: int | None = None,
         strict: bool = False,
         stages: StagesHook | None = None,
+        keep_messages: bool = False,
     ) -> None:
         check_options(dialect=dialect, stages=stages)
         self._strict = strict
@@ -63,7 +65,9 @@ class Capture:
         self._detector, merger = DialectDetector(dialect=dialect), DeltaMerger()
         if isinstance(dialect, type):
             request = self._as_chat(dialect, request, merger)
-        self._reconciler = TokenReconciler(request=request, labels=labels, http_status=http_status)
+        self._reconciler = TokenReconciler(
+            request=request, labels=labels, http_status=http_status, keep_messages=keep_messages
+        )
         self._default: list[Stage] = [BodyParser(), self._detector, merger, self._reconciler]
         line = self._default if stages is None else self._run_hook(stages)
         self._driver = Driver(line, may_wait=False, merger=merger)
@@ -72,6 +76,7 @@ class Capture:
         self._plain = all(map(_same, line, self._default)) and len(line) >= len(self._default)
         if not self._plain and (at := self._driver.place_of(TokenReconciler)) is not None:
             self._reconciler = line[at]  # type: ignore[assignment]
+            self._reconciler._keep_messages |= keep_messages
 
     @property
     def record(self) -> Record | None:

@@ -16,6 +16,8 @@ from ._reconciler import TokenReconciler
 class StoringStage(ABC):
     """A stage that stores records. A pipe tells it of the call's start, and of a lost record."""
 
+    _keeps_messages = False
+
     @abstractmethod
     def _begin(self, mark: Record) -> None:
         """Store the begin mark."""
@@ -47,10 +49,12 @@ class Pipe:
         self._failure: Exception | None = None
         self._closed = False
         self._stores = [stage for stage in stages if isinstance(stage, StoringStage)]
-        self._mark = next((s._begun for s in stages if isinstance(s, TokenReconciler)), None)
-        if self._mark is not None:
+        reconciler = next((s for s in stages if isinstance(s, TokenReconciler)), None)
+        self._mark = None if reconciler is None else reconciler._begun
+        if reconciler is not None:
             for store in self._stores:
-                store._begin(self._mark)
+                store._begin(reconciler._begun)
+                reconciler._keep_messages |= store._keeps_messages
 
     def __aiter__(self) -> Self:
         return self

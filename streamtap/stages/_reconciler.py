@@ -17,6 +17,7 @@ from .._core.deltas import Fault
 from .._core.errors import UsageError
 from .._core.findings import CHOICE_MISSING, SERVER_ERROR, STREAM_TRUNCATED
 from .._core.record import Record, ServerError, Status, Usage
+from .._wire.conversation.as_chat import messages_as_chat, tools_as_chat
 from .._wire.conversation.fingerprint import fingerprint
 from .._wire.redaction import Redactor
 from .._wire.request import Request
@@ -36,7 +37,9 @@ class TokenReconciler:
         request: Mapping[str, Any] | bytes | str | Request | None = None,
         labels: Mapping[str, str] | None = None,
         http_status: int | None = None,
+        keep_messages: bool = False,
     ) -> None:
+        self._keep_messages = keep_messages
         self._request = Request.of(request)
         self._begun = begin_call(labels, self._request, http_status)
         self._amend: Callable[[Record], Record] | None = None  # for the taps to add to a record
@@ -70,11 +73,19 @@ class TokenReconciler:
             first_token_at=reply._first_token_at,
             ended_at=time.time(),
         )
+        if self._keep_messages:
+            record = self._with_messages(record)
         return [record if self._amend is None else self._amend(record)]
 
     def close(self) -> list[Record]:
         """Nothing is ever held back."""
         return []
+
+    def _with_messages(self, record: Record) -> Record:
+        body = self._request.body or {}
+        if (messages := messages_as_chat(body)) is None:
+            return record
+        return replace(record, messages=messages, tools=tools_as_chat(body))
 
     def _error(self, reply: Reply) -> ServerError | None:
         error: ServerError | None = reply._snapshots.get("error")

@@ -222,7 +222,7 @@ def _kept_lines(
     # It sorts where the old one did, and is not taken for a copy of it.
     first_name: str | None = f"{file.first_name.partition('~')[0]}~{os.urandom(4).hex()}"
     with closing(Content(file)) as content, FolderReader(Path(file.path).parent) as reader:
-        prompts, bases = reader.prompt_reader(), Bases()
+        earlier, bases = reader.earlier_entries(), Bases()
         for line in content.lines(0):
             entries = [entry for _, entry in salvage(line)]
             if not entries and _is_damage(line):
@@ -231,7 +231,7 @@ def _kept_lines(
                 if goes(entry.head):
                     continue
                 if entry.head.rollout in losing:
-                    entry = independent(entry, prompts, bases)
+                    entry = independent(entry, earlier, bases)
                 if first_name is not None:
                     entry, first_name = entry.with_head(file=first_name), None
                 yield entry.line + b"\n"

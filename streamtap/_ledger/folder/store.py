@@ -138,7 +138,7 @@ class FolderStore(PathStore):
         try:
             if missing := file.missing_from_copies():
                 with self._own_reader() as reader:
-                    self._rescued += afresh(missing, reader.prompt_reader())
+                    self._rescued += afresh(missing, reader.earlier_entries())
             if file.destroyed:
                 reason = f"a file in {self.path} was truncated long after it was copied"
                 self.on_loss(file.destroyed, StorageError(reason))

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..._core.packed import TokenIds
+from .messages import MessageWriter
 from .prompts import ID_BYTES, Base, Borrowed, StoredPrompt, digest
 
 _BLOCK_IDS = 64
@@ -38,6 +39,8 @@ class Bases:
         self._tips: OrderedDict[bytes, _Tip] = OrderedDict()
         self._sorted: list[bytes] = []
         self._bytes = 0
+        self.messages = MessageWriter()
+        """The same for messages, which are forgotten whenever the prompts are."""
 
     def store(
         self, rollout: str | None, prompt: TokenIds, completions: Mapping[Base, TokenIds]

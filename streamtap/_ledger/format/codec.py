@@ -2,20 +2,23 @@
 
 import os
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from ..._core.findings import MESSAGES_LOST
 from ..._core.packed import TokenIds
 from ..._core.record import Alternative, Choice, Record
 from ..._core.values import MALFORMED, Blob, decode_json, encode_json, from_json, to_json
-from ..errors import PROMPT_LOST, Damaged
+from ..errors import PROMPT_LOST, Damaged, noting_damage
 from .bases import Bases
 from .entries import Entry, Head, make_entry
-from .prompts import Piece, PromptReader, StoredPrompt
+from .messages import MessageReader, Rebuilt, StoredMessages
+from .prompts import Piece, PromptReader, StoredPrompt, recent_pieces
 
 
 class RawCall(NamedTuple):
@@ -34,6 +37,7 @@ class _Body(msgspec.Struct):
     """A position in `prompts` for the record, and then for each choice."""
     display: Blob | None = None
     """A `_Display` for each choice, as compressed JSON. It would otherwise be most of a ledger."""
+    messages: StoredMessages | None = None
 
 
 class _Display(msgspec.Struct):
@@ -83,17 +87,54 @@ def encode_record(record: Record, bases: Bases) -> Entry:
         replace(choice, prompt_token_ids=None, tokens=None, top_logprobs=None)
         for choice in record.choices
     )
-    rest = replace(record, prompt_token_ids=None, choices=bare)
-    tree = to_json(_Body(rest, stored, prompt_of, _pack_displays(record.choices)))
+    rest = replace(record, prompt_token_ids=None, choices=bare, messages=None, tools=None)
+    displays, messages = _pack_displays(record.choices), _store_messages(record, key, bases)
+    tree = to_json(_Body(rest, stored, prompt_of, displays, messages))
     from_json(tree["record"], Record)  # refuse now what could not be read later
     return make_entry(Head("record", record.id, rollout, record.response_id, key), tree)
 
 
-def decode_record(entry: Entry, reader: PromptReader, *, display: bool = True) -> Record:
+def _store_messages(record: Record, key: str, bases: Bases) -> StoredMessages | None:
+    if record.messages is None:
+        return None
+    # Calls with no label share by their opening, or all of them would make one endless chain.
+    opening = record.conversation and record.conversation.opening
+    shared_with = record.labels.get("rollout", (opening,))
+    return bases.messages.store(shared_with, key, record.messages, record.tools or ())
+
+
+class EarlierEntries:
+    """Gives a record what it borrows. `with_key` finds an entry, and may raise `Damaged`."""
+
+    def __init__(
+        self, with_key: Callable[[str], Entry | None], *, for_prefix: bool = False
+    ) -> None:
+        """The search for a prefix reads the same few entries again and again, for their ids."""
+        self._with_key = with_key
+        self.prompts = PromptReader(
+            partial(recent_pieces, self._pieces) if for_prefix else self._pieces
+        )
+        self.messages = None if for_prefix else MessageReader(self._messages)
+
+    def _pieces(self, key: str) -> list[Piece]:
+        return _pieces(body) if (body := self._body(key)) else []
+
+    def _messages(self, key: str) -> StoredMessages | None:
+        return body.messages if (body := self._body(key)) else None
+
+    def _body(self, key: str) -> _Body | None:
+        # The read that passes a damaged entry reports it.
+        with suppress(Damaged, *MALFORMED), noting_damage():
+            if (entry := self._with_key(key)) is not None:
+                return _decode_body(entry)
+        return None
+
+
+def decode_record(entry: Entry, earlier: EarlierEntries, *, display: bool = True) -> Record:
     """Without `display`, `tokens` and `top_logprobs` stay `None`. They cost the most to decode."""
     try:  # as `_decoding`, which would add a tenth to the time
         body = _decode_body(entry)
-        rebuilt = [reader.rebuild(prompt) for prompt in body.prompts]
+        rebuilt = [earlier.prompts.rebuild(prompt) for prompt in body.prompts]
         shared, *prompts = [None if at is None else rebuilt[at] for at in body.prompt_of]
         record = body.record
         displays = _unpack_displays(body.display if display else None, len(record.choices))
@@ -102,7 +143,11 @@ def decode_record(entry: Entry, reader: PromptReader, *, display: bool = True) -
             for choice, ids, it in zip(record.choices, prompts, displays, strict=True)
         ]
         if entry.head.key is not None:
-            reader.remember(entry.head.key, _pieces(body))
+            earlier.prompts.remember(entry.head.key, _pieces(body))
+            if body.messages is not None and earlier.messages is not None:
+                record = _with_messages(
+                    record, earlier.messages.rebuild(entry.head.key, body.messages)
+                )
     except MALFORMED as error:
         raise Damaged(f"{error!s:.200}") from error
     findings = record.findings
@@ -111,10 +156,12 @@ def decode_record(entry: Entry, reader: PromptReader, *, display: bool = True) -
     return replace(record, prompt_token_ids=shared, choices=tuple(choices), findings=findings)
 
 
-def decode_pieces(entry: Entry) -> list[Piece]:
-    """What a record's entry holds for later prompts to borrow."""
-    with _decoding():
-        return _pieces(_decode_body(entry))
+def _with_messages(record: Record, rebuilt: Rebuilt) -> Record:
+    findings = record.findings
+    if rebuilt.lost:
+        what = f"An entry that held {rebuilt.lost} of this call's messages and tools is lost"
+        findings += (MESSAGES_LOST.finding(what),)
+    return replace(record, messages=rebuilt.messages, tools=rebuilt.tools, findings=findings)
 
 
 def _decode_body(entry: Entry) -> _Body:
@@ -122,6 +169,7 @@ def _decode_body(entry: Entry) -> _Body:
 
 
 def _pieces(body: _Body) -> list[Piece]:
+    """What a record's entry holds for later prompts to borrow."""
     pieces = []
     for used, ids in _sequences(body.record, body.prompt_of):
         prompt = StoredPrompt(_NO_IDS) if used is None else body.prompts[used]

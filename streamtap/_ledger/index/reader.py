@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from ..._core.record import Record
 from ..decoding import Decoder
 from ..errors import Damaged, Moved, StorageError, storage_errors, warn
-from ..format.codec import RawCall
+from ..format.codec import EarlierEntries, RawCall
 from ..format.entries import Entry
 from ..format.episode_entries import (
     EPISODE,
@@ -28,7 +28,6 @@ from ..format.episode_entries import (
 )
 from ..format.lookup_keys import hash_of, lookup_keys_of
 from ..format.marks import WITHDRAWN
-from ..format.prompts import PromptReader, recent_pieces
 from ..reader import Filed, Reader, RolloutEntries
 from . import tables
 from .tables import LOOKUP_KEYS, column, position_key, text_of
@@ -181,7 +180,7 @@ class IndexedReader(Reader):
             return self._entries(self._places("hash = ?", wanted, table=table, page=_FEW_ROWS))
 
         found = _labelled(self._steadily(candidates), rollout)
-        return self._records(found, self._recent_prompts, display=display)
+        return self._records(found, self._for_prefix, display=display)
 
     def rollouts_with_response(self, response_id: str) -> set[str | None]:
         return {entry.head.rollout for entry in islice(self._with_response(response_id), 16)}
@@ -190,9 +189,9 @@ class IndexedReader(Reader):
         others = self._with_response(response_id, f"NOT {_LABELLED}", column(rollout))
         return list(islice(self._records(others), limit))
 
-    def prompt_reader(self) -> PromptReader:
-        """Rebuilds the prompts of this ledger's entries, for one who stores them again."""
-        return PromptReader(self._decoder.pieces)
+    def earlier_entries(self) -> EarlierEntries:
+        """For one who stores entries of this ledger again."""
+        return EarlierEntries(self._with_key)
 
     # The whole ledger, a rollout at a time
 
@@ -248,14 +247,18 @@ class IndexedReader(Reader):
     # From questions to entries
 
     @cached_property
-    def _recent_prompts(self) -> PromptReader:
-        return PromptReader(partial(recent_pieces, self._decoder.pieces))
+    def _for_prefix(self) -> EarlierEntries:
+        return EarlierEntries(self._with_key, for_prefix=True)
 
     def _records(
-        self, entries: Iterable[Entry], prompts: PromptReader | None = None, *, display: bool = True
+        self,
+        entries: Iterable[Entry],
+        earlier: EarlierEntries | None = None,
+        *,
+        display: bool = True,
     ) -> Iterator[Record]:
         with storage_errors("read", self.path):
-            yield from self._decoder.records(entries, prompts, display=display)
+            yield from self._decoder.records(entries, earlier, display=display)
 
     def _read(self, rollout: str | None) -> Iterator[Entry]:
         if rollout is not None:

@@ -12,7 +12,6 @@ from ..errors import is_disk_full
 from ..format.bases import Bases
 from ..format.entries import Entry
 from ..format.episode_entries import EPISODE
-from ..format.prompts import PromptReader
 from ..index.tables import column, text_of
 from ..store import Limits, independent
 from . import reserve, schema
@@ -111,9 +110,9 @@ def _delete(doomed: Mapping[str | None, Container[str]], connection: sqlite3.Con
 
 def _store_again(connection: sqlite3.Connection, rows: Sequence[int]) -> None:
     """So that these records borrow only from each other."""
-    prompts, bases = PromptReader(partial(schema.pieces, connection)), Bases()
+    earlier, bases = schema.earlier_entries(connection), Bases()
     kept = [
-        (seq, independent(entry, prompts, bases))
+        (seq, independent(entry, earlier, bases))
         for seq in rows
         for entry in schema.entries_where(connection, "seq = ?", seq)
     ]

@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import FORMAT_VERSION, Damaged, StorageError, check_version
-from ..format.codec import decode_pieces
+from ..errors import FORMAT_VERSION, StorageError, check_version
+from ..format.codec import EarlierEntries
 from ..format.entries import Entry, salvage
 from ..format.episode_entries import new_stream, positioned
 from ..format.lookup_keys import lookup_keys_of
-from ..format.prompts import Piece
 from ..index import tables
 from .connection import APPLICATION_ID, transaction
 
@@ -125,12 +124,15 @@ def entries_where(connection: sqlite3.Connection, condition: str, value: object)
     return [entry for (line,) in lines for _, entry in salvage(line or b"")]
 
 
-def pieces(connection: sqlite3.Connection, key: str) -> Sequence[Piece]:
-    """As `Decoder.pieces`, through a writer's own connection."""
-    with suppress(Damaged, sqlite3.DatabaseError):
-        for entry in entries_where(connection, "key = ?", key):
-            return decode_pieces(entry)
-    return []
+def earlier_entries(connection: sqlite3.Connection) -> EarlierEntries:
+    """Through a writer's own connection."""
+
+    def with_key(key: str) -> Entry | None:
+        with suppress(sqlite3.DatabaseError):
+            return next(iter(entries_where(connection, "key = ?", key)), None)
+        return None
+
+    return EarlierEntries(with_key)
 
 
 def with_positions(connection: sqlite3.Connection, drafts: Sequence[Entry]) -> list[Entry]:

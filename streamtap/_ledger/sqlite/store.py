@@ -20,7 +20,6 @@ from typing import TypeVar
 from ..errors import StorageError, is_disk_full, storage_errors
 from ..format.bases import Bases
 from ..format.entries import Entry
-from ..format.prompts import PromptReader
 from ..permissions import make_database
 from ..reader import Reader
 from ..store import Encode, Limits, PathStore, Store, afresh
@@ -229,8 +228,8 @@ class SqliteStore(PathStore):
     def _before_closing(self, connection: sqlite3.Connection) -> None:
         """Whatever closes the connection, a fork too, this is the last chance to save its log."""
         if self._database is not None and not self._database.is_in_place():
-            prompts = PromptReader(partial(schema.pieces, connection))
-            self._rescued += afresh(self._database.leave(connection), prompts)
+            earlier = schema.earlier_entries(connection)
+            self._rescued += afresh(self._database.leave(connection), earlier)
 
     def _forget_database(self) -> None:
         database, self._database = self._database, None

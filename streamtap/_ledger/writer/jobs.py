@@ -71,6 +71,7 @@ def size_of(record: Record, raw: RawCall | None = None) -> int:
     prompts = [record.prompt_token_ids, *(choice.prompt_token_ids for choice in record.choices)]
     size = _RECORD_BYTES + 4 * sum({id(ids): len(ids or ()) for ids in prompts}.values())
     size += sum(map(_choice_size, record.choices)) + _value_size(record.sampling)
+    size += _value_size(record.messages) + _value_size(record.tools)
     return size + (len(raw.request or b"") + len(raw.body) if raw else 0)
 
 
@@ -87,7 +88,7 @@ def _choice_size(choice: Choice) -> int:
 
 
 def _value_size(value: Any, depth: int = 8) -> int:
-    if depth and isinstance(value, dict | list):
+    if depth and isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
         return _OBJECT_BYTES + sum(_value_size(item, depth - 1) for item in items)
     return sys.getsizeof(value)

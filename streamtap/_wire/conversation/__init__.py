@@ -8,4 +8,5 @@ tools        Tools of every kind, as the functions that the model is shown.
 forgiving    What a client may add to a reply as it echoes it.
 media        Images, sounds and files.
 fingerprint  Puts them together, as a record's `conversation`.
+as_chat      The messages themselves in Chat's form, for `keep_messages`.
 """

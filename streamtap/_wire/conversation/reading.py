@@ -10,14 +10,13 @@ from typing import Any
 
 from ..._core.record import Choice
 from ..dialects import REQUEST_FIELDS
+from .fields import Fields, fields_of, first, listed, string, text_of
 from .tools import ShownTools, call_as_item
 from .transcript import Input, Invocation, ModelTurn, Transcript
 
-Fields = Mapping[str, Any]
-
-_MODEL_ROLES = ("assistant", "model")
+MODEL_ROLES = ("assistant", "model")
 _SYSTEM_ROLES = ("system", "developer")
-_TEXT_PARTS = ("text", "input_text", "output_text", None)
+TEXT_PARTS = ("text", "input_text", "output_text", None)
 _CALL_ITEMS = ("function_call", "custom_tool_call")
 _OTHER_MODEL_ITEMS = ("reasoning", "item_reference", "mcp_list_tools", "mcp_approval_request")
 _BOOKKEEPING = ("cache_control", "id", "call_id", "tool_use_id", "status")
@@ -44,9 +43,9 @@ _OF_TOOL = _UNSEEN | {"function", "custom", "name", "description", "parameters",
 
 
 def is_conversation(request: Fields) -> bool:
-    items = _first(request, *REQUEST_FIELDS.conversation)
+    items = first(request, *REQUEST_FIELDS.conversation)
     return isinstance(items, str | list | tuple) or bool(
-        _string(request.get("previous_response_id"))
+        string(request.get("previous_response_id"))
     )
 
 
@@ -54,16 +53,16 @@ def read_request(request: Fields) -> Transcript | None:
     """`None` for a request that is not a conversation, such as a text or token prompt."""
     if not is_conversation(request):
         return None
-    items = _first(request, *REQUEST_FIELDS.conversation)
-    previous = _string(request.get("previous_response_id")) or None
-    transcript = Transcript(_listed(items), previous)
-    system = _first(request, *REQUEST_FIELDS.system)
-    transcript.instructions = _text_of(_fields(system).get("parts", system))
-    for tool in _listed(_first(request, "tools", "functions")):
+    items = first(request, *REQUEST_FIELDS.conversation)
+    previous = string(request.get("previous_response_id")) or None
+    transcript = Transcript(listed(items), previous)
+    system = first(request, *REQUEST_FIELDS.system)
+    transcript.instructions = text_of(fields_of(system).get("parts", system))
+    for tool in listed(first(request, "tools", "functions")):
         _read_tool(transcript, tool)
     for position, item in enumerate(transcript.items):
         if not _read_plain_message(transcript, item, position):
-            _read_item(transcript, _fields(item) or {"content": item}, position)
+            _read_item(transcript, fields_of(item) or {"content": item}, position)
     return transcript
 
 
@@ -79,7 +78,7 @@ def read_reply(
         _read_model_item(turn, item, item["type"])
     for extra in choice.extras:
         if extra.kind == "refusal":
-            turn.text.append(_string(extra.data))
+            turn.text.append(string(extra.data))
         elif extra.kind in ("server_tool", "other"):
             turn.unknown.append(_unknown_item(extra.data))
     return turn
@@ -100,8 +99,8 @@ def _read_plain_message(transcript: Transcript, item: Any, position: int) -> boo
 
 
 def _read_item(transcript: Transcript, item: Fields, position: int) -> None:
-    role, kind, entries = _string(item.get("role")), _string(item.get("type")), transcript.entries
-    if role in _MODEL_ROLES or kind.endswith("_call") or kind in _OTHER_MODEL_ITEMS:
+    role, kind, entries = string(item.get("role")), string(item.get("type")), transcript.entries
+    if role in MODEL_ROLES or kind.endswith("_call") or kind in _OTHER_MODEL_ITEMS:
         turn = entries[-1] if entries else None
         if not isinstance(turn, ModelTurn):
             entries.append(turn := ModelTurn(start=position))
@@ -132,15 +131,15 @@ def _read_model_item(turn: ModelTurn, item: Fields, kind: str) -> None:
     if kind in _CALL_ITEMS:
         _read_call(turn, item)
     elif kind == "reasoning":
-        turn.reasoning.append(_text_of(item.get("content")) or _text_of(item.get("summary")))
-        turn.encrypted += filter(None, [_string(item.get("encrypted_content"))])
+        turn.reasoning.append(text_of(item.get("content")) or text_of(item.get("summary")))
+        turn.encrypted += filter(None, [string(item.get("encrypted_content"))])
     elif "role" in item:
-        for part in _listed(_first(item, "content", "parts")):
-            _read_model_part(turn, _fields(part) or {"text": part})
-        if not turn.reasoning and (reasoning := _reasoning_beside(item)):
+        for part in listed(first(item, "content", "parts")):
+            _read_model_part(turn, fields_of(part) or {"text": part})
+        if not turn.reasoning and (reasoning := reasoning_beside(item)):
             turn.reasoning.append(reasoning)
-        turn.text.append(_string(item.get("refusal")))
-        for call in _listed(item.get("tool_calls") or item.get("function_call")):
+        turn.text.append(string(item.get("refusal")))
+        for call in listed(item.get("tool_calls") or item.get("function_call")):
             _read_call(turn, call)
         # Responses makes several messages of one reply, so only those of Chat are counted.
         turn.messages += not kind
@@ -153,36 +152,36 @@ def _read_model_item(turn: ModelTurn, item: Fields, kind: str) -> None:
 def _read_model_part(turn: ModelTurn, part: Fields) -> None:
     kind = part.get("type")
     if kind in ("thinking", "reasoning") or part.get("thought"):
-        turn.reasoning.append(_text_of(_first(part, "thinking", "text")))
+        turn.reasoning.append(text_of(first(part, "thinking", "text")))
     elif kind == "tool_use":
         _read_call(turn, part)
-    elif call := _first(part, "functionCall", "function_call"):
+    elif call := first(part, "functionCall", "function_call"):
         _read_call(turn, call)
-    elif kind in _TEXT_PARTS or kind == "refusal":
-        turn.text.append(_string(text := _first(part, "text", "refusal")))
+    elif kind in TEXT_PARTS or kind == "refusal":
+        turn.text.append(string(text := first(part, "text", "refusal")))
         if not isinstance(text, str | None) or _other_fields(part, _OF_TEXT):
             turn.unknown.append(_unknown_item(part))
     elif kind == "redacted_thinking":
-        turn.encrypted.append(_string(part.get("data")))
+        turn.encrypted.append(string(part.get("data")))
     else:
         turn.unknown.append(_unknown_item(part))
 
 
-def _reasoning_beside(message: Fields) -> str:
+def reasoning_beside(message: Fields) -> str:
     for name in _REASONING_FIELDS:
-        if (value := message.get(name)) and (text := _text_of(value)):
+        if (value := message.get(name)) and (text := text_of(value)):
             return text
     return ""
 
 
 def _read_call(turn: ModelTurn, value: Any) -> None:
-    outer = _fields(value)
-    call = _fields(_first(outer, "function", "custom")) or outer
+    outer = fields_of(value)
+    call = fields_of(first(outer, "function", "custom")) or outer
     id, arguments = (
-        _string(_first(outer, "call_id", "id")),
-        _first(call, "arguments", "input", "args"),
+        string(first(outer, "call_id", "id")),
+        first(call, "arguments", "input", "args"),
     )
-    turn.calls.append(Invocation(id, _string(call.get("name")), arguments))
+    turn.calls.append(Invocation(id, string(call.get("name")), arguments))
     if other := _other_fields(outer, _OF_CALL) | _other_fields(call, _OF_CALL):
         turn.unknown.append(other)
 
@@ -196,9 +195,9 @@ def _read_input_item(transcript: Transcript, item: Fields, role: str, kind: str)
             return inputs
         return [part._replace(layout=(kind, *part.layout), may_be_servers=True) for part in inputs]
     if "content" in item or "parts" in item:
-        speaker = f"{role or 'user'} {_string(item.get('name'))}"
-        inputs = _inputs(transcript, speaker, _first(item, "content", "parts"))
-        inputs += (Input("image", image) for image in _listed(item.get("images")))  # Ollama
+        speaker = f"{role or 'user'} {string(item.get('name'))}"
+        inputs = _inputs(transcript, speaker, first(item, "content", "parts"))
+        inputs += (Input("image", image) for image in listed(item.get("images")))  # Ollama
         other = _other_fields(item, _OF_INPUT)
         return _laid_out(inputs, kind, other) if other or kind not in ("", "message") else inputs
     return [_other_input("item", item)._replace(may_be_servers=kind.endswith("_output"))]
@@ -212,7 +211,7 @@ def _other_input(role: str, fields: Fields) -> Input:
 
 def _result(transcript: Transcript, role: str, item: Fields, content: Any) -> list[Input]:
     """Two results that swap their call ids are a change. An id renamed throughout is not."""
-    id = _string(_first(item, "tool_call_id", "call_id", "tool_use_id"))
+    id = string(first(item, "tool_call_id", "call_id", "tool_use_id"))
     answers = transcript.call_numbers.get(id, "unknown")
     other = _other_fields(item, _OF_RESULT)
     inputs = _inputs(transcript, role, content)
@@ -229,9 +228,9 @@ def _inputs(transcript: Transcript, role: str, content: Any) -> list[Input]:
         return [Input(role, content)]
     inputs: list[Input] = []
     run: list[Fields] = []
-    for part in _listed(content):
-        fields = _fields(part) or {"text": part}
-        if fields.get("type") in _TEXT_PARTS and isinstance(fields.get("text"), str):
+    for part in listed(content):
+        fields = fields_of(part) or {"text": part}
+        if fields.get("type") in TEXT_PARTS and isinstance(fields.get("text"), str):
             run.append(fields)
             continue
         if run:
@@ -241,7 +240,7 @@ def _inputs(transcript: Transcript, role: str, content: Any) -> list[Input]:
             outcome = "failed tool" if fields.get("is_error") else "tool"
             inputs += _result(transcript, outcome, fields, fields.get("content"))
         else:
-            inputs.append(_other_input(role, fields) if _fields(part) else Input(role, part))
+            inputs.append(_other_input(role, fields) if fields_of(part) else Input(role, part))
     if run or not inputs:
         inputs.append(_text_run(role, run))
     for at in range(1, len(inputs)):
@@ -258,9 +257,9 @@ def _text_run(role: str, parts: list[Fields]) -> Input:
 
 
 def _read_tool(transcript: Transcript, value: Any) -> None:
-    outer = _fields(value)
-    tool = _fields(_first(outer, "function", "custom")) or outer
-    schema = _first(tool, "parameters", "input_schema")
+    outer = fields_of(value)
+    tool = fields_of(first(outer, "function", "custom")) or outer
+    schema = first(tool, "parameters", "input_schema")
     if schema is None and outer.get("type") != "function":
         transcript.tools.append(_without_bookkeeping(tool) or value)
         return
@@ -278,7 +277,7 @@ def _other_fields(fields: Fields, known: frozenset[str]) -> dict[str, Any]:
 
 def _unknown_item(item: Any) -> Any:
     """The same for an item as the server sent it and as an SDK echoes it."""
-    if not (fields := _fields(item)):
+    if not (fields := fields_of(item)):
         return item
     kept = _without_nulls(_without_bookkeeping(fields))
     # An item with nothing else refers to one that the server holds, and its id is its content.
@@ -291,39 +290,5 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _text_of(value: Any) -> str:
-    """The text in a string, a part, or a list of parts."""
-    return "".join(
-        part
-        if isinstance(part, str)
-        else _string(_first(_fields(part), "text", "thinking", "summary"))
-        for part in _listed(value)
-    )
-
-
 def _without_bookkeeping(fields: Fields) -> dict[str, Any]:
     return {k: v for k, v in fields.items() if k not in _BOOKKEEPING and v is not None}
-
-
-def _first(fields: Fields, *names: str) -> Any:
-    for name in names:
-        if (value := fields.get(name)) is not None:
-            return value
-    return None
-
-
-def _fields(value: Any) -> Fields:
-    if isinstance(value, dict | Mapping):
-        return value
-    # Agents append an SDK's own message objects to the request that they hand to a capture.
-    return value.model_dump() if hasattr(value, "model_dump") else {}
-
-
-def _listed(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return list(value)
-    return [] if value is None else [value]
-
-
-def _string(value: Any) -> str:
-    return value if isinstance(value, str) else ""

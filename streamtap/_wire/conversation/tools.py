@@ -15,8 +15,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ..._core.json import Unreadable, loads
-
-Fields = Mapping[str, Any]
+from .fields import Fields
 
 _SEARCH = "tool_search"
 _SEARCH_DESCRIPTION = "Search for tools that are not loaded yet and load the matching ones."
