@@ -57,6 +57,7 @@ nav:
       - links.md
       - training.md
       - verify.md
+      - messages.md
       - show.md
       - ledger.md
       - ledger-operations.md

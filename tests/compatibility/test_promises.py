@@ -7,11 +7,13 @@ import pytest
 import streamtap
 from tests.corpus import CASES, assert_as_expected, capture
 from tests.episodes.playing import groups, reasons, trained
+from tests.messages.apis import Model, Results, User, chat, record_of, stored, tool_loop
 
 from .surface import promised, surface
 
 V1 = Path(__file__).with_name("v1")
 V1_EPISODES = Path(__file__).with_name("v1-episodes")
+V1_MESSAGES = Path(__file__).with_name("v1-messages")
 TURNS = [f"vllm-conv-drifts-turn{number}" for number in (1, 2, 3)]
 
 
@@ -96,3 +98,25 @@ def test_its_saved_cursors_go_on_from_where_they_stood(with_episodes):
         "empty": ([], {"empty": "no_tokens"}),
     }
     assert streamtap.prune(path, before=found[-1].cursor) == 5
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["runs", "runs.db"])
+def test_a_version_1_ledger_with_messages_opens_whole_and_goes_on(tmp_path, name):
+    path = shutil.copytree(V1_MESSAGES, tmp_path / "v1") / name
+    cursor = json.loads((V1_MESSAGES / "cursors.json").read_text())[name]
+    assert [list(group.dropped) for group in groups(path, after=cursor)] == [["second"]]
+    assert [(one.id, one.status, one.train) for one in streamtap.rollouts(path)] == [
+        ("first", "finished", True),
+        ("evaluation", "finished", False),
+        ("retried", "failed", True),
+        ("second", "finished", True),
+    ]
+    task = User("Look", "AAAA")
+    rows = streamtap.rows(streamtap.rollouts(path), shape="messages")
+    assert [row["messages"] for row in rows] == [tool_loop(["again"] * 2, task=task)[1]] * 2
+
+    turns = [task, Model("Step 0.", calls=(("c0", {"path": "0.txt"}),)), Results((("c0", "new"),))]
+    stored(path, [record_of(*chat("Be brief.", turns, Model("Done."), "new"), "first")])
+    (rollout,) = streamtap.rollouts(streamtap.read(path, rollout="first"))
+    assert rollout.links[-1].parent == rollout.records[0].id

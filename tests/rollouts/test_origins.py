@@ -439,7 +439,7 @@ class TestChains:
             (front.id, 0, True),
         ]
         assert [(left.choice, left.reason) for left in rollout.left_out()] == [(0, "not_served")]
-        assert rollout._labels(sample) == {"rollout": "r", "env": "e"}
+        assert rollout._labels(sample.calls) == {"rollout": "r", "env": "e"}
 
     def test_a_loop_whose_last_turn_is_relayed_is_trained_whole_too(self):
         last = up("B", asked=[HI, said("A"), MORE])

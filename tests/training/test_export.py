@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 import streamtap
-from streamtap._training.shapes import SHAPES
+from streamtap._training.shapes import TOKEN_SHAPES
 from tests.cli import run
 from tests.ledger.stores import damage, write
 from tests.records import chain, record
@@ -106,7 +106,7 @@ def test_each_trainers_shape(path, two_turns):
     assert items == [[[1], [8, 16], [-1, -2]], [ids[:4], [24], [-3]]]
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", TOKEN_SHAPES)
 def test_parquet_holds_what_json_lines_does(path, two_turns, tmp_path, shape):
     streamtap.export(path, tmp_path / "out.parquet", shape=shape, temperature=1)
     (stored,) = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pylist()

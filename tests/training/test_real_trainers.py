@@ -12,7 +12,7 @@ QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENT
 
 
 @pytest.mark.skipif(not PYTHON, reason="STREAMTAP_TRAINER_PYTHON is not set")
-@pytest.mark.parametrize("program", ["trl_steps", "verl_rows"])
+@pytest.mark.parametrize("program", ["trl_steps", "trl_sft", "verl_rows"])
 def test_in_the_trainers_own_python(program, tmp_path):
     environment = os.environ | QUIET | {"PYTHONPATH": str(ROOT)}
     script = Path(__file__).with_name(f"{program}.py")

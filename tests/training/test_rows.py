@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 import streamtap
-from streamtap._training.shapes import SHAPES
+from streamtap._training.shapes import TOKEN_SHAPES
 from tests.ledger.stores import write
 
 from .calls import call, exported
@@ -28,7 +28,7 @@ def play(ledger, *turns, reward=None, failed=False, **options):
     return episode.id
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", TOKEN_SHAPES)
 def test_rows_are_what_export_writes_and_follow_the_order_given(tmp_path, shape):
     write(tmp_path, [call([n], [8, n], rollout=str(n)) for n in (1, 2, 3)])
     written, _ = exported(tmp_path, shape=shape, temperature=1)
@@ -152,7 +152,7 @@ def test_every_episode_keeps_its_place_among_trls_rows(path):
     assert all(row.keys() == found[2].keys() and row["prompt_ids"] for row in found)
 
 
-@pytest.mark.parametrize("shape", sorted(SHAPES.keys() - {"nemo-rl"}))
+@pytest.mark.parametrize("shape", sorted(TOKEN_SHAPES.keys() - {"nemo-rl"}))
 def test_collate_pads_every_shape_alike(tmp_path, shape):
     with streamtap.Ledger(tmp_path) as ledger:
         play(ledger, ([1, 2], [8]), ([1, 2, 8, 3], [16]), reward=0.1)
