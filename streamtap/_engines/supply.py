@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from .._calls.call import SampledChoice
 from .._core.packed import TokenIds
+from .._core.record import Record
 from .._rollouts.prefix import Match
 from .._wire.finish_reasons import AT_LIMIT, CLOSED
 from .._wire.request import Request
@@ -110,14 +111,14 @@ def _rest(
     """The ids that come after the sampled ones."""
     parent = match.sampled
     assert parent is not None
-    choice, was_supplied = parent.choice, parent.record.supply == SUPPLIED
+    choice, is_rendering = parent.choice, _is_rendering_of_history(parent.record)
     cut = choice.finish_reason in AT_LIMIT
     # The last id may not be one that ends a turn, and yet be in the seam, like ChatML's `user`: the
     # caller chose it as a stop token, or Responses has said `completed` of an abort.
     chosen = sampled[-1] in (request.get("stop_token_ids") or ())
     doubted = (chosen or parent.record.dialect == RESPONSES) and not choice.tool_calls
     wanted = {"plain": variants.plain(), "marked": variants.marked()}
-    wanted["earlier"] = variants.first_request() if was_supplied else variants.parent_request()
+    wanted["earlier"] = variants.parent_request() if is_rendering else variants.first_request()
     if cut or doubted:
         wanted["other_ending"] = variants.other_ending()
     if match.call_ids_changed:
@@ -131,9 +132,9 @@ def _rest(
         # This template prints them, so the new results would answer calls that were never made.
         raise NoSupply("call_ids_changed")
     earlier = rendered["earlier"]
-    if was_supplied:
-        # Its prompt is no rendering, but has to open as this one does. Otherwise something that
-        # digests do not show has changed, such as the server's template or the date in it.
+    if not is_rendering:
+        # Its prompt still has to open as this one does. Otherwise something that digests do not
+        # show has changed, such as the server's template or the date in it.
         opening = real.shared_start(earlier)
         if len(prompt) < opening or not real.starts_with(prompt[:opening]):
             raise NoSupply("template_changed")
@@ -152,6 +153,16 @@ def _rest(
         raise NoSupply("closer_missing")
     yield from _check_cut(request, renderer, prompt, sampled, choice.text)
     return rest
+
+
+def _is_rendering_of_history(parent: Record) -> bool:
+    """Whether its prompt is what the engine makes of all that comes before the echoed turn.
+
+    Not if it was supplied. Nor if its request held the start of that turn: after a stream that
+    broke off, Codex keeps what it got, and asks again.
+    """
+    began_the_turn = parent.conversation is not None and parent.conversation.prefill is not None
+    return parent.supply != SUPPLIED and not began_the_turn
 
 
 def _check_cut(

@@ -240,3 +240,14 @@ def test_an_unfinished_message_is_continued_and_not_closed(host):
     begun = {"type": "message", "role": "assistant", "status": "incomplete", "content": "It is"}
     done = (agent := host()).post(RESPONSES, {"input": [TASK, begun]})
     assert (done.sent["continue_final_message"], agent.generations) == (True, [CHAT])
+
+
+def test_the_remains_of_a_broken_reply_fork_a_rollout_only_once(host):
+    """Codex keeps the items that it got before a stream broke off, and asks again."""
+    host = host(calling("spawn", {"path": "a"}))
+    remains = {"type": "message", "role": "assistant", "content": "So"}
+    request = {"model": "m", "input": [TASK, remains], "tools": [SPAWN]}
+    output = json.loads(host.post(RESPONSES, request).body)["output"]
+    result = {"type": "function_call_output", "call_id": output[-1]["call_id"], "output": "ok"}
+    host.post(RESPONSES, request | {"input": [TASK, remains, *output, result]})
+    assert outcome(host) == ("supplied", "extends")
