@@ -70,7 +70,9 @@ def test_its_links_lead_somewhere(page):
         assert file.exists()
         if anchor:
             headings = re.findall(r"(?m)^#+ (.+)", file.read_text())
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub("[`,:]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
 
 
 def test_every_finding_is_documented_and_no_other():

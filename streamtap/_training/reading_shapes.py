@@ -53,7 +53,7 @@ def _dialogue_row(dialogue: Dialogue, temperature: float | None) -> Row:
         "rollout": rollout.id,
         "calls": calls,
         "choices": [choice for _, choice in keys],
-        "labels": rollout._labels(calls),
+        "rollout_labels": rollout._labels(calls),  # `SFTTrainer` takes `labels` for its targets
         "group": rollout.group,
         "reward": rollout.reward,
         "rewards": _named(rollout),
@@ -127,21 +127,20 @@ def _named(rollout: Rollout) -> dict[str, float]:
     return {name: value for name, value in rollout.rewards.items() if "@" not in name}
 
 
-_SHARED = columns_of(
-    string="rollout group", float="reward", named_strings="labels", named_floats="rewards"
-)
+_SHARED = columns_of(string="rollout group", float="reward", named_floats="rewards")
 
 READING_SHAPES = {
     "messages": Shape(
         _dialogue_row,
         columns_of(objects="messages tools", strings="calls", ints="choices", string="model")
+        | columns_of(named_strings="rollout_labels")
         | _SHARED,
         select=_select_dialogues,
     ),
     "episodes": Shape(
         _episode_row,
         _SHARED
-        | columns_of(string="status finish_reason", bool="train complete")
+        | columns_of(string="status finish_reason", bool="train complete", named_strings="labels")
         | columns_of(strings="models left_out", int="calls failed_calls tool_calls samples")
         | columns_of(int="prompt_tokens sampled_tokens trained_tokens")
         | columns_of(float="started_at ended_at seconds"),

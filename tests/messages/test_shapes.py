@@ -79,12 +79,13 @@ def test_ollamas_own_fields_take_chats_form():
     assert (result["role"], result["content"]) == ("tool", "Text")
 
 
+NAMES = "role type content parts name tool_calls source text tools"
 JSON = st.recursive(
     st.none() | st.integers() | st.sampled_from(["user", "assistant", "function_call", "image"]),
     lambda inner: (
         st.lists(inner, max_size=3)
         | st.dictionaries(
-            st.sampled_from(["role", "type", "content", "parts", "name", "tool_calls", "source", "text", "tools"]),
+            st.sampled_from(NAMES.split()),
             inner,
         )
     ),
@@ -128,7 +129,7 @@ def run(tmp_path):
 def test_asides_evaluations_and_unfinished_episodes_give_no_messages(run, tmp_path):
     summary = streamtap.export(run, tmp_path / "rows.jsonl", shape="messages")
     rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
-    assert [(it["rollout"], it["reward"], it["labels"]["step"]) for it in rows] == [
+    assert [(it["rollout"], it["reward"], it["rollout_labels"]["step"]) for it in rows] == [
         ("good", 1.0, "1"),
         ("poor", 0.25, "2"),
     ]

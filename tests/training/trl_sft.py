@@ -12,7 +12,7 @@ from tests.messages.apis import APIS, stored, tool_loop
 
 TEMPLATE = """{% for tool in tools or [] %}{{ tool.function | tojson }}{% endfor %}
 {% for m in messages %}<{{ m.role }}>{{ m.content + "" }}
-{% for call in m.tool_calls or [] %}{{ call.function.name }} {{ call.function.arguments }}{% endfor %}
+{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}
 {% endfor %}"""
 
 tokenizer = AutoTokenizer.from_pretrained(os.environ["STREAMTAP_MODEL_DIR"])
