@@ -45,6 +45,7 @@ class Rollout:
         status: `open`, `finished` or `failed`; `None` if it is only a label, and no episode.
         group: The group that its episode was opened with.
         train: False if its episode is an evaluation.
+        retry: True if its episode failed and gave up its place in its group to another attempt.
         reward: The reward that was given with no name and for no single call, or `None`.
         rewards: All of them, by name. One for a single call is under `name@call`.
     """
@@ -62,6 +63,7 @@ class Rollout:
         self.status: EpisodeStatus | None = episode.status if episode else None
         self.group: str | None = episode.group if episode else None
         self.train: bool = episode.train if episode else True
+        self.retry: bool = episode.retry if episode else False
         self.reward: float | None = episode.reward if episode else None
         self.rewards: dict[str, float] = dict(episode.rewards) if episode else {}
         self._models_before: frozenset[str | None] = frozenset()
