@@ -1,129 +1,139 @@
-"""Trains SmolLM2 by GRPO to answer with digits. Kill it at any time, and run it again to resume.
+"""Trains SmolLM2 by asynchronous GRPO to answer with digits. Kill it, and run it again to resume.
 
     VLLM_SERVER_DEV_MODE=1 vllm serve HuggingFaceTB/SmolLM2-135M-Instruct --host 127.0.0.1 \\
-        --dtype float32 --logprobs-mode processed_logprobs
+        --dtype float32 --logprobs-mode processed_logprobs --enable-prompt-token-ids
+    export STREAMTAP_CONTROL_KEY=secret
+    streamtap serve http://127.0.0.1:8000 run/ledger
     python examples/grpo.py http://127.0.0.1:8000 run/
+    streamtap show run/ledger --html report.html  # the reward curve, at any time
 
-It needs torch, transformers, openai, `streamtap[httpx,numpy]`, and a folder that vLLM can read.
+It needs torch, transformers, `streamtap[httpx,numpy,serve]`, and a folder that vLLM can read.
 """
 
 import argparse
-import statistics
-from concurrent.futures import ThreadPoolExecutor
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
-import openai
-import torch
-from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
+import numpy
 
 import streamtap
 
-QUESTIONS = ("How many days are in a week?", "And one more than that?")
+AGENT = [sys.executable, Path(__file__).with_name("grpo_agent.py")]
+SAMPLING = {"temperature": 0.8, "max_tokens": 4}
 GROUP_SIZE = 8
-TEMPERATURE = 0.8
+AHEAD = 2  # The agents may play this many groups more than the trainer has asked for.
+MAX_LAG = 2  # A token from weights that are older by more steps is masked. At least AHEAD.
 
 
-def agent(client, model):
-    """An ordinary agent, which knows nothing of tokens. Each reply with a digit earns 0.5."""
-    messages, reward = [{"role": "system", "content": "Be brief."}], 0.0
-    for question in QUESTIONS:
-        messages.append({"role": "user", "content": question})
-        reply = client.chat.completions.create(
-            model=model, messages=messages, temperature=TEMPERATURE, max_tokens=4
-        )
-        text = reply.choices[0].message.content or ""
-        messages.append({"role": "assistant", "content": text})
-        reward += 0.5 * any(character.isdigit() for character in text)
-    return reward
+def grade(messages):
+    """Each of the two replies earns 0.5 if it has a digit."""
+    replies = [it["content"] or "" for it in messages if it["role"] == "assistant"]
+    return sum(0.5 for reply in replies if any(map(str.isdigit, reply)))
 
 
-def play(ledger, client, model, group, episodes):
-    def one_episode(_):
-        with ledger.episode(group=group) as episode:
-            episode.reward(agent(client, model))
-
-    with ThreadPoolExecutor(GROUP_SIZE) as pool:
-        list(pool.map(one_episode, range(episodes)))
+def post(client, path, **body):
+    return client.post(path, json=body).raise_for_status()
 
 
-def learn(policy, optimiser, rollouts):
-    """One step. Returns the largest gap between the captured logprobs and the trainer's own."""
-    arrays = streamtap.collate(streamtap.rows(rollouts))
-    batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    logits = policy(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
-    # The logits at one position predict the token at the next.
-    trained = batch["loss_mask"][:, 1:].bool()
-    scores = (logits[:, :-1][trained] / TEMPERATURE).log_softmax(-1)
-    own = scores.gather(1, batch["input_ids"][:, 1:][trained, None])[:, 0]
-    captured = batch["logprobs"][:, 1:][trained]
-
-    rewards = [rollout.reward for rollout in rollouts]
-    advantage = (batch["reward"] - statistics.mean(rewards)) / (statistics.pstdev(rewards) + 1e-6)
-    loss = -((own - captured).exp() * advantage[:, None].expand_as(trained)[trained]).mean()
-    optimiser.zero_grad()
-    loss.backward()
-    torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
-    optimiser.step()
-    return (own - captured).abs().max().item()
+def play(gateway, group):
+    """One episode. The agent is a process of its own, which gets a URL and not the control key."""
+    episode = post(gateway, "/rollouts", group=group, sampling=SAMPLING).json()
+    environment = os.environ | {"OPENAI_BASE_URL": episode["base_url"] + "/v1"}
+    environment.pop("STREAMTAP_CONTROL_KEY", None)
+    agent = subprocess.run(AGENT, env=environment, stdout=subprocess.PIPE, check=False)
+    end = {"failed": True} if agent.returncode else {"reward": grade(json.loads(agent.stdout))}
+    post(gateway, f"/rollouts/{episode['id']}/finish", **end)
 
 
-def publish(url, weights, folder, version):
-    """Have the engine sample with these weights from now on."""
+def recover(gateway, ledger):
+    """Give up the episodes that a kill left open. Returns how many places each group has filled."""
+    filled = Counter()
+    for rollout in streamtap.rollouts(ledger):
+        if rollout.status == "open":
+            post(gateway, f"/rollouts/{rollout.id}/finish", failed=True, retry=True)
+        elif not rollout.retry:
+            filled[rollout.group] += 1
+    return filled
+
+
+def batch_of(group, step):
+    """A group's arrays, with an advantage for each row, and no loss on stale tokens."""
+    batch = streamtap.collate(streamtap.rows(group.rollouts))
+    # A rollout that forks has several rows, and counts once in the baseline.
+    _, first_rows = numpy.unique(batch["rollout_index"], return_index=True)
+    rewards = batch["reward"][first_rows]
+    batch["advantage"] = (batch["reward"] - rewards.mean()) / (rewards.std() + 1e-6)
+
+    versions = batch["weight_step"][batch["loss_mask"] == 1]
+    if versions.min() < 0:
+        raise SystemExit("The engine does not say which weights sampled each token.")
+    batch["loss_mask"] *= batch["weight_step"] >= step - MAX_LAG
+    print(
+        f"step {step}: {group.id}, reward {rewards.mean():.2f}, weights v{versions.min()} to "
+        f"v{versions.max()}, {batch['loss_mask'].sum()} of {versions.size} tokens fresh",
+        flush=True,
+    )
+    return batch
+
+
+def publish(engine, policy, folder, step, pause):
+    """Have the engine sample with the policy's weights from now on, even in running replies."""
     folder.mkdir(exist_ok=True)
-    save_file(weights, folder / "model.safetensors")
-    reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder.resolve())}}
-    with httpx.Client(base_url=url, timeout=600) as engine:
-        engine.post("/pause?mode=keep").raise_for_status()
-        engine.post("/collective_rpc", json=reload).raise_for_status()
-        engine.post("/reset_prefix_cache").raise_for_status()
-        engine.post("/update_weight_version", json={"new_version": version}).raise_for_status()
-        engine.post("/resume").raise_for_status()
+    policy.export(folder)
+    post(engine, f"/pause?mode={pause}")  # This also clears the prefix cache.
+    path = str(folder.resolve())
+    post(engine, "/collective_rpc", method="reload_weights", kwargs={"weights_path": path})
+    post(engine, "/update_weight_version", new_version=f"v{step}")
+    post(engine, "/resume")
 
 
-def train(url, folder, model, steps):
-    runs, checkpoint = folder / "ledger", folder / "checkpoint.pt"
-    policy = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    policy.requires_grad_(False).model.layers[-4:].requires_grad_(True)
-    trained = {name: it for name, it in policy.named_parameters() if it.requires_grad}
-    weights = {name: it.data for name, it in trained.items()}
-    optimiser = torch.optim.Adam(trained.values(), lr=1e-4)
-    done, cursor = 0, None
-    if checkpoint.exists():
-        done, cursor, saved_weights, saved_optimiser = torch.load(checkpoint)
-        policy.load_state_dict(saved_weights, strict=False)
-        optimiser.load_state_dict(saved_optimiser)
+def train(policy, engine, gateway, folder, steps, pause):
+    ledger, checkpoint = folder / "ledger", folder / "checkpoint"
+    done, cursor = policy.load(checkpoint) if checkpoint.exists() else (0, None)
+    filled = recover(gateway, ledger)
+    groups = streamtap.follow(ledger, group_size=GROUP_SIZE, after=cursor, timeout=600)
+    publish(engine, policy, folder / "weights", done, pause)
 
-    with streamtap.Ledger(runs) as ledger:
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key="-")
-        client = streamtap.attach(client, ledger, ask="vllm", supply=True)
-        served = client.models.list().data[0].id
-        groups = iter(streamtap.follow(runs, group_size=GROUP_SIZE, after=cursor))
+    with ThreadPoolExecutor(GROUP_SIZE) as agents:
         for step in range(done, steps):
-            publish(url, weights, folder / "weights", f"v{step}")
-            # The episodes that ended before a kill still count, so only the others are played.
-            name = f"step{step}/days"
-            ended = [r for r in streamtap.rollouts(runs) if r.group == name and r.status != "open"]
-            play(ledger, client, served, name, GROUP_SIZE - len(ended))
+            for name in (f"task{number}" for number in range(min(step + 1 + AHEAD, steps))):
+                while filled[name] < GROUP_SIZE:
+                    playing = agents.submit(play, gateway, name)
+                    playing.add_done_callback(Future.result)  # This logs what it raised.
+                    filled[name] += 1
 
-            group = next(groups)
-            if group.rollouts:  # it has none if they all failed, as when the engine went down
-                gap = learn(policy, optimiser, group.rollouts)
-                assert gap < 1e-3, f"the engine and the trainer differ by {gap}"
-                reward = statistics.mean(rollout.reward for rollout in group.rollouts)
-                print(f"{group.id}: reward {reward:.2f}, gap {gap:.0e}")
+            group = next(groups, None)  # Whichever fills first. The other agents play on.
+            if group is None:
+                raise SystemExit(f"No group came in ten minutes. Does the gateway write {ledger}?")
+            if group.rollouts and (batch := batch_of(group, step))["loss_mask"].any():
+                policy.learn(batch)
             # One file holds the cursor and the weights, so a kill leaves both old or both new.
-            state = step + 1, group.cursor, weights, optimiser.state_dict()
-            torch.save(state, checkpoint.with_suffix(".new"))
+            policy.save(checkpoint.with_suffix(".new"), (step + 1, group.cursor))
             checkpoint.with_suffix(".new").replace(checkpoint)
-            streamtap.prune(runs, before=group.cursor)
+            # Only saved weights are published, so a version means the same after a kill.
+            publish(engine, policy, folder / "weights", step + 1, pause)
 
 
 if __name__ == "__main__":
+    from grpo_policy import Policy
+
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("url", help="the vLLM server")
-    parser.add_argument("folder", type=Path, help="for the ledger and the checkpoint")
+    parser.add_argument("folder", type=Path, help="has the gateway's ledger, as `ledger`")
+    parser.add_argument("--gateway", default="http://127.0.0.1:9000")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=12)
-    train(**vars(parser.parse_args()))
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--pause", choices=["keep", "abort", "wait"], default="keep")
+    args = parser.parse_args()
+    key = {"Authorization": f"Bearer {os.environ['STREAMTAP_CONTROL_KEY']}"}
+    with (
+        httpx.Client(base_url=args.url, timeout=600) as engine,
+        httpx.Client(base_url=args.gateway, headers=key, timeout=600) as gateway,
+    ):
+        train(Policy(args.model), engine, gateway, args.folder, args.steps, args.pause)
