@@ -12,7 +12,7 @@ N = TypeVar("N", int, float)
 class Packed(Sequence[N]):
     """Behaves like a tuple, and also equals a list with the same items."""
 
-    __slots__ = ("_items",)
+    __slots__ = ("__weakref__", "_items")
     _typecode: ClassVar[str]
 
     def __init__(self, items: Iterable[N] = ()) -> None:

@@ -10,6 +10,7 @@ from typing import Self
 import msgspec
 
 from .._core.packed import TokenIds
+from .._wire.long_prompts import write_prompt
 from .splice import shared_start
 
 _IDS = msgspec.json.Decoder(list[int])
@@ -69,7 +70,7 @@ def _as_json(ids: object) -> object:
     if isinstance(ids, WrittenIds):
         return msgspec.Raw(ids.as_json())
     if isinstance(ids, TokenIds):
-        return ids.tolist()
+        return msgspec.Raw(write_prompt(ids))
     raise NotImplementedError(type(ids))
 
 

@@ -4,6 +4,7 @@ It keeps no ids, only a hash for each block of them. The hash strings are sorted
 match for a new prompt is one of its two neighbours, however many conversations are interleaved.
 """
 
+import struct
 from array import array
 from bisect import bisect_left, insort
 from collections import OrderedDict
@@ -110,8 +111,8 @@ def _borrow(tip: _Tip | None, blocks: int, own_keys: set[str]) -> tuple[int, tup
 
 
 def _block_hashes(ids: bytes) -> bytes:
-    ends = range(_BLOCK_BYTES, len(ids) + 1, _BLOCK_BYTES)
-    return array("q", [hash(ids[end - _BLOCK_BYTES : end]) for end in ends]).tobytes()
+    blocks = struct.iter_unpack(f"{_BLOCK_BYTES}s", ids[: len(ids) - len(ids) % _BLOCK_BYTES])
+    return array("q", map(hash, blocks)).tobytes()
 
 
 def _common_blocks(a: bytes, b: bytes) -> int:

@@ -2,14 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, cast
 
 from msgspec.json import Decoder
 
 from ...._core.deltas import JSON_EVENT, Delta, End, Event, ExtraStep, Step, ToolCallStep
 from ...._core.json import decode, shallow
 from ...._core.record import Extra
-from ...long_prompts import set_prompt_aside
+from ...long_prompts import known_prompt, set_prompt_aside
 from ..base import BuiltinDialect, IndexCheck, identity
 from ..routing import objects
 from .counts import UsageReader
@@ -83,8 +83,9 @@ class ChoicesDialect(BuiltinDialect, Generic[C]):
         return [End()] if self._whole else []
 
     def read(self, event: Event) -> list[Delta]:
-        chunk: Chunk[C] = decode(self.decoder, event.data)
-        envelope = decode(_ENVELOPE, set_prompt_aside(event.data)[0])
+        short, prompt = set_prompt_aside(event.data)
+        chunk = self._with_known_prompt(short, prompt) or decode(self.decoder, event.data)
+        envelope = decode(_ENVELOPE, short)
         self._id = envelope.id or envelope.request_id
         self._runs.known_names = envelope.model, envelope.system_fingerprint
         first, self._first = self._first, False
@@ -105,6 +106,16 @@ class ChoicesDialect(BuiltinDialect, Generic[C]):
         usage = chunk.usage or (envelope.x_groq.usage if envelope.x_groq else None)
         deltas += self._usage.read(chunk, usage, self._seen)
         return deltas
+
+    def _with_known_prompt(self, short: bytes, prompt: bytes | None) -> Chunk[C] | None:
+        """The chunk, if its only prompt is the top-level one, and this process has sent that."""
+        if (ids := known_prompt(prompt)) is None or short.count(b"prompt_token_ids") != 1:
+            return None
+        chunk: Chunk[C] = decode(self.decoder, short)
+        if chunk.prompt_token_ids != [ids[0]] or b'"input_ids"' in short:
+            return None
+        chunk.prompt_token_ids = cast("list[int]", ids)
+        return chunk
 
     def _read_choice(self, choice: C, chunk: Chunk[C], envelope: Envelope) -> Iterator[Delta]:
         index = choice.index or 0
