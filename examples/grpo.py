@@ -95,13 +95,14 @@ def publish(engine, policy, folder, step, pause):
 
 def train(policy, engine, gateway, folder, steps, pause):
     ledger, checkpoint = folder / "ledger", folder / "checkpoint"
-    done, cursor = policy.load(checkpoint) if checkpoint.exists() else (0, None)
+    trained, cursor = policy.load(checkpoint) if checkpoint.exists() else ([], None)
+    publish(engine, policy, folder / "weights", len(trained), pause)  # A kill may leave it paused.
     filled = recover(gateway, ledger)
+    filled |= dict.fromkeys(trained, GROUP_SIZE)  # A ledger that you prune no longer has these.
     groups = streamtap.follow(ledger, group_size=GROUP_SIZE, after=cursor, timeout=600)
-    publish(engine, policy, folder / "weights", done, pause)
 
     with ThreadPoolExecutor(GROUP_SIZE) as agents:
-        for step in range(done, steps):
+        for step in range(len(trained), steps):
             for name in (f"task{number}" for number in range(min(step + 1 + AHEAD, steps))):
                 while filled[name] < GROUP_SIZE:
                     playing = agents.submit(play, gateway, name)
@@ -113,8 +114,9 @@ def train(policy, engine, gateway, folder, steps, pause):
                 raise SystemExit(f"No group came in ten minutes. Does the gateway write {ledger}?")
             if group.rollouts and (batch := batch_of(group, step))["loss_mask"].any():
                 policy.learn(batch)
+            trained.append(group.id)
             # One file holds the cursor and the weights, so a kill leaves both old or both new.
-            policy.save(checkpoint.with_suffix(".new"), (step + 1, group.cursor))
+            policy.save(checkpoint.with_suffix(".new"), (trained, group.cursor))
             checkpoint.with_suffix(".new").replace(checkpoint)
             # Only saved weights are published, so a version means the same after a kill.
             publish(engine, policy, folder / "weights", step + 1, pause)

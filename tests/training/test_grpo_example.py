@@ -10,7 +10,6 @@ from collections import Counter
 from pathlib import Path
 
 import httpx
-import openai
 import pytest
 
 import streamtap
@@ -35,7 +34,8 @@ class UpdatedEngine:
 
     async def __call__(self, scope, receive, send):
         if scope.get("path") not in CONTROLS:
-            return await self.stub(scope, receive, send)
+            await self.stub(scope, receive, send)
+            return
         body = json.loads((await receive())["body"])
         if scope["path"] == "/collective_rpc":
             self.loaded = Path(body["kwargs"]["weights_path"], "steps").read_text()
@@ -50,7 +50,7 @@ def gateway_for(url, ledger):
     return serve(streamtap.Gateway(url, ledger, control_key="key"))
 
 
-def test_after_a_kill_every_episode_is_trained_on_once(tmp_path):
+def test_after_a_kill_and_a_prune_every_episode_is_trained_on_once(tmp_path):
     engine = UpdatedEngine()
     with (
         streamtap.Ledger(tmp_path / "ledger") as ledger,
@@ -59,9 +59,13 @@ def test_after_a_kill_every_episode_is_trained_on_once(tmp_path):
     ):
         command = [sys.executable, grpo_trainer.__file__, url, gateway, tmp_path, "4"]
         assert subprocess.run([*command, "2"], check=False).returncode == -signal.SIGKILL
+        (_, cursor), _ = json.loads((tmp_path / "checkpoint").read_text())
+        first = next(streamtap.follow(tmp_path / "ledger", group_size=8))
+        assert streamtap.prune(tmp_path / "ledger", before=cursor) == 8
         subprocess.run([*command, "0"], check=True, timeout=60)
 
     finished = [it for it in streamtap.rollouts(tmp_path / "ledger") if it.status == "finished"]
+    finished += first.rollouts
     assert Counter(it.group for it in finished) == {f"task{n}": 8 for n in range(4)}
     _, batches = json.loads((tmp_path / "checkpoint").read_text())
     trained = [
@@ -94,15 +98,14 @@ def test_a_resumed_run_plays_only_the_places_that_are_free(tmp_path):
 def group_of(folder, episodes, versions):
     """Each episode is a reward and its questions, which are asked in separate conversations."""
     engine = StubEngine(StubReply("abc", weight_versions=versions))
-    with streamtap.Ledger(folder) as ledger, serve(engine) as url:
-        with openai.OpenAI(base_url=f"{url}/v1", api_key="-") as client:
-            streamtap.attach(client, ledger, ask="vllm")
-            for reward, questions in episodes:
-                with ledger.episode(group="g") as episode:
-                    for question in questions:
-                        messages = [{"role": "user", "content": question}]
-                        client.chat.completions.create(model="stub", messages=messages)
-                    episode.reward(reward)
+    with streamtap.Ledger(folder) as ledger, serve(engine) as url, httpx.Client() as client:
+        streamtap.attach(client, ledger, ask="vllm")
+        for reward, questions in episodes:
+            with ledger.episode(group="g") as episode:
+                for question in questions:
+                    chat = {"model": "stub", "messages": [{"role": "user", "content": question}]}
+                    client.post(f"{url}/v1/chat/completions", json=chat)
+                episode.reward(reward)
     return next(streamtap.follow(folder, group_size=len(episodes), timeout=0))
 
 
