@@ -4,9 +4,12 @@ Workers share nothing but the ledger's path: a record is stored before its clien
 worker that gets the next turn finds it there.
 """
 
+import ctypes
+import gc
 import logging
 import multiprocessing
 import os
+import platform
 import shutil
 import signal
 import socket
@@ -32,6 +35,7 @@ logger = logging.getLogger("streamtap")
 
 _SETTINGS = "_STREAMTAP_SERVE"  # uvicorn starts a worker afresh, and gives it only the environment
 _GLANCE_SECONDS = 0.5
+_TRIM_SECONDS = 2.0
 _UVICORN: dict[str, Any] = {
     "log_level": "warning",
     "access_log": False,
@@ -60,7 +64,7 @@ def serve(
             host, port = listener.getsockname()[:2]
             on_listening(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
             if workers == 1:
-                _hide_cancellations()
+                _prepare_process()
                 uvicorn.Server(uvicorn.Config(gateway, **_UVICORN)).run([listener])
                 return
             with tempfile.TemporaryDirectory(prefix="streamtap-") as shared:
@@ -79,6 +83,22 @@ def _listen(host: str, port: int) -> socket.socket:
     # event would then wait up to 40 ms for the one before it to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def _prepare_process() -> None:
+    """What only the owner of a process may do, and so `Gateway` itself cannot."""
+    _hide_cancellations()
+    gc.freeze()  # so that no collection walks all that was imported
+    if platform.libc_ver()[0] == "glibc":
+        threading.Thread(target=_give_back_memory, daemon=True).start()
+
+
+def _give_back_memory() -> None:
+    """Unasked, glibc keeps for good what a burst of long prompts has freed."""
+    trim = ctypes.CDLL(None).malloc_trim
+    while True:
+        time.sleep(_TRIM_SECONDS)
+        trim(0)
 
 
 def _hide_cancellations() -> None:
@@ -108,7 +128,7 @@ class Worker(Gateway):
         self._counts_file = Path(shared, f"{os.getpid()}.json")
         self._sharing = threading.Lock()
         logging.getLogger("uvicorn.error").setLevel(logging.WARNING)  # see `_log_deaths`
-        _hide_cancellations()
+        _prepare_process()
         threading.Thread(target=self._follow_parent, daemon=True).start()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

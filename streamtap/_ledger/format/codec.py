@@ -103,31 +103,34 @@ def _store_messages(record: Record, key: str, bases: Bases) -> StoredMessages | 
     return bases.messages.store(shared_with, key, record.messages, record.tools or ())
 
 
+WithKey = Callable[[str], Entry | None]
+"""Finds an entry by its key. It may raise `Damaged`."""
+
+
 class EarlierEntries:
-    """Gives a record what it borrows. `with_key` finds an entry, and may raise `Damaged`."""
+    """Gives a record what it borrows."""
 
-    def __init__(
-        self, with_key: Callable[[str], Entry | None], *, for_prefix: bool = False
-    ) -> None:
+    def __init__(self, with_key: WithKey, *, for_prefix: bool = False) -> None:
         """The search for a prefix reads the same few entries again and again, for their ids."""
-        self._with_key = with_key
-        self.prompts = PromptReader(
-            partial(recent_pieces, self._pieces) if for_prefix else self._pieces
-        )
-        self.messages = None if for_prefix else MessageReader(self._messages)
+        pieces = partial(_pieces_under, with_key)
+        self.prompts = PromptReader(partial(recent_pieces, pieces) if for_prefix else pieces)
+        self.messages = None if for_prefix else MessageReader(partial(_messages_under, with_key))
 
-    def _pieces(self, key: str) -> list[Piece]:
-        return _pieces(body) if (body := self._body(key)) else []
 
-    def _messages(self, key: str) -> StoredMessages | None:
-        return body.messages if (body := self._body(key)) else None
+def _pieces_under(with_key: WithKey, key: str) -> list[Piece]:
+    return _pieces(body) if (body := _body_under(with_key, key)) else []
 
-    def _body(self, key: str) -> _Body | None:
-        # The read that passes a damaged entry reports it.
-        with suppress(Damaged, *MALFORMED), noting_damage():
-            if (entry := self._with_key(key)) is not None:
-                return _decode_body(entry)
-        return None
+
+def _messages_under(with_key: WithKey, key: str) -> StoredMessages | None:
+    return body.messages if (body := _body_under(with_key, key)) else None
+
+
+def _body_under(with_key: WithKey, key: str) -> _Body | None:
+    # The read that passes a damaged entry reports it.
+    with suppress(Damaged, *MALFORMED), noting_damage():
+        if (entry := with_key(key)) is not None:
+            return _decode_body(entry)
+    return None
 
 
 def decode_record(entry: Entry, earlier: EarlierEntries, *, display: bool = True) -> Record:

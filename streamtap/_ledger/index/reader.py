@@ -7,6 +7,7 @@ The checksum covers a line and not its columns, so the index only says where to 
 has the last word.
 """
 
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
@@ -63,7 +64,10 @@ class IndexedReader(Reader):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._decoder = Decoder(path, self._with_key)
+        # Weakly, or a look-up's long prompts would stay in a cycle until a full collection.
+        reader = weakref.proxy(self)
+        self._find_by_key: Callable[[str], Entry | None] = lambda key: reader._with_key(key)
+        self._decoder = Decoder(path, self._find_by_key)
 
     # What each store adds
 
@@ -248,7 +252,7 @@ class IndexedReader(Reader):
 
     @cached_property
     def _for_prefix(self) -> EarlierEntries:
-        return EarlierEntries(self._with_key, for_prefix=True)
+        return EarlierEntries(self._find_by_key, for_prefix=True)
 
     def _records(
         self,

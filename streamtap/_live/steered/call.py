@@ -47,14 +47,14 @@ class SteeredCall:
         self._server = server
         self._in_rollout = rollout is not None
         self._mends_aborts = self._in_rollout or settings.is_gateway
-        self._needs = Needs(settings, server, rollout, self._hold)
+        self._needs = Needs(settings, server, rollout)
         self._plan: Plan | None = None
         self._plan_lapses = 0.0
         self._continuation: bytes | None = None  # the body of a leg that is not the first
         self._reply: StreamedReply | None = None
         self._whole_reply: WholeReply | None = None
         self._decode: Decode | None = None
-        self._was_held = self._is_turned_away = False
+        self._is_turned_away = False
         self._aborts = Patience(math.inf)
         self._renew_patience()
 
@@ -168,7 +168,7 @@ class SteeredCall:
         if head.status in _REFUSALS and not self.output.has_started and self._fall_back():
             return False
         if self._in_rollout and (pause := self._patience.pause_for(head)) is not None:
-            yield from self._hold(pause)
+            yield from self._needs.hold(pause)
             return False
         if self.output.has_started:
             raise Inexact(f"the engine answered {head.status} when it was asked for the rest")
@@ -196,7 +196,7 @@ class SteeredCall:
         if (pause := self._patience.pause_after(Trouble.UNREACHABLE)) is None:
             raise lost
         self._plan_lapses = 0
-        yield from self._hold(pause)
+        yield from self._needs.hold(pause)
 
     def _after_abort(self, *, gained: bool) -> Orders[None]:
         self._settings.counts["aborts", "continued" if gained else "asked_again"] += 1
@@ -211,16 +211,6 @@ class SteeredCall:
     def _renew_patience(self) -> None:
         seconds = self._settings.max_wait if self._in_rollout else _STALE_CONNECTION_SECONDS
         self._patience = Patience(seconds)
-
-    def _hold(self, seconds: float) -> Orders[None]:
-        counts = self._settings.counts
-        counts["held_total", ""] += not self._was_held
-        self._was_held = True
-        counts["held", ""] += 1
-        try:
-            yield Wait(seconds)
-        finally:
-            counts["held", ""] -= 1
 
     # Legs
 
@@ -270,7 +260,7 @@ class SteeredCall:
             reply.drop_leg()
             if (pause := self._patience.pause_after(Trouble.BUSY)) is None:
                 raise GaveUp()
-            yield from self._hold(pause)
+            yield from self._needs.hold(pause)
             return False
         if reply.aborted:
             kept = reply.kept

@@ -5,7 +5,6 @@ a busy engine slows the call down and never costs it its ids. Outside a rollout 
 comes first: whatever fails or is late is answered with `None`, and the plan goes on without it.
 """
 
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from typing import TypeVar
@@ -24,17 +23,11 @@ _HASTY_LOOK_UP_SECONDS = 10.0
 
 
 class Needs:
-    def __init__(
-        self,
-        settings: Settings,
-        server: str,
-        rollout: str | None,
-        hold: Callable[[float], Orders[None]],
-    ) -> None:
+    def __init__(self, settings: Settings, server: str, rollout: str | None) -> None:
         self._settings = settings
         self._server = server
         self._rollout = rollout
-        self._hold = hold
+        self._was_held = False
         self._episode: list[EpisodeState | None] = []  # once it has been looked up
 
     def meet(self, steps: Steps[T]) -> Orders[T]:
@@ -63,6 +56,17 @@ class Needs:
             self._episode.append(state if isinstance(state, EpisodeState) else None)
         return self._episode[0]
 
+    def hold(self, seconds: float) -> Orders[None]:
+        """Wait, and count that among the held calls."""
+        counts = self._settings.counts
+        counts["held_total", ""] += not self._was_held
+        self._was_held = True
+        counts["held", ""] += 1
+        try:
+            yield Wait(seconds)
+        finally:
+            counts["held", ""] -= 1
+
     def _look_up(self, need: FindPrefix | FindEpisode) -> Orders[object]:
         work = partial(need.look_up, self._settings.ledger, self._rollout)
         patience = Patience(self._settings.max_wait)
@@ -80,7 +84,7 @@ class Needs:
             if is_late or (pause := patience.pause_after(Trouble.FAULT)) is None:
                 logger.error("The ledger cannot be read, so a call fails", exc_info=found)
                 raise CallFailed(503, "The ledger cannot be read. Try again")
-            yield from self._hold(pause)
+            yield from self.hold(pause)
 
     def _send(self, order: SendAside) -> Orders[list[SideReply | Exception]]:
         outcomes: list[SideReply | Exception] = yield order
@@ -112,7 +116,7 @@ class Needs:
             unanswered = list(troubles)
             worst = min(troubles.values(), key=list(Trouble).index)
             if (pause := patience.pause_after(worst)) is not None:
-                yield from self._hold(pause)
+                yield from self.hold(pause)
             elif worst is Trouble.FAULT and patience.tries[worst] > 2:
                 return replies  # the engine fails on this very request, and always will
             elif worst is Trouble.UNREACHABLE:

@@ -54,6 +54,9 @@ class Responder:
             self._driver.abandon()
             if (call := self._driver.call.pending.call) is not None:
                 await call.wait_shielded()
+            # The cancelled tasks' tracebacks are cycles, and would keep a long prompt until a
+            # full collection.
+            del self._driver
 
     def stop(self, failure: CallFailed) -> None:
         """Fail the call, unless its reply is whole already: that may be in the episode."""
