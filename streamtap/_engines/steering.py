@@ -97,7 +97,11 @@ class Steering:
         self, server: str, untouched: Plan, labels: Mapping[str, str]
     ) -> Steps[tuple[list[Plan], str]]:
         """What to try in turn, and what `Record.supply` says of an attempt that has no ids."""
-        overrides = {} if is_aside(labels) else (yield from self._overrides(labels))
+        episode: EpisodeState | None = None
+        overrides: Json = {}
+        if not is_aside(labels):
+            episode = (yield FindEpisode()) if "rollout" in labels else None
+            overrides = self._sampling | (episode.sampling if episode else {})
         if self._ask is None and not overrides:
             return [untouched], ""
         try:
@@ -129,7 +133,8 @@ class Steering:
         if not is_aside(labels):  # nobody trains on a judge, so its server's defaults are its own
             request, mode = yield from with_every_setting(request, endpoint, engine, known)
             base = reviewed(_sending(base, request, own), partial(_with_mode, mode))
-            if advice := why_untrainable(Request.of(base.request).sampling, mode, engine):
+            advice = why_untrainable(Request.of(base.request).sampling, mode, engine)
+            if advice and (episode is None or episode.train):
                 self._log_once(advice)
         planning = Attempts(base, endpoint, engine, known, self._supply)
         attempts, reason = yield from planning.planned()
@@ -139,11 +144,6 @@ class Steering:
             )
             attempts.append(reviewed(as_it_was, if_accepted(refused)))
         return attempts, reason
-
-    def _overrides(self, labels: Mapping[str, str]) -> Steps[Json]:
-        """The trainer's settings for this call. Its episode's win over ours."""
-        episode: EpisodeState | None = (yield FindEpisode()) if "rollout" in labels else None
-        return self._sampling | dict((episode and episode.sampling) or {})
 
     def _log_findings(self, record: Record) -> Record:
         for finding in record.findings:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from .._core.json import dumps
 from .._core.record import Choice, LogprobsMode
+from .._wire.finish_reasons import ABORTS
 from ..stages._capture import Capture
 from .endpoints import CHAT
 from .flags import impose_flags
@@ -29,6 +30,7 @@ _RELEASE = re.compile(r"\d+(?:\.\d+)+")
 _CHAT_PATH = "/v1/chat/completions"
 _TASK = [{"role": "user", "content": "Name a colour."}]
 
+_TRIES = 5
 _HOT = 2.0  # the highest temperature that OpenAI's API allows
 _KEPT, _RIVALS = 3, 5
 _LEAST_GAP = 0.5  # between two logprobs, for their ratio to stand above half precision's noise
@@ -101,17 +103,16 @@ def logprobs_mode(root: str, model: object) -> Steps[LogprobsMode | None]:
     ]
     for path, prompt in prompts:
         fields = {**prompt, "max_tokens": 1, "top_p": 1, "min_p": 0}
-        replies = yield from _lasting(
+        choices = yield from _generated(
             _post(root + path, model, **fields, temperature=1, top_k=-1),
             _post(root + path, model, **fields, temperature=_HOT, top_k=_KEPT),
         )
-        if mode := _mode_between(*map(_likeliest, replies)):
+        if mode := _mode_between(*map(_likeliest, choices)):
             return mode
     return None
 
 
-def _likeliest(reply: SideReply) -> list[float]:
-    choice = _choice_in(reply)
+def _likeliest(choice: Choice | None) -> list[float]:
     rivals = choice.top_logprobs[0] if choice and choice.top_logprobs else ()
     values = (rival.logprob for rival in rivals if rival.logprob is not None)
     return sorted((value for value in values if value > _RULED_OUT), reverse=True)
@@ -133,8 +134,7 @@ def sglang_streams_ids(root: str, model: object) -> Steps[bool]:
     """For a server that does not tell its version. It refuses no flag that it lacks."""
     request = {"messages": _TASK, "max_tokens": 1, "stream": True}
     flagged, _ = impose_flags(request, "sglang", CHAT, weight_versions=False)
-    (reply,) = yield from _lasting(_post(root + _CHAT_PATH, model, **flagged))
-    choice = _choice_in(reply)
+    (choice,) = yield from _generated(_post(root + _CHAT_PATH, model, **flagged))
     return choice is None or choice.token_ids is not None
 
 
@@ -158,6 +158,15 @@ def _lasting(*requests: SideRequest) -> Steps[list[SideReply]]:
         if reply is None or reply.status in (401, 408, 429, 500) or reply.status > 501:
             raise NoAnswer
     return replies
+
+
+def _generated(*requests: SideRequest) -> Steps[list[Choice | None]]:
+    """A weight update can abort a trial, which then comes back with status 200 and no token."""
+    for _ in range(_TRIES):
+        choices = list(map(_choice_in, (yield from _lasting(*requests))))
+        if not any(choice and choice.finish_reason in ABORTS for choice in choices):
+            return choices
+    raise NoAnswer
 
 
 def _choice_in(reply: SideReply) -> Choice | None:

@@ -89,8 +89,7 @@ def test_a_server_that_was_started_again_is_tried_again(ledger, tmp_path, monkey
         if sign == "a broken connection":
             down += [httpx.ConnectError("refused")] * 2
         else:
-            later = type("Later", (), {"monotonic": staticmethod(lambda: time.monotonic() + 30)})
-            monkeypatch.setattr("streamtap._engines.knowledge.time", later)
+            monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 30)
         say(http, temperature=0.7)
     assert [record.logprobs_mode for record in streamtap.read(tmp_path)] == ["processed", "raw"]
 
@@ -101,6 +100,31 @@ def test_what_will_be_left_out_is_logged_once_with_its_remedies(ledger, caplog):
         say(http, top_p=0.8)
     (message,) = caplog.messages
     assert "--logprobs-mode processed_logprobs" in message and "{'top_p': 1.0}" in message
+
+
+def test_a_greedy_evaluation_gets_no_advice_on_training(ledger, caplog):
+    http = streamtap.attach(SamplingEngine("raw").client(), ledger, ask="vllm")
+    with ledger.episode(train=False, sampling={"temperature": 0}):
+        say(http)
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(("aborted", "modes"), [(6, ["processed"] * 2), (10, [None, "processed"])])
+def test_a_trial_that_an_update_aborts_is_no_answer(tmp_path, aborted, modes):
+    inner, left = SamplingEngine("processed").client(), iter(range(aborted))
+
+    def handle(request):
+        if b'"max_tokens":1,' in request.content and next(left, None) is not None:
+            choice = {"index": 0, "message": {"content": ""}, "finish_reason": "abort"}
+            return httpx.Response(200, json={"object": "chat.completion", "choices": [choice]})
+        return inner.send(request)
+
+    with streamtap.Ledger(tmp_path) as ledger:
+        http = httpx.Client(transport=httpx.MockTransport(handle), base_url=inner.base_url)
+        streamtap.attach(http, ledger, ask="vllm")
+        for _ in modes:
+            say(http, temperature=0.7)
+    assert [record.logprobs_mode for record in streamtap.read(tmp_path)] == modes
 
 
 def test_an_aside_keeps_its_own_settings_and_its_servers(ledger):
