@@ -1,4 +1,4 @@
-"""`streamtap show PATH`: look at calls, rollouts and tokens."""
+"""`streamtap show PATH`: look at rollouts, conversations and tokens."""
 
 import argparse
 import os
@@ -12,7 +12,8 @@ from .._core.errors import UsageError
 from .._core.record import Verdict
 from .._training.output import open_output
 from .._view.filters import Filters, ShownRollout
-from .._view.source import read_rollouts
+from .._view.source import Source
+from .._view.transcript import HOW_TO_SEE_PROMPTS
 from .._view.vocabulary import Vocabulary
 from ._common import complain, label, say
 
@@ -22,27 +23,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("path", metavar="PATH", help="a ledger, or anything that `streamtap replay` reads")
     add("--rollout", metavar="LABEL", help="only this rollout")
     add("--call", metavar="ID", help="only this call, with its tokens; a response id will do")
+    add("--step", action="append", help="only episodes of this step, as the page names it")
     add("--label", type=label, action="append", metavar="NAME=VALUE", help="only calls with this")
     add("--verdict", action="append", choices=get_args(Verdict), help="only calls with this")
     add("--finding", action="append", metavar="CODE", help="only calls with this finding")
     add("--cause", action="append", help="only calls whose link drifted or failed for this cause")
     add("--left-out", action="append", metavar="REASON", help="only calls not trained on for this")
+    add("--transcript", action="store_true", help="print each whole conversation")
     add("--tokens", action="store_true", help="print the tokens of every call that is shown")
     add("--html", type=Path, metavar="FILE", help="write a web page instead; - for stdout")
-    add("--tokenizer", type=Path, metavar="PATH", help="a tokenizer.json, to spell out bare ids")
+    add("--tokenizer", type=Path, metavar="PATH", help="a tokenizer.json, to spell out ids")
 
 
 def run(args: argparse.Namespace) -> int:
     vocabulary = Vocabulary(args.tokenizer) if args.tokenizer else None
-    lists = args.label, args.verdict, args.finding, args.cause, args.left_out
+    lists = args.step, args.label, args.verdict, args.finding, args.cause, args.left_out
     filters = Filters(args.rollout, args.call, *(values or () for values in lists))
-    damage: list[str] = []
-    selections = filters.select(read_rollouts(args.path, args.rollout, damage))
+    source = Source(args.path)
     if args.html:
-        found = _write_page(args.path, args.html, filters, selections, vocabulary, damage)
+        found = _write_page(args.path, args.html, source, filters, vocabulary)
+    elif args.transcript:
+        found = _print_transcripts(filters.read(source), vocabulary, tokens=args.tokens)
     else:
-        found = _print(selections, vocabulary, in_full=args.tokens or args.call is not None)
-    for message in damage:
+        in_full = args.tokens or args.call is not None
+        found = _print(filters.read(source), vocabulary, in_full=in_full)
+    for message in source.damage:
         complain(message)
     if not found:
         complain(f"no call in {args.path} matches" if any(filters) else f"{args.path} has no calls")
@@ -50,27 +55,34 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _write_page(
-    path: str,
-    output: Path,
-    filters: Filters,
-    selections: Iterator[ShownRollout],
-    vocabulary: Vocabulary | None,
-    damage: list[str],
+    path: str, output: Path, source: Source, filters: Filters, vocabulary: Vocabulary | None
 ) -> bool:
     from .._view.page import render_page
 
-    source = Path(os.path.realpath(path))
+    shown = Path(os.path.realpath(path))
     to_stdout = output == Path("-")
-    if not to_stdout and source == Path(os.path.realpath(output)):
+    if not to_stdout and shown == Path(os.path.realpath(output)):
         raise UsageError(f"--html {output} would overwrite what it shows: name another file")
-    title = "standard input" if path == "-" else source.name
-    page = render_page(title, filters.as_flags(), selections, vocabulary, damage)
+    title = "standard input" if path == "-" else shown.name
+    page = render_page(title, source, filters, vocabulary)
     if page is not None:
         with open_output(sys.stdout if to_stdout else output, None, binary=False) as file:
             file.write(page.encode())
         if not to_stdout:
             say(f"Wrote {output}")
     return page is not None
+
+
+def _print_transcripts(
+    selections: Iterator[ShownRollout], vocabulary: Vocabulary | None, *, tokens: bool
+) -> bool:
+    from .._view.terminal import Screen, print_transcript
+
+    screen = Screen(sys.stdout)
+    readable = [print_transcript(screen, it, vocabulary, tokens=tokens) for it in selections]
+    if not all(readable):
+        screen.line((HOW_TO_SEE_PROMPTS, "dim"))
+    return bool(readable)
 
 
 def _print(

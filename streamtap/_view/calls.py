@@ -18,6 +18,7 @@ _TONES: dict[str, Tone] = {
     "error": "bad",
     "truncated": "bad",
     "partial": "bad",
+    "incomplete": "bad",
     "drifted": "warn",
     "unresolved": "warn",
     "failed": "warn",
@@ -32,7 +33,7 @@ _ONLY_FINDINGS = len(_RANKS)
 _ONLY_LEFT_OUT = _ONLY_FINDINGS + 1
 UNTROUBLED = _ONLY_LEFT_OUT + 1
 # These reasons for not training on a call are no fault of the call or its run.
-_HARMLESS = frozenset({"aside", "duplicate", "episode_open"})
+_HARMLESS = frozenset({"aside", "duplicate", "episode_open", "evaluation"})
 
 
 class ShownCall(NamedTuple):
@@ -45,7 +46,7 @@ class ShownCall(NamedTuple):
     left_out: dict[int, str]
     """Why a choice is not trained on, by its index."""
     labels: dict[str, str]
-    """The record's, and its episode's group, which a call through the gateway does not carry."""
+    """The record's and its episode's, which a call through the gateway does not carry."""
 
     @property
     def reasons(self) -> list[str]:
@@ -76,19 +77,18 @@ def calls_of(rollout: Rollout) -> Iterator[ShownCall]:
     links = {link.call: link for link in rollout.links}
     parents = {link.call: link.parent for link in rollout.links}
     left_out = _left_out(rollout)
-    group = {} if rollout.group is None else {"group": rollout.group}
     for row, (id, place) in enumerate(lay_out(parents)):
         record, parent = records[id], records.get(parents[id] or "")
-        labels = {**group, **record.labels}
+        labels = rollout.labels | record.labels
         yield ShownCall(record, links[id], parent, row, place, left_out[id], labels)
 
 
 def _left_out(rollout: Rollout) -> defaultdict[str, dict[int, str]]:
     """What an export with its default options would leave out."""
     reasons: defaultdict[str, dict[int, str]] = defaultdict(dict)
-    if not rollout.complete:
+    for flaw in rollout._flaws[:1]:
         for record in rollout.records:
-            reasons[record.id] = {choice.index: "incomplete_rollout" for choice in record.choices}
+            reasons[record.id] = {choice.index: flaw for choice in record.choices}
     for it in rollout.left_out():
         reasons[it.call][it.choice] = it.reason
     return reasons

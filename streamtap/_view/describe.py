@@ -4,15 +4,17 @@ import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
+from .._core.labels import is_aside
 from .._core.record import Choice, Finding, Record
 from .._rollouts import Rollout
 from .._training.advice import REASONS
 from .calls import ShownCall, short_id
-from .text import clip, count
+from .text import clip, count, figure
 
 Fact = tuple[str, str]
 
 _PREVIEW = 140
+_FACTS = 20
 _CAUSES = {
     "system_prompt_changed": "The system prompt is not the one that the parent had.",
     "tools_changed": "The list of tools is not the one that the parent had.",
@@ -42,13 +44,13 @@ def preview(record: Record) -> str:
     text = record.error.message if record.error else ""
     for choice in record.choices[:1]:
         called = " ".join(f"{tool.name}({tool.arguments})" for tool in choice.tool_calls)
-        text = choice.text or called or choice.reasoning or text
+        text = choice.text.strip() or called or choice.reasoning or text
     return clip(" ".join(text[: 4 * _PREVIEW].split()), _PREVIEW)
 
 
 def trouble(call: ShownCall) -> str:
-    """The link's cause, the findings' codes, and any other reason for not training on it."""
-    reasons = [f"not trained: {reason}" for reason in call.reasons if reason not in call.outcomes]
+    """The link's cause, the findings' codes, and the reasons for not training on it."""
+    reasons = [f"not trained: {reason}" for reason in call.reasons]
     return ", ".join(word for word in (call.link.cause, *call.codes, *reasons) if word)
 
 
@@ -56,9 +58,26 @@ def why_not_trained(reason: str) -> str:
     return f"These tokens are not trained on: {REASONS.get(reason, reason)}."
 
 
+def speaker(call: ShownCall) -> str:
+    """Who made the call and why, unless it is a turn of the main conversation."""
+    agent = call.labels.get("agent", "main")
+    purpose = call.labels.get("purpose") or ("aside" if is_aside(call.labels) else None)
+    is_guest = "." in call.place.turn
+    if agent != "main":
+        who = f"{'sub-agent' if is_guest else 'agent'} {short_id(agent)}"
+        return f"{who}, {purpose}" if purpose else who
+    return purpose or ("side conversation" if is_guest else "")
+
+
+def episode_words(rollout: Rollout) -> list[str]:
+    words = [rollout.status, "evaluation" * (not rollout.train)]
+    return [word for word in (*words, "incomplete" * (not rollout.complete)) if word]
+
+
 def episode_facts(rollout: Rollout) -> list[Fact]:
-    rewards = [(name, f"{value:.4g}") for name, value in rollout.rewards.items()]
-    return [("group", rollout.group), *rewards] if rollout.group is not None else rewards
+    rewards = [(name, figure(value)) for name, value in rollout.rewards.items()]
+    labels = [(name, value) for name, value in rollout.labels.items() if name != "rollout"]
+    return [*labels[:_FACTS], *rewards[:_FACTS]]
 
 
 def link(call: ShownCall) -> Fact | None:
@@ -96,7 +115,7 @@ def call_facts(call: ShownCall) -> list[Fact]:
         "began": None if record.source else _moment(record.started_at),
         "first token": first_token and duration(first_token),
         "source": record.source,
-        "labels": " ".join(f"{k}={v}" for k, v in record.labels.items() if k != "rollout"),
+        "labels": " ".join(f"{k}={v}" for k, v in call.labels.items() if k != "rollout"),
     }
     return [(name, value) for name, value in facts.items() if value]
 
@@ -113,7 +132,7 @@ def choice_facts(choice: Choice) -> list[Fact]:
 def passages(choice: Choice) -> Iterator[Fact]:
     """The reply as prose. Tokens cut characters apart, and undo right-to-left order."""
     for name, text in (("reasoning", choice.reasoning), ("text", choice.text)):
-        if text:
+        if text.strip():
             yield name, text
     for tool in choice.tool_calls:
         yield "tool call", f"{tool.name}({tool.arguments})"

@@ -22,6 +22,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def figure(value: float) -> str:
+    """Short, but 100.1 and 100.2 stay apart however large they are."""
+    return f"{value:.4f}".rstrip("0").rstrip(".") if 1 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
 def percent(share: float) -> str:
     """Never rounded up to all of it."""
     return f"{min(share, 0.999) if share < 1 else share:.1%}".replace(".0%", "%")

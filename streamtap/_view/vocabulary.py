@@ -1,6 +1,7 @@
 """Turns ids into text with a local tokenizer. For display only."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,14 @@ class Vocabulary:
             if piece and piece.endswith(_BROKEN):
                 self._mend(ids, pieces, start)
         return pieces
+
+    def text(self, ids: Sequence[int]) -> str:
+        """An id that the tokenizer does not have is shown as its number."""
+        runs = groupby(ids, key=lambda id: self.piece(id) is not None)
+        return "".join(
+            self._decode(list(run)) if known else "".join(f"⟦{id}⟧" for id in run)
+            for known, run in runs
+        )
 
     def _mend(self, ids: Sequence[int], pieces: list[str | None], start: int) -> None:
         for last in range(start + 1, min(start + _LONGEST_SPLIT, len(ids))):

@@ -1,14 +1,11 @@
-"""The report, in headless Chromium."""
+"""The report's calls and tokens, in headless Chromium."""
 
-import shutil
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
-from playwright.sync_api import sync_playwright
 
 import streamtap
-from streamtap._cli import main
 from tests.cli import run
 from tests.corpus import capture
 from tests.records import record
@@ -16,38 +13,7 @@ from tests.wire import DONE, chunk, sse, usage
 
 from .conftest import HOSTILE
 
-CHROMIUM = (
-    shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-)
 STREAMS = Path(__file__).parent.parent / "data" / "page"
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
-
-
-@pytest.fixture(scope="module")
-def tab(ledger):  # the ledger first, as making it needs an event loop of its own
-    """One for all tests, as each new one starts a process. It comes with all that it has seen."""
-    with sync_playwright() as playwright:
-        page, seen = playwright.chromium.launch(executable_path=CHROMIUM).new_page(offline=True), []
-        for event in ("pageerror", "console", "request"):
-            page.on(event, lambda what: seen.append(getattr(what, "url", what)))
-        yield page, seen
-
-
-@pytest.fixture
-def show(tab, tmp_path):
-    """Opens a ledger's page, and afterwards checks that it loaded nothing and logged nothing."""
-    page, seen = tab
-    page.set_viewport_size({"width": 1280, "height": 720})
-    page.mouse.move(0, 0)
-    seen.clear()
-
-    def open_page(ledger, *flags):
-        assert main(["show", str(ledger), *flags, "--html", str(tmp_path / "page.html")]) == 0
-        page.goto((tmp_path / "page.html").as_uri())
-        return page
-
-    yield open_page
-    assert set(seen) == {(tmp_path / "page.html").as_uri()}
 
 
 def test_the_summary_has_its_four_charts(show, ledger):
@@ -91,35 +57,25 @@ def test_light_and_dark_differ(show, ledger):
     assert brightness[0] > 200 and brightness[1] < 50
 
 
-@pytest.fixture
-def show_records(show, tmp_path):
-    def open_page(*records):
-        with streamtap.Ledger(tmp_path / "runs", commit_timeout=0) as ledger:
-            for it in records:
-                ledger.write(it)
-        return show(tmp_path / "runs")
-
-    return open_page
-
-
 def test_a_large_ledger_keeps_some_of_each_trouble_and_says_what_it_left_out(
     show_records, tmp_path
 ):
-    short = record([1], range(9), count=10)
+    short = record([1], range(3), count=4)
     many = [
         replace(short, id=str(n), response_id=None, labels={"rollout": str(n // 10)})
-        for n in range(2_499)
+        for n in range(5_499)
     ]
     logits = record([1], [2], rollout="last")
     logits = replace(logits, findings=(streamtap.Finding("logprob_invalid", "A logit."),))
     page = show_records(*many, logits)
-    assert "2,000 of 2,500 calls" in page.inner_text("#notices")
-    assert (tmp_path / "page.html").stat().st_size < 5 * 2**20
+    assert "all 551 rollouts and 5,000 of 5,500 calls" in page.inner_text("#notices")
+    assert (tmp_path / "page.html").stat().st_size < 7 * 2**20
     assert page.evaluate("document.querySelectorAll('*').length") < 20_000
     page.fill("#search", "logprob_invalid")
     assert "A logit." in page.inner_text("#rollouts") and page.locator(".token").count() == 1
-    page.fill("#search", "rollout=240")
-    assert "does not list 500 calls" in page.inner_text("#rollouts")
+    page.fill("#search", "rollout=540")
+    assert "does not list 500 calls" in page.inner_text("#account")
+    assert "--rollout 540" in page.inner_text("#rollouts")
 
 
 def test_a_right_to_left_reply_is_whole_and_its_tokens_run_from_the_right(show):
@@ -128,6 +84,16 @@ def test_a_right_to_left_reply_is_whole_and_its_tokens_run_from_the_right(show):
     assert page.locator(".passage pre").text_content() == reply.choices[0].text
     first, second = (page.locator(".token").nth(at).bounding_box()["x"] for at in (0, 1))
     assert first > second
+
+
+@pytest.mark.parametrize("lead", [[], ["<think>"]])
+def test_digits_english_and_hebrew_each_keep_their_own_order(show_records, lead):
+    pieces = [*lead, "של", "ום", " ", "2", "0", "2", "4", " עו", "לם", " Py", "thon"]
+    (choice,) = (mixed := record([1], range(len(pieces)), text="".join(pieces))).choices
+    page = show_records(replace(mixed, choices=(replace(choice, tokens=tuple(pieces)),)))
+    x = [token.bounding_box()["x"] for token in page.locator(".token").all()][len(lead) :]
+    assert x[3] < x[4] < x[5] < x[6] and x[9] < x[10]
+    assert x[0] > x[1] > x[6] and x[3] > x[8]
 
 
 def test_an_emoji_that_is_split_over_tokens_is_shown_whole(show_records):
@@ -162,7 +128,7 @@ def test_an_exact_call_that_is_not_trained_on_says_why_and_is_troubled(show_reco
     page.check("#troubled")
     assert page.locator(".finding code").all_inner_texts() == ["aborted", "misaligned"]
     assert "stopped from outside" in page.inner_text("#rollouts")
-    assert page.locator("#rollouts .good").count() == 0
+    assert page.locator("#rollouts .good, .trained").count() == 0
 
 
 def test_every_long_partial_call_has_its_finding_and_its_last_tokens(show_records):
@@ -187,8 +153,14 @@ def test_the_one_troubled_choice_of_many_is_shown(show_records):
         replace(choice, index=n, verdict="partial" if n == 99 else "exact") for n in range(100)
     ]
     page = show_records(replace(sound, choices=tuple(choices)))
-    assert page.locator(".choice h4").last.inner_text().split() == ["Choice", "99", "partial"]
-    assert "36 choices" in page.inner_text(".detail > .facts")
+    assert page.locator(".choice h4").last.inner_text().split() == [
+        "Choice",
+        "99",
+        "not",
+        "trained:",
+        "partial",
+    ]
+    assert "36 choices" in page.inner_text(".detail")
 
 
 def test_the_page_names_its_filter(show, ledger):
@@ -236,7 +208,7 @@ def test_search_finds_response_ids_models_and_versions(show_records):
     page = show_records(plain, named)
     for word in ("v77", "judge", "resp-9"):
         page.fill("#search", word)
-        assert page.locator("summary code").all_inner_texts() == [named.id[-8:]]
+        assert page.locator(".line code").all_inner_texts() == [named.id[-8:]]
 
 
 def test_a_group_is_found_although_its_calls_name_only_their_rollout(show, tmp_path):
@@ -258,11 +230,13 @@ def test_rewards_groups_warnings_and_supply_are_drawn(show, tmp_path):
         for group in rewards:
             for reward in rewards[group]:
                 with ledger.episode(group=group) as episode:
-                    made = record([1], [2], request={"top_p": 0.5})
+                    made = replace(
+                        record([1], [2], request={"top_p": 0.5}), logprobs_mode="processed"
+                    )
                     ledger.write(replace(made, supply="supplied", response_id=episode.id))
                     episode.reward(reward)
     page = show(tmp_path / "runs")
-    dots = page.locator(".curve title").all_text_contents()
+    dots = [dot.get_attribute("aria-label") for dot in page.locator(".dot").all()]
     assert dots == ["step2: 0.3333 over 3 episodes", "step10: 1 over 2 episodes"]
     assert [row.split("\t") for row in page.locator(".groups tr").all_inner_texts()[1:]] == [
         ["step2/a", "2 finished", "0.5", "0 to 1"],

@@ -72,3 +72,15 @@ def test_a_logs_calls_are_numbered_and_a_tokenizer_spells_bare_ids(tmp_path):
     log = sse(chunk(text="a")) + DONE + sse(chunk(token_ids=[1, 5], id="second")) + DONE
     shown = run("show", "-", "--call", "2", "--tokenizer", tmp_path, stdin=log).stdout
     assert re.search(r' 1 +- +"spelt"\n +1 +5 +-\n', shown)
+
+
+def test_a_conversation_between_two_turns_stands_there_and_a_later_one_after():
+    parents = {"a": None, "x": None, "y": None, "x2": "x", "b": "a", "z": None}
+    assert [(call, place.turn, place.lane) for call, place in lay_out(parents)] == [
+        ("a", "1", 0),
+        ("x", "1.1", 1),
+        ("x2", "1.2", 1),
+        ("y", "1.1", 1),
+        ("b", "2", 0),
+        ("z", "1", 0),
+    ]

@@ -2,86 +2,141 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..._core.record import Choice
+from ..._core.record import Choice, Record
 from .. import describe
 from ..calls import UNTROUBLED, ShownCall, reason_tone, short_id, tone
 from ..drift import parting
-from ..filters import ShownRollout
 from ..text import clip, count
 from ..tokens import Mark, Strip, Token, strips
+from ..transcript import NOTE, Message
 from ..vocabulary import Vocabulary
+from .texts import Texts
 
 Json = dict[str, Any]
 
 _AROUND_A_MARK = 12
 _ALTERNATIVES = 21  # OpenAI's limit of 20, and the sampled token beside them
-_CHARACTERS_PER_TOKEN = 4
 _TOKENS_OF_ANY_CHOICE = 48
-_FINDINGS_OF_ANY_ROW = 3
-_MAX_FINDINGS = 50
-_MAX_PASSAGES = 50
-_MAX_CHOICES = 64
 _TOKENS_OF_SEVERAL_CHOICES = 24_000  # they are all drawn at once
+_LONGEST_NAME = 300
+_TAGS = 100
 
 
-def heading_data(selection: ShownRollout) -> Json:
-    rollout = selection.rollout
-    return {
-        "name": selection.name,
-        "size": selection.size,
-        "badges": [_badge(rollout.status)] * bool(rollout.status)
-        + [("incomplete", "bad")] * (not rollout.complete),
-        "facts": describe.episode_facts(rollout),
-    }
+class _Limits(NamedTuple):
+    """How many of each a call may have on the page."""
+
+    findings: int
+    messages: int
+    passages: int
+    choices: int
 
 
-def row_data(call: ShownCall) -> Json:
-    """What every listed call has, whether or not there is room for its tokens."""
+_WITH_TOKENS = _Limits(findings=50, messages=400, passages=50, choices=64)
+_WITHOUT_TOKENS = _Limits(findings=3, messages=24, passages=24, choices=4)
+
+
+def tokens_in(record: Record) -> int:
+    """The room that its tokens would take, with their alternatives."""
+    return sum(_length(choice) * (1 + _alternatives(choice)) for choice in record.choices)
+
+
+def _length(choice: Choice) -> int:
+    return max(len(choice.token_ids or ()), len(choice.logprobs or ()))
+
+
+def _alternatives(choice: Choice) -> int:
+    return min(max(map(len, choice.top_logprobs or [()])), _ALTERNATIVES)
+
+
+class Rows:
+    def __init__(self, vocabulary: Vocabulary | None) -> None:
+        self._vocabulary = vocabulary
+        self.texts = Texts()
+
+    def row(self, call: ShownCall, prompt: list[Message], room: int) -> Json:
+        """With about `room` of its tokens. If that is 0, it has only its words."""
+        record, limits = call.record, _WITH_TOKENS if room else _WITHOUT_TOKENS
+        verdicts = [_verdict(word, trained=not call.left_out) for word in call.outcomes]
+        tones = {tone(call.link.kind), *(it for _, it in verdicts), *map(reason_tone, call.reasons)}
+        messages = [
+            (it.role, clip(it.name, _LONGEST_NAME), it.rewritten, self._text(it.text, room))
+            for it in _first_and_last(prompt, limits.messages)
+        ]
+        return {
+            "id": record.id,
+            "short": short_id(record.id),
+            "row": call.row,
+            **call.place._asdict(),
+            "speaker": describe.speaker(call),
+            "tone": next((name for name in ("bad", "warn", "good") if name in tones), "plain"),
+            "link": _badge(call.link.kind),
+            "verdicts": verdicts,
+            "size": describe.size(record),
+            "troubled": call.rank < UNTROUBLED,
+            "cause": call.link.cause,
+            "tags": _tags(call, prompt),
+            "findings": _findings(call, limits.findings),
+            "prompt": messages,
+            "choices": self._choices(call, room, limits),
+            "error": record.error and [self._text(record.error.message, room)],
+            "unlisted": max(len(record.choices) - limits.choices, 0),
+            "detail": self._detail(call) if room else None,
+        }
+
+    def _text(self, text: str, room: int) -> int:
+        return self.texts.add(text.replace("\r\n", "\n").strip("\n"), favoured=room > 0)
+
+    def _detail(self, call: ShownCall) -> Json:
+        return {"link": _link(call, self._vocabulary), "facts": describe.call_facts(call)}
+
+    def _choices(self, call: ShownCall, room: int, limits: _Limits) -> list[Json]:
+        """If there are too many, the troubled ones are among those kept."""
+        named = {finding.choice for finding in call.record.findings} | call.left_out.keys()
+        kept = sorted(call.record.choices, key=lambda it: it.index not in named)[: limits.choices]
+        if len(kept) > 1 and room:
+            room = max(min(room, _TOKENS_OF_SEVERAL_CHOICES) // len(kept), 1)
+        in_order = sorted(kept, key=lambda choice: choice.index)
+        return [self._choice(call, choice, room, limits) for choice in in_order]
+
+    def _choice(self, call: ShownCall, choice: Choice, room: int, limits: _Limits) -> Json:
+        passages = list(describe.passages(choice))
+        if (extra := len(passages) - limits.passages) > 0:
+            passages[limits.passages :] = [("more", f"{count(extra, 'part')} left out")]
+        reason = call.left_out.get(choice.index)
+        longest = max(room // (1 + _alternatives(choice)), _TOKENS_OF_ANY_CHOICE)
+        drawn = strips(call.record, choice, self._vocabulary) if room else []
+        return {
+            "title": f"Choice {choice.index}" if len(call.record.choices) > 1 else None,
+            "training": (f"not trained: {reason}", reason_tone(reason)) if reason else None,
+            "passages": [(name, self._text(text, room)) for name, text in passages],
+            "strips": [
+                {"note": strip.note, "items": [_item(item) for item in _shortened(strip, longest)]}
+                for strip in drawn
+            ],
+            "facts": describe.choice_facts(choice) if room else [],
+        }
+
+
+def _first_and_last(prompt: list[Message], most: int) -> list[Message]:
+    if len(prompt) <= most:
+        return prompt
+    note = Message(NOTE, f"{count(len(prompt) - most, 'message')} left out of this page.")
+    return [*prompt[: most // 2], note, *prompt[-most // 2 :]]
+
+
+def _tags(call: ShownCall, prompt: list[Message]) -> list[str]:
+    """The names by which a search finds it, besides those of its rollout."""
     record = call.record
-    verdicts = [_verdict(word, trained=not call.left_out) for word in call.outcomes]
-    tones = {tone(call.link.kind), *(it for _, it in verdicts), *map(reason_tone, call.reasons)}
-    versions = {span.version for c in record.choices for span in c.weight_versions or ()}
-    names = [record.response_id, record.model, record.supply, *sorted(versions)]
-    labels = " ".join(f"{name}={value}" for name, value in call.labels.items())
-    return {
-        "id": record.id,
-        "short": short_id(record.id),
-        "row": call.row,
-        **call.place._asdict(),
-        "tone": next((name for name in ("bad", "warn", "good") if name in tones), "plain"),
-        "link": _badge(call.link.kind),
-        "verdicts": verdicts,
-        "size": describe.size(record),
-        "trouble": describe.trouble(call),
-        "troubled": call.rank < UNTROUBLED,
-        "preview": describe.preview(record),
-        "keywords": f"{clip(' '.join(filter(None, names)), 400)} {clip(labels, 300)}",
-        "findings": _findings(call, _FINDINGS_OF_ANY_ROW),
-        "detail": None,
-    }
-
-
-def detail_data(call: ShownCall, vocabulary: Vocabulary | None, room: int) -> tuple[Json, int]:
-    """More of a row, in about `room` tokens, and how many it took. Troubled choices go first."""
-    named = {finding.choice for finding in call.record.findings} | call.left_out.keys()
-    waiting = sorted(call.record.choices, key=lambda choice: choice.index not in named)
-    drawn: dict[int, Json] = {}
-    spent = 0
-    if len(waiting) > 1:
-        room = min(room, _TOKENS_OF_SEVERAL_CHOICES)
-    for done, choice in enumerate(waiting[:_MAX_CHOICES]):
-        if spent < room:
-            share = (room - spent) // (len(waiting) - done)
-            drawn[choice.index] = _choice(call, choice, vocabulary, share)
-            spent += _weight(drawn[choice.index])
-    facts = describe.call_facts(call)
-    if len(drawn) < len(waiting):
-        facts.append(("not shown", count(len(waiting) - len(drawn), "choice")))
-    choices = [drawn[index] for index in sorted(drawn)]
-    detail = {"link": _link(call, vocabulary), "choices": choices, "facts": facts}
-    return {"detail": detail, "findings": _findings(call, _MAX_FINDINGS)}, spent
+    tags = [record.model, record.response_id, record.supply, call.link.cause, call.link.kind]
+    tags += [*call.outcomes, *call.codes, *call.reasons]
+    tags += [f"{name}={value}" for name, value in record.labels.items() if name != "rollout"]
+    tags += [message.name for message in prompt]
+    for choice in record.choices:
+        tags += [span.version for span in choice.weight_versions or ()]
+        tags += [tool.name for tool in choice.tool_calls]
+    return [clip(tag, _LONGEST_NAME) for tag in dict.fromkeys(tags) if tag][:_TAGS]
 
 
 def _findings(call: ShownCall, most: int) -> list[tuple[str, str, str]]:
@@ -99,13 +154,6 @@ def _findings(call: ShownCall, most: int) -> list[tuple[str, str, str]]:
         if len(found) > most:
             shown.append((code, f"And {len(found) - most:,} more.", severity))
     return shown
-
-
-def _weight(choice: Json) -> int:
-    """Its size, in tokens."""
-    items = (item for strip in choice["strips"] for item in strip["items"])
-    tokens = sum(1 + len(item[-2]) if isinstance(item, list) else 1 for item in items)
-    return 1 + tokens + sum(len(head) + len(tail) for _, head, _, tail in choice["passages"]) // 32
 
 
 def _badge(word: str | None) -> tuple[str | None, str]:
@@ -127,40 +175,12 @@ def _link(call: ShownCall, vocabulary: Vocabulary | None) -> Json | None:
     return {"headline": explained[0], "explanation": explained[1], "pairs": pairs}
 
 
-def _choice(call: ShownCall, choice: Choice, vocabulary: Vocabulary | None, room: int) -> Json:
-    passages = list(describe.passages(choice))
-    facts = describe.choice_facts(choice)
-    if len(passages) > _MAX_PASSAGES:
-        facts.append(("not shown", count(len(passages) - _MAX_PASSAGES, "part")))
-    alternatives = min(max(map(len, choice.top_logprobs or [()])), _ALTERNATIVES)
-    longest = max(room // (1 + alternatives), _TOKENS_OF_ANY_CHOICE)
-    characters = max(room, _TOKENS_OF_ANY_CHOICE) * _CHARACTERS_PER_TOKEN
-    reason = call.left_out.get(choice.index)
-    badges = [_verdict(choice.verdict, trained=reason is None)]
-    if reason not in (None, choice.verdict):
-        badges.append((f"not trained: {reason}", reason_tone(reason)))
-    return {
-        "title": f"Choice {choice.index}" if len(call.record.choices) > 1 else None,
-        "badges": badges,
-        "strips": [
-            {"note": strip.note, "items": [_item(item) for item in _shortened(strip, longest)]}
-            for strip in strips(call.record, choice, vocabulary)
-        ],
-        "passages": [(name, *_ends(text, characters)) for name, text in passages[:_MAX_PASSAGES]],
-        "facts": facts,
-    }
-
-
-def _ends(text: str, longest: int) -> tuple[str, int, str]:
-    """The beginning of a text, how many characters are left out, and its end."""
-    if len(text) <= longest:
-        return text, 0, ""
-    return text[: longest // 2], len(text) - longest // 2 * 2, text[-(longest // 2) :]
-
-
 def _shortened(strip: Strip, longest: int) -> Iterator[Token | Mark]:
     """The two ends of a long strip, and the tokens around its marks."""
     items = strip.items
+    if len(items) <= longest:
+        yield from items
+        return
     keep = {*range(longest * 3 // 4), *range(len(items) - longest // 4, len(items))}
     marks = [at for at, item in enumerate(items) if isinstance(item, Mark)]
     for at in marks[: longest // _AROUND_A_MARK]:

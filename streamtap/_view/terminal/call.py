@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from rich.cells import cell_len
 
-from ..._core.record import Choice
+from ..._core.record import Choice, Record
 from .. import describe
 from ..calls import ShownCall, short_id
 from ..drift import Pair, parting
@@ -78,7 +78,13 @@ def _print_choice(
     if reason := call.left_out.get(choice.index):
         screen.line((f"{reason}  ", "bold yellow"), describe.why_not_trained(reason))
     _print_facts(screen, [*describe.choice_facts(choice), *describe.passages(choice)])
-    for strip in strips(call.record, choice, vocabulary):
+    print_tokens(screen, call.record, choice, vocabulary)
+
+
+def print_tokens(
+    screen: Screen, record: Record, choice: Choice, vocabulary: Vocabulary | None
+) -> None:
+    for strip in strips(record, choice, vocabulary):
         screen.line()
         if strip.note:
             screen.line((strip.note, "dim"))

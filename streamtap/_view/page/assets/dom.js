@@ -16,6 +16,24 @@ function withVariables(node, variables) {
   return node;
 }
 
+function button(spec, content, press) {
+  const node = el(spec, content);
+  node.type = "button";
+  node.addEventListener("click", press);
+  return node;
+}
+
+// A row of things has one tab stop, and the arrow keys move it. `right` is -1 in right-to-left text.
+function stepFocus(event, nodes, right = 1) {
+  const at = nodes.indexOf(event.target);
+  const next = nodes[{ ArrowLeft: at - right, ArrowRight: at + right, Home: 0, End: nodes.length - 1 }[event.key]];
+  if (!next || event.altKey || event.metaKey) return;
+  event.preventDefault();
+  event.target.tabIndex = -1;
+  next.tabIndex = 0;
+  next.focus();
+}
+
 const byId = (id) => document.getElementById(id);
 const number = (value) => value.toLocaleString("en-US");
 const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;

@@ -6,7 +6,7 @@ const percent = (logprob) => `${Number((Math.exp(logprob) * 100).toPrecision(3))
 function tokenNode(token) {
   const [, id, text, , shade] = token;
   const node = el(`span.token.${shade === null ? "unshaded" : `shade-${shade}`}`);
-  node.textContent = text === null ? String(id ?? "?") : spelled(text) || "∅";
+  node.textContent = text === null ? String(id ?? "?") : spelled(text);
   node.classList.toggle("bare", text === null);
   node.tabIndex = -1;
   tokenOf.set(node, token);
@@ -16,7 +16,7 @@ function tokenNode(token) {
 function strip({ items, note }) {
   const item = (it) => (Array.isArray(it) ? tokenNode(it) : el(`span.mark.${it.kind}`, it.label));
   const node = el("div.strip", items.map(item));
-  node.dir = "auto"; // the tokens of a Hebrew or Arabic reply run from the right
+  node.dir = "auto"; // for the arrow keys; the style sheet sets each line's own direction
   // One tab stop for the whole strip. The arrow keys move inside it.
   node.querySelector(".token")?.setAttribute("tabindex", "0");
   return [note && el("p.note", note), node];
@@ -58,16 +58,9 @@ function showTip(node) {
 
 function moveFocus(event) {
   if (event.key === "Escape") showTip(null);
-  if (!tokenOf.has(event.target) || event.altKey || event.metaKey) return;
-  const tokens = [...event.target.parentNode.querySelectorAll(".token")];
-  const at = tokens.indexOf(event.target);
-  const right = event.target.parentNode.matches(":dir(rtl)") ? -1 : 1;
-  const next = tokens[{ ArrowLeft: at - right, ArrowRight: at + right, Home: 0, End: tokens.length - 1 }[event.key]];
-  if (!next) return;
-  event.preventDefault();
-  event.target.tabIndex = -1;
-  next.tabIndex = 0;
-  next.focus();
+  if (!tokenOf.has(event.target)) return;
+  const strip = event.target.parentNode;
+  stepFocus(event, [...strip.querySelectorAll(".token")], strip.matches(":dir(rtl)") ? -1 : 1);
 }
 
 function watchTokens() {
