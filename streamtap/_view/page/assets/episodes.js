@@ -8,7 +8,8 @@ function svg(tag, attributes, ...children) {
 const rewardOf = (rollout, name) => rollout.rewards.find(([own]) => own === name)?.[1];
 
 function meanReward(rollouts, name) {
-  const rewards = rollouts.map((rollout) => rewardOf(rollout, name)).filter((reward) => reward !== undefined);
+  const finished = rollouts.filter(({ tags }) => tags.includes("finished"));
+  const rewards = finished.map((rollout) => rewardOf(rollout, name)).filter((reward) => reward !== undefined);
   return rewards.length ? number(rewards.reduce((sum, reward) => sum + reward) / rewards.length) : null;
 }
 
