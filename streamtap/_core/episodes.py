@@ -1,12 +1,8 @@
-"""What a ledger knows of an episode, and how that travels with the episode's records."""
+"""What a ledger knows of an episode."""
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
-
-if TYPE_CHECKING:
-    from .record import Record
 
 EpisodeStatus = Literal["open", "finished", "failed"]
 
@@ -54,14 +50,3 @@ class EpisodeState(Struct, frozen=True, kw_only=True):
     def is_after_end(self, call: str) -> bool:
         """Whether the episode ended without this call, which then had not begun or not finished."""
         return self.status != "open" and call not in self.calls
-
-
-def with_episode(record: "Record", episode: EpisodeState | None) -> "Record":
-    """An equal record that carries `episode`. A copy from another ledger keeps the state it has."""
-    return record if episode is None else replace(record, episode=episode)
-
-
-def episode_of(record: "Record") -> EpisodeState | None:
-    """The state that `record` was read with, unless it has been given to another rollout since."""
-    episode = record.episode
-    return episode if episode and episode.id == record.labels.get("rollout") else None

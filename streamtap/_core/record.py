@@ -202,3 +202,14 @@ class Record(Struct, frozen=True, kw_only=True):
             return values.from_json(msgspec.json.decode(text), cls)
         except values.MALFORMED as error:
             raise UsageError(f"This is not what Record.to_json writes: {error!s:.200}") from error
+
+
+def with_episode(record: Record, episode: EpisodeState | None) -> Record:
+    """An equal record that carries `episode`. A copy from another ledger keeps the state it has."""
+    return record if episode is None else replace(record, episode=episode)
+
+
+def episode_of(record: Record) -> EpisodeState | None:
+    """The state that `record` was read with, unless it has been given to another rollout since."""
+    episode = record.episode
+    return episode if episode and episode.id == record.labels.get("rollout") else None

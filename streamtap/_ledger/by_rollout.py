@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from .._core.episodes import EpisodeState, with_episode
-from .._core.record import Record
+from .._core.episodes import EpisodeState
+from .._core.record import Record, with_episode
 from .episodes.state import episode_from
 from .format.marks import is_mark
 from .index.reader import IndexedReader, Places

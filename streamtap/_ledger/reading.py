@@ -7,9 +7,9 @@ from pathlib import Path
 
 from cachetools import LRUCache
 
-from .._core.episodes import EpisodeState, with_episode
+from .._core.episodes import EpisodeState
 from .._core.errors import UsageError
-from .._core.record import Record
+from .._core.record import Record, with_episode
 from .episodes.state import episode_from
 from .errors import StorageError, noting_damage, storage_errors
 from .folder.files import ledger_files

@@ -7,10 +7,10 @@ from functools import cached_property
 
 from .._calls.call import Call, SampledChoice
 from .._calls.recordings import count_lookalikes, repeats
-from .._core.episodes import EpisodeState, EpisodeStatus, episode_of
+from .._core.episodes import EpisodeState, EpisodeStatus
 from .._core.labels import is_aside
 from .._core.links import Link
-from .._core.record import Record
+from .._core.record import Record, episode_of
 from .admission import EVERY_OPTION, Admission, admission_of
 from .dialogues import Step
 from .linker import calls_of, link_calls

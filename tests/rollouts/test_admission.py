@@ -6,7 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 import streamtap
-from streamtap._core.episodes import EpisodeState, with_episode
+from streamtap._core.episodes import EpisodeState
+from streamtap._core.record import with_episode
 from streamtap._rollouts.admission import Admission
 from streamtap._rollouts.rollout import rollouts
 

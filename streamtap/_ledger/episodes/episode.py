@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 import sniffio
 from msgspec import Struct
@@ -27,7 +27,9 @@ from ..._core.labels import current_labels, only_labels
 from ..._wire.sampling import checked_overrides
 from ..errors import StorageError, log
 from ..format.episode_entries import EpisodeEntry
+from ..reader import Reader
 from ..writer.commit import Commit
+from ..writer.thread import Writer
 from .checks import (
     check_ending,
     check_name,
@@ -50,10 +52,7 @@ from .state import (
     start_of,
     tagged,
 )
-from .strays import Watch
-
-if TYPE_CHECKING:
-    from ..ledger import Ledger
+from .strays import Strays, Watch
 
 _CLOSING_SECONDS = 2.0
 """How long an end may take to follow its closing entry, before its writer is taken for killed."""
@@ -61,6 +60,19 @@ _CLOSING_SECONDS = 2.0
 
 class EpisodeConflict(UsageError):
     """What was asked contradicts what the ledger already holds of the episode."""
+
+
+class Host(Protocol):
+    """What an episode needs of its `Ledger`."""
+
+    _strays: Strays
+    _queued_start: Commit | None
+
+    def _check_holds_episodes(self) -> None: ...
+    def _write_entry(self, rollout: str | None, body: Any, *, numbered: bool = True) -> Commit: ...
+    def _flush(self) -> Commit: ...
+    def _reader(self) -> Reader: ...
+    def _writer(self) -> Writer: ...
 
 
 class Episode:
@@ -76,7 +88,7 @@ class Episode:
 
     def __init__(
         self,
-        ledger: "Ledger",
+        ledger: Host,
         *,
         group: str | None = None,
         rollout: str | None = None,
