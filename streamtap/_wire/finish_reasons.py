@@ -14,9 +14,10 @@ CUT_SHORT = frozenset({"repetition", *AT_LIMIT})
 
 AT_STOP_STRING = frozenset({"stop_sequence", "word"})
 
-ABORTS = frozenset(
-    {"abort", "aborted", "cancelled", "canceled", "timeout", "not_finished", "error", "none"}
-)
+CALLED_OFF = frozenset({"abort", "aborted", "cancelled", "canceled"})
+"""Someone stopped a sound reply, as a weight update does. It can be continued."""
+
+ABORTS = frozenset({"timeout", "not_finished", "error", "none", *CALLED_OFF})
 """It was stopped from outside."""
 
 LEFT_OPEN = frozenset({None, *ABORTS, *CUT_SHORT})

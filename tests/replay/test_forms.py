@@ -1,8 +1,10 @@
 """However a body was saved, it replays to the record that it gave live."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import os
 import random
 
@@ -139,3 +141,12 @@ def test_a_bad_byte_in_a_field_that_no_dialect_reads():
     *steps, last, stop, count = chat(*range(6))
     body = sse(*steps, last | {"pad": "X"}, stop, count).replace(b"X", b"\xff") + DONE
     assert replayed(body) == live(body)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+@pytest.mark.parametrize("padding", [0, 4, 10240])
+def test_zeros_that_fill_a_compressed_files_last_block_are_no_damage(compress, padding):
+    for token in range(40):  # some of these end in zeros of their own
+        (record,) = streamtap.replay(compress(sse(*chat(token)) + DONE) + bytes(padding))
+        assert record.choices[0].token_ids == [token]

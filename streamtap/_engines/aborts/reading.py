@@ -6,11 +6,11 @@ from msgspec import Struct
 from msgspec.json import Decoder
 
 from ..._core.json import Unreadable, decode, loads
+from ..._wire.finish_reasons import CALLED_OFF
 from ..._wire.long_prompts import set_prompt_aside
 
 Channel = Literal["reasoning", "content", "tool_calls"]
 
-_ABORTS = ("abort", "aborted", "cancelled", "canceled")
 _BUSY = (429, 502, 503, 504)
 
 
@@ -89,7 +89,7 @@ class ChatPayload(Struct, gc=False):
 
     @property
     def is_abort(self) -> bool:
-        return any(choice.finish_reason in _ABORTS for choice in self.choices or ())
+        return any(choice.finish_reason in CALLED_OFF for choice in self.choices or ())
 
     @property
     def is_busy(self) -> bool:
@@ -121,7 +121,9 @@ def is_native_abort(data: bytes) -> bool:
         return False
     if payload.get("type") in ("message", "message_delta"):
         ending = payload.get("delta", payload)
-        return isinstance(ending, dict) and ending.get("stop_reason") in (None, *_ABORTS)
+        return isinstance(ending, dict) and ending.get("stop_reason") in (None, *CALLED_OFF)
     response = payload.get("response", payload)
     status = response.get("status") if isinstance(response, dict) else None
-    return status in _ABORTS or (status == "incomplete" and not response.get("incomplete_details"))
+    return status in CALLED_OFF or (
+        status == "incomplete" and not response.get("incomplete_details")
+    )
