@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint docs bench fuzz atheris mutation
+.PHONY: demo test lint docs bench fuzz soak atheris mutation
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,9 @@ bench: .venv/.dev .venv/.peers .venv/.gateways
 
 fuzz: .venv/.dev
 	HYPOTHESIS_PROFILE=deep $(BIN)/pytest -q $(WORKERS) fuzz
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.soak
 
 atheris: .venv/.dev
 	$(BIN)/pip install -q atheris
