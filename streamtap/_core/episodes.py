@@ -33,7 +33,8 @@ class EpisodeState(Struct, frozen=True, kw_only=True):
     running: frozenset[str] = frozenset()
     """The calls that had begun by then and had no record: still running, or lost."""
     missing: frozenset[str] = frozenset()
-    """Those of `calls` and `running` that have no record in the ledger."""
+    """Those of `calls` and `running` that have no record in the ledger, and any call whose server
+    stored it and has not said what became of the reply."""
     unlabelled_call: bool = False
     """While its block was open, its `Ledger` recorded a call that belongs to no rollout."""
     started_at: float = 0.0

@@ -43,7 +43,7 @@ class _Look(NamedTuple):
     awaits_files: bool
     """Calls that its end saw stored are in a file that has not arrived."""
     awaits_calls: bool
-    """Calls that were running at its end have no record yet."""
+    """Calls that were running at its end have no record yet, or are still being served."""
 
 
 class Follower:
@@ -213,12 +213,12 @@ def _look_at(reader: Reader, episode: str) -> _Look:
     state = state_of(episode, entries, finished)
     # The end saw these stored. One that began in the end's own file was written before the end
     # there, so it is damaged. Any other may be in a file that another host has yet to deliver.
+    unrecorded, being_served = state.missing - finished, state.missing & finished
     ends_files = {entry.file for entry in entries if is_a(EndEntry, entry)}
     awaits_files = (state.status == "finished" and not reader.in_order) and any(
-        call not in calls or calls[call].file not in ends_files
-        for call in state.missing & state.calls
+        call not in calls or calls[call].file not in ends_files for call in unrecorded & state.calls
     )
-    awaits_calls = state.status == "finished" and bool(state.missing & state.running)
+    awaits_calls = state.status == "finished" and bool(being_served or unrecorded & state.running)
     if awaits_calls and any(end.lost for end in bodies(EndEntry, entries)):
         awaits_calls = False  # it can never be whole
     return _Look(state, len(entries) + len(calls) + len(finished), awaits_files, awaits_calls)

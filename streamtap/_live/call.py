@@ -84,6 +84,9 @@ class LiveCall:
         """The record's, until someone has waited for it."""
         self.marked: Commit | None = None
         """The begin mark's."""
+        self.vouches_for_serving = False
+        """Set by a server that holds a turn back to store it. It then calls `end_serving`."""
+        self._is_serving = False
         self._lock = threading.RLock()  # `Ledger.close` may seal from any thread
         self._pid = os.getpid()
         self._open = True
@@ -229,6 +232,13 @@ class LiveCall:
             left = CLIENT_LEFT.finding("The reply was not served, as storing it took too long")
             again = replace(record, id=new_record_id(), findings=(*record.findings, left))
             self.commit = self._intake.commit(again)
+            self.end_serving(taken_back_by=again.id)
+
+    def end_serving(self, taken_back_by: str | None = None) -> None:
+        """The reply has gone out, or is taken back. Only the first word on it counts."""
+        if self._is_serving and self._intake is not None and self.record is not None:
+            self._is_serving = False
+            self._intake.served(self.record, taken_back_by=taken_back_by)
 
     def wait(self) -> None:
         """Return when the record is stored or lost, or `commit_timeout` has passed."""
@@ -299,6 +309,10 @@ class LiveCall:
         body, self._raw_body, self._request = self._raw_body, None, None
         if self._intake is not None and self.record is not None:
             raw = None if body is None else RawCall(self._raw_request, bytes(body))
+            is_turn = self.record.status == "complete" and "rollout" in self.record.labels
+            if is_turn and self.vouches_for_serving:
+                self._is_serving = True
+                self._intake.serving(self.record)
             try:
                 self.commit = self._intake.commit(self.record, raw=raw)
             finally:

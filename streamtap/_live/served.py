@@ -59,6 +59,8 @@ class ServedCall:
             self._listener = None  # it refers back to this, which would keep the record in memory
         call = self._pending.begin()
         call.end(error)
+        self._take_back_if_storing()
+        call.end_serving()
         if not isinstance(error, GeneratorExit):  # a coroutine that is being collected
             await call.wait_shielded()
 
@@ -77,21 +79,27 @@ class ServedCall:
             await call.wait_async()
             self._is_storing = False
         await (self._send(message) if more else self._unlabelled(self._send, message))
+        call.end_serving()
 
     async def _listen(self) -> Message:
         """The record goes on until the app hears of it too, so that what it samples is counted."""
         message = await self._unlabelled(self._receive)
         if message["type"] == "http.disconnect":
             self._pending.begin().add_fault(_LEFT)
-            if self._is_storing:
-                self._pending.begin().take_back()
+            self._take_back_if_storing()
         return message
+
+    def _take_back_if_storing(self) -> None:
+        if self._is_storing:
+            self._is_storing = False
+            self._pending.begin().take_back()
 
     def _start(self, message: Message) -> Message:
         status, headers = message["status"], message.get("headers", ())
         if not isinstance(headers, list | tuple):  # any iterable is allowed, even a one-shot one
             message = {**message, "headers": (headers := list(headers))}
         call = self._pending.begin()
+        call.vouches_for_serving = True
         call.start_response(status, header(headers, b"content-encoding"))
         length = header(headers, b"content-length")
         self._unsent = int(length) if length.isdecimal() else None

@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import anyio
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,9 +12,11 @@ from starlette.responses import JSONResponse
 from starlette.routing import Mount
 
 import streamtap
-from streamtap.testing import StubReply
+from streamtap.testing import StubEngine, StubReply
+from tests.engines.serving import serve
 
 from .apis import MESSAGES, QUESTIONS, has_failed, heard
+from .disks import Disk
 from .engine import ASK, CHAT
 from .hosts import two_turns
 
@@ -181,3 +184,52 @@ async def test_a_router_gets_one_key_for_all_of_a_rollouts_requests(worker, engi
         }
         keys.append(key)
     assert keys[0] == keys[2] != keys[1]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("server", ["gateway", "steering middleware", "plain middleware"])
+@pytest.mark.parametrize("agent_stays", [False, True])
+async def test_a_turn_that_is_stored_counts_only_once_it_is_known_to_be_served(
+    engine, server, stream, agent_stays
+):
+    def app_of(ledger):
+        if server == "gateway":
+            return streamtap.Gateway(engine.url, ledger)
+        steering = {"ask": "vllm"} if server == "steering middleware" else {}
+        return streamtap.TapMiddleware(
+            StubEngine(), ledger, labels=lambda scope: {"rollout": "r"}, **steering
+        )
+
+    def write_and_hang(marks, records):
+        Disk.write(disk, marks, records)
+        if records:
+            disk.storing.set()
+            assert disk.go_on.wait(20)
+
+    def followed(**options):
+        groups = streamtap.follow(disk, timeout=0.05, **options)
+        return [(len(group.rollouts), group.dropped) for group in groups]
+
+    engine.reset("Hello")
+    disk = Disk()
+    disk.write = write_and_hang
+    with streamtap.Ledger(disk, commit_timeout=20) as ledger, serve(app_of(ledger)) as url:
+        async with httpx.AsyncClient(base_url=url, headers={"x-rollout": "r"}) as http:
+            question = streamtap.with_token_flags(ASK | {"stream": stream}, "vllm")
+            calling = asyncio.create_task(http.post(CHAT, json=question))
+            await asyncio.to_thread(disk.storing.wait, 10)
+            with streamtap.Ledger(Disk(disk)) as another_workers:
+                await another_workers.episode(rollout="r").afinish()
+            assert followed() == []
+            # This is all that a kill would leave.
+            assert followed(abandon_after=0.001) == [(0, {"r": "incomplete_rollout"})]
+            if not agent_stays:
+                calling.cancel()
+                with anyio.fail_after(10):
+                    while ledger.stats().queued < 2:  # until its leaving has been heard of
+                        await anyio.sleep(0.01)
+            disk.go_on.set()
+            await asyncio.wait([calling])
+    (group,) = streamtap.follow(disk, timeout=0)
+    assert len(streamtap.rows(group.rollouts)) == agent_stays
+    assert "incomplete_rollout" not in group.dropped.values()

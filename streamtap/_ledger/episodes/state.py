@@ -43,6 +43,28 @@ class ClosingEntry(Struct, frozen=True, kw_only=True, tag="closing"):
     """Someone is about to end the episode, and may not see what is written from here on."""
 
 
+class ServingEntry(Struct, frozen=True, kw_only=True, tag="serving"):
+    """A server is about to store this call's record, and only then to serve the end of its reply.
+
+    A kill can come between the two, and the record would look like that of any turn:
+
+        serving  ->  record stored  ->  reply served  ->  served
+                                    ^ killed here, or the agent has left
+
+    So from this entry until its `ServedEntry`, the call is missing from its episode.
+    """
+
+    call: str
+
+
+class ServedEntry(Struct, frozen=True, kw_only=True, tag="served"):
+    """The records of this call now say all that its server knows of it."""
+
+    call: str
+    taken_back_by: str | None = None
+    """If the reply was not served after all: the id of the second recording, which says so."""
+
+
 class EndEntry(Struct, frozen=True, kw_only=True, tag="end"):
     """All that the episode consists of. It repeats the start, whose file may arrive later."""
 
@@ -105,6 +127,8 @@ def episode_from(entries: Sequence[_Stored], finished: Container[str]) -> Episod
     """The state of one rollout, given its entries and the ids of its stored records."""
     if not entries or (rollout := entries[0].rollout) is None:
         return None
+    if all(is_a(ServingEntry, entry) or is_a(ServedEntry, entry) for entry in entries):
+        return None  # its calls are only labelled
     ends, tombstones = bodies(EndEntry, entries), bodies(Tombstone, entries)
     if tombstones:
         failed = any(tombstone.failed for tombstone in tombstones) or any(e.failed for e in ends)
@@ -116,6 +140,8 @@ def episode_from(entries: Sequence[_Stored], finished: Container[str]) -> Episod
         )
     start = start_of(entries)
     calls, running, rewards, agreed = _sealed_by(ends)
+    unrecorded = {call for call in calls | running if call not in finished}
+    in_doubt = _in_doubt(entries, finished) if ends else set()
     failed = not agreed or any(end.failed for end in ends)
     return EpisodeState(
         id=rollout,
@@ -130,9 +156,20 @@ def episode_from(entries: Sequence[_Stored], finished: Container[str]) -> Episod
         rewards=rewards if ends else {r.key: r.value for r in latest(bodies(RewardEntry, entries))},
         calls=calls,
         running=running,
-        missing=frozenset(call for call in calls | running if call not in finished),
+        missing=frozenset(unrecorded | in_doubt),
         started_at=start.at,
     )
+
+
+def _in_doubt(entries: Sequence[_Stored], finished: Container[str]) -> set[str]:
+    """The calls with a whole record, of which nothing shows yet whether the agent got the reply."""
+    settled = {
+        served.call
+        for served in bodies(ServedEntry, entries)
+        if served.taken_back_by is None or served.taken_back_by in finished
+    }
+    serving = {entry.call for entry in bodies(ServingEntry, entries)}
+    return {call for call in serving - settled if call in finished}
 
 
 def start_of(entries: Sequence[_Stored]) -> StartEntry:

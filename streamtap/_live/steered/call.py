@@ -70,6 +70,7 @@ class SteeredCall:
         except BaseException as error:
             self.abandon(error)
             raise
+        self.output.close()
 
     def abandon(self, cause: BaseException | Fault | None) -> None:
         if not self._is_turned_away:

@@ -3,6 +3,9 @@
 In a rollout, the sample comes first. Nothing is served until the begin mark is stored, so whichever
 worker ends the episode sees that the call began. The last event is not served until the record is
 stored. If either fails the call fails, and the agent never acts on a turn that the ledger lacks.
+
+Nor is a turn trained on that the agent lacks. A server can be killed while its agent lives on, so
+it tells the episode afterwards whether the reply went out. A client dies with its agent.
 """
 
 from ..._core.deltas import Fault
@@ -34,7 +37,8 @@ class Output:
     def begin(self, plan: Plan | None) -> None:
         """Leave the begin mark, if that has not been done. `plan` is the one being tried."""
         self._plan = plan
-        self._pending.begin(plan.request if plan else None)
+        call = self._pending.begin(plan.request if plan else None)
+        call.vouches_for_serving = call.labels.get("side") == "served"
 
     def add_fault(self, fault: Fault) -> None:
         self._pending.begin().add_fault(fault)
@@ -63,6 +67,8 @@ class Output:
             self._has_ended = True
         if served := data if self._filter is None else self._filter.feed(data):
             yield from self._serve(served)
+        if self._has_ended:
+            self.close()  # now, as the agent may end its episode before the engine ends its body
 
     def end_stream(self, data: bytes) -> Orders[None]:
         call = self._pending.begin()
@@ -103,9 +109,16 @@ class Output:
         if not self.has_started:
             self._follow_plan()
         call.end(cause)
+        self.close()
+
+    def close(self) -> None:
+        """Nothing more is served. It can be repeated."""
+        if (call := self._pending.call) is None:
+            return
         if self.is_storing:
             self.is_storing = False
             call.take_back()
+        call.end_serving()
 
     def _follow_plan(self) -> None:
         if self._plan is not None:
