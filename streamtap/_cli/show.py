@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     vocabulary = Vocabulary(args.tokenizer) if args.tokenizer else None
     lists = args.step, args.label, args.verdict, args.finding, args.cause, args.left_out
     filters = Filters(args.rollout, args.call, *(values or () for values in lists))
-    source = Source(args.path)
+    source = Source(args.path, messages=bool(args.html or args.transcript))
     if args.html:
         found = _write_page(args.path, args.html, source, filters, vocabulary)
     elif args.transcript:

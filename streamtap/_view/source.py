@@ -16,8 +16,9 @@ from .._training.batches import parts, rollouts_of
 class Source:
     """It can be read more than once, even if it is standard input."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, *, messages: bool) -> None:
+        """`messages`: whether a log's are needed. They can take as much memory as the log."""
+        self._path, self._messages = path, messages
         self.damage: dict[str, None] = {}
         """A message for each part that was skipped."""
 
@@ -37,5 +38,5 @@ class Source:
     @cached_property
     def _replayed(self) -> list[Rollout]:
         # Numbered, as replayed ids are new each time and `--call` could never name one.
-        numbered = enumerate(replay(self._path, keep_messages=True), 1)
+        numbered = enumerate(replay(self._path, keep_messages=self._messages), 1)
         return list(rollouts(replace(r, id=str(n), started_at=n) for n, r in numbered))

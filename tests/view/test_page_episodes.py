@@ -80,7 +80,7 @@ def test_search_finds_a_tool_by_its_name_and_a_result_by_its_words(show, episode
 
 
 def test_a_dot_or_a_group_lists_its_episodes_by_reward(show, steps):
-    page = show(steps)
+    page = show(steps, "--step", 1, "--step", 2)
     page.locator(".dot").first.click()
     worst_first = [f"1-{(n + 7) % 24}" for n in range(24)]
     assert listed(page) == worst_first
@@ -89,8 +89,13 @@ def test_a_dot_or_a_group_lists_its_episodes_by_reward(show, steps):
     assert listed(page) == worst_first[::-1]
     page.click(".groups >> text=long-task-name-1-1")
     assert listed(page) == [f"1-{n}" for n in range(8, 16)]
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.locator(".groups button").first.bounding_box()["height"] < 25
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
 
-    # The page is slow to make, so the other checks on it are here too.
+
+def test_each_step_has_its_point_and_the_tokens_of_its_worst_and_best(show, steps):
+    page = show(steps)
     assert "and has the tokens of" in page.inner_text("#notices")
     for id in ("12-7", "12-6", "1-7", "1-6"):
         page.fill("#search", f"rollout={id}")
@@ -103,9 +108,8 @@ def test_a_dot_or_a_group_lists_its_episodes_by_reward(show, steps):
     assert page.inner_text(".readout") == "11: 100.9167 over 24 episodes"
     page.keyboard.press("Enter")
     assert listed(page)[0] == "11-7"
-    page.set_viewport_size({"width": 390, "height": 800})
-    assert page.locator(".groups button").first.bounding_box()["height"] < 25
-    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    page.fill("#search", "step=1")
+    assert {id.partition("-")[0] for id in listed(page)} == {"1"}
 
 
 @pytest.mark.parametrize("flags", [["--step", "2"], ["--label", "step=2"]])
@@ -157,7 +161,7 @@ def test_a_tool_that_breaks_stands_out_with_its_steps_and_reward(show, tmp_path)
         for step in range(1, 5):
             episode = ledger.episode(rollout=str(step), labels={"step": str(step)})
             messages = [user(f"Task {step}")]
-            answer = f"Error 50{step}: down" if step > 2 else ["one", "two"][step - 1]
+            answer = f"id a{step}f, ok: {'false' if step > 2 else 'true'}"
             use_tool(ledger, messages, "read", answer, rollout=str(step))
             ledger.write(call(messages, labels={"rollout": str(step)}))
             episode.reward(int(step <= 2))
@@ -165,9 +169,10 @@ def test_a_tool_that_breaks_stands_out_with_its_steps_and_reward(show, tmp_path)
     page = show(tmp_path / "runs")
     assert [row.split() for row in page.locator(".tools tr").all_inner_texts()[1:]] == [
         ["read", "4", "1", "to", "4", "0.5"],
-        ["Error", "503:", "down", "2", "3", "to", "4", "0"],
+        ["id", "a1f,", "ok:", "true", "2", "1", "to", "2", "1"],
+        ["id", "a3f,", "ok:", "false", "2", "3", "to", "4", "0"],
     ]
-    page.click(".example")
+    page.click(".example:has-text('false')")
     assert listed(page) == ["3", "4"]
 
 

@@ -60,6 +60,6 @@ function drawEpisodes(data, rewardName, select) {
     const kind = hasEvaluations ? ` train=${it.train}` : "";
     return rewardCurve(it, (step) => select(asTerm("step", step) + kind, it.reward));
   };
-  const cards = [...data.curves.map(curve), data.groups && groupTable(data.groups, select), toolTable(data, rewardName, select)];
+  const cards = [...data.curves.map(curve), data.groups && groupTable(data.groups, select), data.tools.length > 0 && toolTable(data, rewardName, select)];
   byId("episodes").append(...cards.filter(Boolean));
 }

@@ -3,6 +3,7 @@ const OPEN_ALL_UP_TO = 40; // calls; on a longer page, only this many troubled o
 const OPEN_TOKENS = 12000;
 
 const data = JSON.parse(byId("data").textContent);
+data.tools = sortResults(data);
 const search = searcher(data);
 const givenRewards = data.rollouts.flatMap(({ rewards }) => rewards.map(([name]) => name));
 const rewardNames = [...new Set([...data.curves.map(({ reward }) => reward), ...givenRewards])];

@@ -5,52 +5,53 @@ const TOOLS = 50;
 const WORDS_COMPARED = 12;
 
 // Without numbers and ids, which differ between results of one kind.
-const wordsOf = (text) => (text.slice(0, 300).match(/[\p{L}\d_]+/gu) ?? []).filter((word) => !/\d/.test(word));
-
-function toolResults({ rollouts, texts }) {
-  return rollouts.flatMap((rollout) =>
-    rollout.calls
-      .flatMap((call) => call.prompt)
-      .filter(([role, name, rewritten]) => role === "tool" && name && !rewritten)
-      .map(([, tool, , text]) => ({ rollout, tool, text: texts[text][0], words: wordsOf(texts[text][0]) })),
-  );
-}
+const wordsOf = (text) => text.slice(0, 300).match(/[\p{L}\d_]+/gu)?.filter((word) => !/\d/.test(word)) ?? [null];
 
 function commonest(items, keyOf) {
   const groups = new Map();
   for (const item of items) groups.get(keyOf(item))?.push(item) ?? groups.set(keyOf(item), [item]);
-  return [...groups].sort(([, a], [, b]) => b.length - a.length);
+  return [...groups.values()].sort((a, b) => b.length - a.length);
 }
 
 // Results are of one kind as far as their words agree. A word with few values, as in "ok: true" and
 // "ok: false", divides them. One with many is where their own content begins.
-function kindsOf(results, at = 0, telling = []) {
+function kindsOf(results, at = 0) {
   const branches = commonest(results, ({ words }) => words[at]);
-  const inFew = branches.slice(0, KINDS_OF_A_TOOL).flatMap(([, some]) => some).length;
-  const isContent = at > 0 && (inFew < 0.8 * results.length || branches[0][1].length < 2);
-  if (isContent || at === WORDS_COMPARED) return [{ results, telling }];
-  return branches.flatMap(([word, some]) => kindsOf(some, at + 1, word && (!at || branches.length > 1) ? [...telling, word] : telling));
+  const inFew = branches.slice(0, KINDS_OF_A_TOOL).flat().length;
+  const isContent = at > 0 && (inFew < 0.8 * results.length || branches[0].length < 2);
+  if (isContent) return at > 1 ? [results] : []; // one word in common is chance
+  return at === WORDS_COMPARED ? [results] : branches.flatMap((some) => kindsOf(some, at + 1));
 }
 
-function toolTable(data, rewardName, select) {
-  const results = toolResults(data);
-  if (!results.length) return null;
-  const places = new Map(data.steps.map((step, at) => [step, at]));
-  const figures = (some) => {
-    const rollouts = [...new Set(some.map(({ rollout }) => rollout))];
-    const steps = rollouts.map(({ step }) => step).filter((step) => places.has(step));
-    steps.sort((a, b) => places.get(a) - places.get(b));
-    return [number(some.length), [...new Set([steps[0], steps.at(-1)])].join(" to "), meanReward(rollouts, rewardName) ?? ""];
-  };
-  const rows = commonest(results, ({ tool }) => tool).slice(0, TOOLS).flatMap(([tool, own]) => {
-    const isCommon = ({ results, telling }) => telling.length && results.length >= Math.max(2, own.length / 50);
-    const kinds = kindsOf(own).filter(isCommon).sort((a, b) => b.results.length - a.results.length);
-    const kindRow = ({ results, telling }) => {
-      const query = [tool, ...telling.map((word) => `"${word}"`)].join(" ");
-      return [button("button.example", results[0].text.slice(0, 200), () => select(query)), ...figures(results)];
-    };
-    return [[button("button.name", tool, () => select(tool)), ...figures(own)], ...kinds.slice(0, KINDS_OF_A_TOOL).map(kindRow)];
+// Each tool's results, and their kinds. A call that got one of a kind gains a tag for the search.
+function sortResults({ rollouts, texts }) {
+  const resultsOf = (rollout, call) =>
+    call.prompt
+      .filter(([role, name, rewritten]) => role === "tool" && name && !rewritten)
+      .map(([, tool, , text]) => ({ rollout, call, tool, text: texts[text][0], words: wordsOf(texts[text][0]) }));
+  const all = rollouts.flatMap((rollout) => rollout.calls.flatMap((call) => resultsOf(rollout, call)));
+  return commonest(all, ({ tool }) => tool).slice(0, TOOLS).map((results) => {
+    const common = kindsOf(results).filter((kind) => kind.length >= Math.max(2, results.length / 50));
+    const kinds = common.sort((a, b) => b.length - a.length).slice(0, KINDS_OF_A_TOOL);
+    const named = kinds.map((kind, at) => [`${results[0].tool}/${at + 1}`, kind]);
+    for (const [name, kind] of named) for (const { call } of kind) call.tags.push(`result=${name}`);
+    return { tool: results[0].tool, results, kinds: named };
   });
+}
+
+function toolTable({ tools, steps }, rewardName, select) {
+  const places = new Map(steps.map((step, at) => [step, at]));
+  const figures = (results) => {
+    const rollouts = [...new Set(results.map(({ rollout }) => rollout))];
+    const own = rollouts.map(({ step }) => step).filter((step) => places.has(step));
+    own.sort((a, b) => places.get(a) - places.get(b));
+    return [number(results.length), [...new Set([own[0], own.at(-1)])].join(" to "), meanReward(rollouts, rewardName) ?? ""];
+  };
+  const kindRow = ([name, results]) => {
+    const example = results[0].text.slice(0, 200).trim() || "(empty)";
+    return [button("button.example", example, () => select(asTerm("result", name))), ...figures(results)];
+  };
+  const rows = tools.flatMap(({ tool, results, kinds }) => [[button("button.name", tool, () => select(tool)), ...figures(results)], ...kinds.map(kindRow)]);
   return el(
     "div.chart.card.tools",
     el("h3", "Tools"),
