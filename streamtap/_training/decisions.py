@@ -6,6 +6,9 @@ from .._core.errors import UsageError
 from .._rollouts import Rollout
 from .advice import REASONS
 
+NEED_AN_OPTION = ("raw_logprobs", "media", "no_messages")
+"""Reasons that come from how a run is set up, and so hold for every such call."""
+
 
 def require_one_model(models: Collection[str | None]) -> None:
     """Nothing on the wire tells a policy from a judge, and the judge would get its reward."""
@@ -20,7 +23,7 @@ def require_one_model(models: Collection[str | None]) -> None:
 
 def require_samples(samples: int, left_out: Collection[str]) -> None:
     """A setting that leaves out every call would otherwise give empty batches for ever."""
-    causes = [it for it in ("raw_logprobs", "media", "no_messages") if it in left_out]
+    causes = [it for it in NEED_AN_OPTION if it in left_out]
     if causes and not samples:
         why = " ".join(f"Choices are left out as {it}: {REASONS[it]}." for it in causes)
         raise UsageError(f"There is nothing to train on. {why}")

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager
@@ -19,7 +20,7 @@ from .._ledger.reading import StrPath, as_path
 from .._rollouts import Rollout
 from .advice import REASONS
 from .census import Census
-from .decisions import require_one_branch, require_one_model, require_samples
+from .decisions import NEED_AN_OPTION, require_one_branch, require_one_model, require_samples
 from .formats import FORMATS
 from .output import Output, open_output
 from .reading_shapes import READING_SHAPES
@@ -162,8 +163,11 @@ def rows(
     )
     selected = [(rollout, form.select(rollout, policy, None)) for rollout in _checked(rollouts)]
     require_one_model({model for _, chosen in selected for model in chosen.models})
-    if not any(chosen.branches for _, chosen in selected):
-        _explain_no_rows({reason for _, chosen in selected for reason, _ in chosen.left_out})
+    left_out = Counter(reason for _, chosen in selected for reason, _ in chosen.left_out)
+    if any(chosen.branches for _, chosen in selected):
+        _tell_of_losses(left_out)
+    else:
+        _explain_no_rows(set(left_out))
     found: list[Row] = []
     for rollout, chosen in selected:
         own = [form.row(branch, temperature) for branch in chosen.branches]
@@ -172,6 +176,13 @@ def rows(
             own = own or [idle_trl_row(rollout)]
         found += own
     return found
+
+
+def _tell_of_losses(left_out: Counter[str]) -> None:
+    """The rows look sound, and may be only an agent's side calls, with all of its reward."""
+    for reason in NEED_AN_OPTION:
+        if count := left_out[reason]:
+            log.warning("Choices left out as %s (%d): %s.", reason, count, REASONS[reason])
 
 
 def _explain_no_rows(reasons: set[str]) -> None:

@@ -76,6 +76,16 @@ def test_raw_logprobs_are_left_out_and_raise_if_nothing_else_is_left(tmp_path, c
     assert len(main(capsys, "export", ledger, "--include-raw-logprobs").lines) == 1
 
 
+def test_rows_tell_of_choices_that_need_an_option_though_others_are_left(caplog):
+    main_turn = call([1], [2], request={"temperature": 0.7}, rollout="r")
+    side_call = call([3], [4], rollout="r")
+    assert trained(rows(main_turn, side_call, include_raw_logprobs=True)) == [2, 4]
+    assert not caplog.messages
+    assert trained(rows(main_turn, side_call)) == [4]
+    (message,) = caplog.messages
+    assert "raw_logprobs (1)" in message and "processed_logprobs" in message
+
+
 def test_media_alone_raises_and_has_its_flag(tmp_path, capsys):
     write(tmp_path, [chat([picture("QQ==")], "A", prompt=[300, 300])])
     with pytest.raises(streamtap.Error, match="include_media=True"):
