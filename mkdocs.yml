@@ -56,6 +56,7 @@ nav:
       - rollouts.md
       - links.md
       - training.md
+      - async.md
       - verify.md
       - messages.md
       - show.md
