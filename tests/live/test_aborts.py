@@ -120,6 +120,14 @@ async def test_the_next_leg_keeps_the_limits_true_and_draws_new_numbers(engine, 
     assert len(store.only().choices[0].token_ids) == 9
 
 
+@pytest.mark.parametrize("neutral", [{"n": 1}, {"frequency_penalty": 0}, {"echo": False}])
+async def test_a_setting_that_changes_nothing_does_not_stop_it(engine, store, neutral):
+    engine.reset(aborting(ANSWER, 4))
+    async with open_host(gateway, engine, store.ledger, ask="vllm") as call:
+        await call(ASK | neutral | {"stream": True})
+    assert (len(legs(engine)), store.only().status) == (2, "complete")
+
+
 INEXACT = {
     "in a tool call": (
         StubReply("Sure.", tool_calls=[("ls", {"path": "a/b/c/d"})]),
@@ -133,6 +141,7 @@ INEXACT = {
     ),
     "under a penalty": (ANSWER, 4, {"frequency_penalty": 0.5}),
     "under a grammar": (ANSWER, 4, {"response_format": {"type": "json_object"}}),
+    "with a truncated prompt": (ANSWER, 4, {"truncate_prompt_tokens": 999}),
     "with two choices": (ANSWER, 4, {"n": 2}),
 }
 

@@ -20,7 +20,7 @@ _FOR_ONE_REQUEST = (
     *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
     *("regex", "ebnf", "stop_regex", "thinking_token_budget", "custom_params", "use_beam_search"),
     *("echo", "prompt_logprobs", "return_routed_experts", "return_sampling_mask"),
-    *("truncate_prompt_tokens"),
+    "truncate_prompt_tokens",
 )
 _SGLANG_FLAGS = ("return_output_ids_in_sglext", "return_meta_info")
 
