@@ -51,7 +51,7 @@ def test_its_code_runs(page, url, tmp_path, monkeypatch):
     text, names = page.read_text().replace("http://127.0.0.1:8000", url), {}
     for language, code in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", text):
         # `py` blocks need a framework, and `tests/live/test_recipes.py` runs them.
-        assert language in ("python", "sh", "text", "py", "yaml")
+        assert language in ("python", "sh", "text", "py", "yaml", "toml")
         if language == "python":
             run_python(code, page, names)
         for line in code.splitlines() if language == "sh" else ():

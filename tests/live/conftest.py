@@ -26,7 +26,7 @@ def server():
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")  # no longer: other modules move the clock that its timers go by
 def served_engine():
     engine = WatchedEngine()
     with serve(engine) as engine.url:
