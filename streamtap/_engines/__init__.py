@@ -7,12 +7,15 @@ attempts      what to try for one call, and what to fall back on
 knowledge     what is known of one server
 trials        the small requests that find that out
 settings      the sampling settings that a request goes with
+endpoints     which endpoint a request is for
 flags         the flags that make each engine send ids
 hiding        takes what those flags added out of the reply again
 findings      what a server ignored, and the remedy for its version
 relay         cuts a reply into events, to be rewritten one by one
 unstreamed    a whole reply, served as a stream
+error_events  an error, for a stream that has begun
 rendering     has an engine turn a request into ids
+texts         has it turn ids into text
 written_ids   ids that stay the text in which they came
 prompt_ids    the fields in which engines take ids
 supply        when a parent's ids may be sent

@@ -1,5 +1,5 @@
 """Taps on live streams. The user's stream comes first: it is never read ahead, and it is changed
-only by `ask=` and `supply=`.
+only by steering.
 
 call                  One call on its way to the ledger. Every tap is a thin carrier around it.
 batch                 Lets its capture read several events at once.
@@ -12,6 +12,7 @@ attaching, attachment `attach`, and which of a client's calls it records.
 httpx_*, aiohttp_*    How it reaches each library's requests and responses.
 middleware, served    `TapMiddleware`, and one call that its app serves.
 lifespan              Its hook at the server's shutdown.
+findings              What only the carrier of the bytes can know.
 asgi                  ASGI's types.
 """
 

@@ -12,6 +12,7 @@ router      Decides which response each event belongs to, with `lookahead`.
 disorder    Notices a log that is newest first, or has each event twice.
 calls       Decides which whole round trips are calls to a model.
 sorter      Feeds each `response` to a Capture, and yields the records in order.
+notices     Trouble with a log itself, which no record can carry.
 """
 
 from .notices import LogError, LogWarning, Notice

@@ -1,6 +1,7 @@
 """Digests of what was asked and answered, the same in every dialect.
 
-reading      A request or a reply as a transcript, with its dialect taken off.
+reading      A request or a reply as a `transcript`, with its dialect taken off.
+fields       Takes values out of a request, in which any may be missing or of the wrong type.
 hashing      The forgiving digests, by which a call finds its parent.
 verbatim     The digests of what those forgive, which a prefix also needs.
 echoes       Other places where the parent's reply may be in a request.
