@@ -22,6 +22,7 @@ from typing import IO, NamedTuple
 
 from cachetools import LRUCache
 
+from ..._core.forks import fork_safe_lock
 from ..._wire.codings import Undecodable
 from ..._wire.files import OTHER_COMPRESSION, UNPACK, ZIP, coding_of, container_of, expand
 from ..errors import FORMAT_VERSION, Moved, check_version
@@ -328,7 +329,7 @@ def _share_of_cache(expansion: _Expansion) -> int:
 
 
 _expansions: LRUCache[tuple[bytes, Stamp], _Expansion] = LRUCache(_EXPANDED_BYTES, _share_of_cache)
-_expansions_lock = threading.Lock()
+_expansions_lock = fork_safe_lock()
 
 
 def _expand(raw: FileIO, file: LedgerFile) -> _Expansion:
@@ -347,11 +348,3 @@ def _expand(raw: FileIO, file: LedgerFile) -> _Expansion:
     with _expansions_lock:
         _expansions[file.id, file.stamp] = found
     return found
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_expansions_lock.acquire,
-        after_in_parent=_expansions_lock.release,
-        after_in_child=_expansions_lock.release,
-    )

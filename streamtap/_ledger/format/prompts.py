@@ -10,8 +10,6 @@ A stored prompt instead borrows its first `shared` ids from earlier calls. Invar
 - The result is checked against a digest. A prompt is right or it is missing; it is never wrong.
 """
 
-import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from hashlib import sha256
@@ -20,6 +18,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 from msgspec import Struct
 
+from ..._core.forks import fork_safe_lock
 from ..._core.numbers import little_endian
 from ..._core.packed import TokenIds
 from ..._core.sharing import SharedPrompts
@@ -126,7 +125,7 @@ def _cost(pieces: Sequence[Piece]) -> int:
 
 
 _recent: LRUCache[str, Sequence[Piece]] = LRUCache(_RECENT_BYTES, _cost)
-_recent_lock = threading.Lock()
+_recent_lock = fork_safe_lock()
 
 
 def recent_pieces(load: Callable[[str], Sequence[Piece]], key: str) -> Sequence[Piece]:
@@ -142,11 +141,3 @@ def recent_pieces(load: Callable[[str], Sequence[Piece]], key: str) -> Sequence[
         with _recent_lock, suppress(ValueError):  # it is larger than the whole cache
             _recent[key] = loaded
     return loaded
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_recent_lock.acquire,
-        after_in_parent=_recent_lock.release,
-        after_in_child=_recent_lock.release,
-    )
