@@ -18,13 +18,11 @@ from .._core.values import text_to_bytes
 from .._rollouts import Rollout
 from .._rollouts.samples import step_of
 from .._wire.finish_reasons import CUT_SHORT
-from .._wire.sampling import temperature_of
+from .._wire.sampling import LEAST_TEMPERATURE, temperature_of
 from .replay_data import Experts, Masks, routed_experts, sampling_masks
 from .selection import Branch, Choices, Policy, Turn, select
 
 Row = dict[str, Any]
-
-_GREEDY = 1e-5  # vLLM takes any temperature below this for 0
 
 
 class Shape(NamedTuple):
@@ -219,7 +217,7 @@ def _temperature(turn: Turn, default: float | None) -> float:
     if default is not None and "temperature" not in turn.settings:
         temperature = default
     # At 0 an engine takes the likeliest token, and does not scale its logprob. 0 would give NaN.
-    return float(temperature) if temperature >= _GREEDY else 1.0
+    return float(temperature) if temperature >= LEAST_TEMPERATURE else 1.0
 
 
 def _base64(numbers: TokenIds) -> str:
@@ -255,19 +253,19 @@ def _media(branch: Branch) -> Row:
     return {"media_parts": parts} if (parts := branch.media_parts) else {}
 
 
-def _experts(branch: Branch, notes: Row) -> Experts | None:
-    """A sample's routed experts. If rows are missing, their number is put in `notes`."""
+def _experts(branch: Branch, row: Row) -> Experts | None:
+    """A sample's routed experts. If rows are missing, their number is put in `row`."""
     experts, missing = routed_experts(branch)
     if missing:
-        notes["routed_experts_missing"] = missing
+        row["routed_experts_missing"] = missing
     return experts
 
 
-def _masks(branch: Branch, notes: Row) -> Masks | None:
-    """A sample's sampling masks. If rows are missing, their number is put in `notes`."""
+def _masks(branch: Branch, row: Row) -> Masks | None:
+    """A sample's sampling masks. If rows are missing, their number is put in `row`."""
     masks, missing = sampling_masks(branch)
     if missing:
-        notes["sampling_mask_missing"] = missing
+        row["sampling_mask_missing"] = missing
     return masks
 
 

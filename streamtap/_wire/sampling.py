@@ -50,6 +50,8 @@ _NESTED_BUDGETS = {
     "thinkingConfig": "thinkingBudget",
     "custom_params": "thinking_budget",
 }
+LEAST_TEMPERATURE = 1e-5
+"""Engines take any below this for 0."""
 _AROUND_A_THOUGHT = 16
 """Tokens that a thought's text may not show: its marks, and the line breaks that are trimmed."""
 _NUMBERS = frozenset(
@@ -271,9 +273,9 @@ def are_the_samplers(settings: Settings, mode: LogprobsMode | None, engine: str 
 
 
 def is_greedy(settings: Settings) -> bool:
-    """Engines take a temperature under 1e-5 for none, and SGLang does the same for a top-k of 1."""
+    """By its temperature, or by a top-k of 1, which SGLang takes for the same."""
     only_the_best = settings.get("greed_sampling") or 1 in map(settings.get, ("top_k", "topK"))
-    return bool(only_the_best or settings.get("temperature", 1) < 1e-5)
+    return bool(only_the_best or settings.get("temperature", 1) < LEAST_TEMPERATURE)
 
 
 def _mode_of(record: Record, choice: Choice) -> LogprobsMode | None:
