@@ -43,7 +43,8 @@ REASONS = {
     "If you give the trainer the same media, pass include_media=True (--include-media)",
     "no_messages": "their messages were not kept. Record with `Ledger(path, keep_messages=True)`, "
     "or with --keep-messages",
-    "messages_lost": "some of their conversation is not in the ledger",
+    "messages_lost": "some of their conversation is not in the ledger: a line is damaged, or a "
+    "request only names what the server holds",
     "not_sampled": "they were searched for or forced, and not drawn",
     "not_served": "they are not known to have reached the client",
     "duplicate": "another rollout has a recording of the same call",

@@ -180,7 +180,7 @@ def rows(
 
 def _tell_of_losses(left_out: Counter[str]) -> None:
     """The rows look sound, and may be only an agent's side calls, with all of its reward."""
-    for reason in NEED_AN_OPTION:
+    for reason in (*NEED_AN_OPTION, "messages_lost"):
         if count := left_out[reason]:
             log.warning("Choices left out as %s (%d): %s.", reason, count, REASONS[reason])
 

@@ -3,9 +3,11 @@
 from copy import deepcopy
 from typing import NamedTuple
 
+from .._core.labels import is_aside
 from .._core.record import Message
 from .._rollouts import Rollout
 from .._rollouts.dialogues import Step, ends_among, messages_until, steps_back
+from .._wire.conversation.as_chat import has_references
 from .selection import Choices, Policy, flaw_of, select
 from .shapes import Row, Shape, columns_of
 
@@ -32,7 +34,8 @@ def _select_dialogues(
         ends = ends[-1:]
     dialogues = []
     for last in ends:
-        if (messages := messages_until(last, linked)) is not None:
+        messages = messages_until(last, linked)
+        if messages is not None and not has_references(messages):
             dialogues.append(Dialogue(rollout, last, messages))
         else:
             reason = "no_messages" if last.call.record.messages is None else "messages_lost"
@@ -58,6 +61,7 @@ def _dialogue_row(dialogue: Dialogue, temperature: float | None) -> Row:
         "reward": rollout.reward,
         "rewards": _named(rollout),
         "model": record.model,
+        "finish_reason": dialogue.last.choice.finish_reason,
     }
 
 
@@ -78,6 +82,7 @@ def _select_episode(rollout: Rollout, policy: Policy, dropped_as: str | None) ->
 def _episode_row(overview: Overview, temperature: float | None) -> Row:
     rollout, records = overview.rollout, overview.rollout.records
     choices = [choice for record in records for choice in record.choices]
+    own = [choice for it in records if not is_aside(it.labels) for choice in it.choices]
     started_at, ended_at = _times(rollout)
     return {
         "rollout": rollout.id,
@@ -92,7 +97,7 @@ def _episode_row(overview: Overview, temperature: float | None) -> Row:
         "calls": len(records),
         "failed_calls": sum(record.status != "complete" for record in records),
         "tool_calls": sum(len(choice.tool_calls) for choice in choices),
-        "finish_reason": choices[-1].finish_reason if choices else None,
+        "finish_reason": own[-1].finish_reason if own else None,
         **_token_counts(rollout),
         "trained_tokens": overview.trained_tokens,
         "samples": overview.samples,
@@ -133,7 +138,7 @@ READING_SHAPES = {
     "messages": Shape(
         _dialogue_row,
         columns_of(objects="messages tools", strings="calls", ints="choices", string="model")
-        | columns_of(named_strings="rollout_labels")
+        | columns_of(named_strings="rollout_labels", string="finish_reason")
         | _SHARED,
         select=_select_dialogues,
     ),

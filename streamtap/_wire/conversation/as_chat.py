@@ -9,7 +9,7 @@ has no form for it. Nothing here refuses a request, and no result shares an obje
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -17,11 +17,12 @@ from ..._core.record import Choice, Message
 from ..dialects import REQUEST_FIELDS
 from .fields import Fields, fields_of, first, listed, string, text_of
 from .reading import MODEL_ROLES, TEXT_PARTS, is_conversation, reasoning_beside
-from .tools import found_tools_as_text, item_as_call, shown_tools
+from .tools import call_as_shown, found_tools_as_text, item_as_call, shown_tools
 
 Part = dict[str, Any]
 
 _CALL_ITEMS = ("function_call", "custom_tool_call", "tool_search_call")
+_REFERENCE = "item_reference"
 
 
 def messages_as_chat(request: Fields) -> tuple[Message, ...] | None:
@@ -29,10 +30,14 @@ def messages_as_chat(request: Fields) -> tuple[Message, ...] | None:
     if not is_conversation(request):
         return None
     messages: list[Message] = []
+    if name := _stored_opening(request):
+        messages.append(_said("system", [{"type": _REFERENCE, "id": name}]))
     if system := first(request, *REQUEST_FIELDS.system):
         messages.append(_said("system", _parts(fields_of(system).get("parts", system))))
     for item in listed(first(request, *REQUEST_FIELDS.conversation)):
         _add_item(messages, fields_of(item) or {"content": item})
+    if messages and messages[-1]["role"] == "assistant" and _asks_to_continue(request):
+        messages[-1]["prefix"] = True
     return tuple(messages)
 
 
@@ -41,25 +46,71 @@ def tools_as_chat(request: Fields) -> tuple[dict[str, Any], ...]:
     tools: list[Any] = []
     for tool in map(fields_of, listed(first(request, "tools", "functions"))):
         gemini = first(tool, "functionDeclarations", "function_declarations")
-        tools += [tool] if gemini is None else listed(gemini)
+        if gemini is not None:
+            tools += map(_gemini_function, map(fields_of, listed(gemini)))
+        else:  # Chat nests a custom tool's fields, and Responses does not
+            tools.append({**tool, **fields_of(tool.get("custom"))})
     functions = (tool.as_function() for tool in shown_tools(tools).values())
     return tuple({"type": "function", "function": deepcopy(it)} for it in functions)
 
 
-def reply_as_chat(choice: Choice) -> Message:
+def reply_as_chat(choice: Choice, tools: Sequence[Fields] = ()) -> Message:
+    """With its request's `tools_as_chat`, each call has the form that they and an echo give it."""
     refusals = (string(extra.data) for extra in choice.extras if extra.kind == "refusal")
     message = {"role": "assistant", "content": choice.text + "".join(refusals)}
     _add_reasoning(message, choice.reasoning)
     for call in choice.tool_calls:
-        _add_call(message, call.id, call.name, call.arguments)
+        _add_call(message, call.id, *call_as_shown(call.name, call.arguments, tools))
+    for extra in choice.extras:
+        _add_built_in_call(message, fields_of(extra.data))
     return message
+
+
+def joined_to_prefill(asked: Sequence[Message], reply: Message, dialect: str) -> list[Message]:
+    """The messages and then the reply, which is the rest of the last one if that was a prefill."""
+    ends_in_a_turn = bool(asked) and asked[-1].get("role") == "assistant"
+    if not ends_in_a_turn or not (asked[-1].get("prefix") or dialect == "anthropic.messages"):
+        return [*asked, reply]
+    turn = {name: value for name, value in asked[-1].items() if name != "prefix"}
+    for name in ("content", "reasoning_content", "tool_calls"):
+        if name in reply:
+            turn[name] = turn[name] + reply[name] if turn.get(name) else reply[name]
+    return [*asked[:-1], turn]
 
 
 def media_of(messages: Iterable[Message]) -> list[Part]:
     """The parts that are not text, in order."""
-    contents = (message.get("content") for message in messages)
-    parts = (part for content in contents if isinstance(content, list) for part in content)
-    return [part for part in parts if isinstance(part, dict) and part.get("type") != "text"]
+    return [
+        part for part in _listed_parts(messages) if part.get("type") not in ("text", _REFERENCE)
+    ]
+
+
+def has_references(messages: Iterable[Message]) -> bool:
+    """Whether some of them are only names for what the server holds."""
+    return any(part.get("type") == _REFERENCE for part in _listed_parts(messages))
+
+
+def _listed_parts(messages: Iterable[Message]) -> Iterator[Part]:
+    for message in messages:
+        if isinstance(content := message.get("content"), list):
+            yield from (part for part in content if isinstance(part, dict))
+
+
+def _stored_opening(request: Fields) -> str:
+    """The name of messages that the server puts first: OpenAI's stored prompt, Gemini's cache."""
+    stored_prompt = fields_of(request.get("prompt")).get("id")
+    return string(stored_prompt or first(request, "cachedContent", "cached_content"))
+
+
+def _asks_to_continue(request: Fields) -> bool:
+    """By vLLM's and SGLang's option, or by DeepSeek's and Mistral's flag on the message."""
+    last = listed(first(request, *REQUEST_FIELDS.conversation))[-1]
+    return bool(request.get("continue_final_message") or fields_of(last).get("prefix"))
+
+
+def _gemini_function(declared: Fields) -> Fields:
+    schema = first(declared, "parameters", "parametersJsonSchema", "parameters_json_schema")
+    return {**declared, "parameters": schema}
 
 
 def _add_item(messages: list[Message], item: Fields) -> None:
@@ -73,9 +124,8 @@ def _add_item(messages: list[Message], item: Fields) -> None:
     elif kind in _CALL_ITEMS:
         name, arguments = item_as_call({"name": "", "arguments": "", **item})
         _add_call(_open_turn(messages), first(item, "call_id", "id"), name, arguments)
-    elif kind.endswith("_call"):  # a built-in tool's, such as `local_shell_call`
-        name, arguments = kind.removesuffix("_call"), first(item, "action", "arguments")
-        _add_call(_open_turn(messages), first(item, "call_id", "id"), name, arguments)
+    elif kind.endswith("_call"):
+        _add_built_in_call(_open_turn(messages), item)
     elif kind == "tool_search_output":
         messages.append(_result(item, found_tools_as_text(item.get("tools"))))
     elif kind.endswith("_output"):
@@ -124,7 +174,18 @@ def _add_reasoning(turn: Message, text: str) -> None:
 def _add_any_call(turn: Message, value: object) -> None:
     outer = fields_of(value)
     call = fields_of(first(outer, "function", "custom")) or outer
-    _add_call(turn, outer.get("id"), call.get("name"), first(call, "arguments", "input", "args"))
+    arguments = first(call, "arguments", "input", "args")
+    if outer.get("custom"):
+        arguments = {"input": arguments}
+    _add_call(turn, outer.get("id"), call.get("name"), arguments)
+
+
+def _add_built_in_call(turn: Message, item: Fields) -> None:
+    """Such as a `local_shell_call`. One with no `call_id` ran on the server, and gets no result."""
+    kind = string(item.get("type"))
+    if kind.endswith("_call") and item.get("call_id"):
+        arguments = first(item, "action", "operation", "arguments")
+        _add_call(turn, item["call_id"], kind.removesuffix("_call"), arguments)
 
 
 def _add_call(turn: Message, id: object, name: object, arguments: object) -> None:

@@ -11,7 +11,7 @@ The names and descriptions are vLLM 0.36's, to the letter, as they are part of t
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ..._core.json import Unreadable, loads
@@ -121,6 +121,22 @@ def item_as_call(item: Fields) -> tuple[str, str]:
     if item["type"] == "custom_tool_call":
         return name, _dumps({"input": item.get("input") or ""})
     return name, item["arguments"]
+
+
+def call_as_shown(name: str, arguments: str, tools: Iterable[Fields]) -> tuple[str, str]:
+    """A reply's call as one of these Chat tools takes it.
+
+    A record of Responses has no namespace for a call, and has a custom tool's input bare.
+    """
+    schemas = {shown: tool.schema for shown, tool in shown_tools(list(tools)).items()}
+    in_namespaces = [shown for shown in schemas if shown.endswith(f"__{name}")]
+    if name not in schemas and len(in_namespaces) == 1:
+        name = in_namespaces[0]
+    if schemas.get(name) == _CUSTOM_SCHEMA:
+        parsed = _parsed(arguments, otherwise=None)
+        if not (isinstance(parsed, dict) and "input" in parsed):
+            arguments = _dumps({"input": arguments})
+    return name, arguments
 
 
 def found_tools_as_text(tools: object) -> str:
