@@ -1,6 +1,8 @@
 """Serves an ASGI app on a loopback socket, for tests that need a real connection."""
 
+import faulthandler
 import socket
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -30,4 +32,7 @@ def serve(app, **options):
             yield url
         finally:
             server.should_exit = True
-            thread.join()
+            thread.join(60)
+            if thread.is_alive():
+                faulthandler.dump_traceback(file=sys.__stderr__)
+                raise RuntimeError("uvicorn did not stop")
