@@ -47,22 +47,25 @@ async def soak(ledger, *, seed, rounds, round_size, trouble_share, prune_every):
 
 
 async def overload(ledger, *, seed, seconds, factor=4):
-    """Find how many episodes a second one gateway serves, and then begin `factor` times as many."""
+    """Begin `factor` times as many episodes a second as one gateway serves in that very flood."""
     cluster = Cluster(ledger, seed=seed, trouble_share=0, prune_every=10**9)
     async with cluster.running(gateways=1):
         agents = Agents(cluster.gateways, seed=seed, slow_share=0)
         await _play(agents, 2 * _AT_ONCE)  # to warm it up
-        capacity = 400 / await _timed(_play(agents, 400))
-        count = round(factor * capacity * seconds / GROUP_SIZE) * GROUP_SIZE
-        took = await _timed(_arrive(agents, count, seconds))
+        at_ease = served = 400 / await _timed(_play(agents, 400))
+        begun = 0
+        while begun < factor * served:  # again, if it turns out to serve more than was thought
+            count = round(1.2 * factor * served * seconds / GROUP_SIZE) * GROUP_SIZE
+            served = count / await _timed(_arrive(agents, count, seconds))
+            begun = count / seconds
         await cluster.drain()
     outcomes, wrongs = judge(agents.episodes, steps_in(cluster.checkpoint))
     flood = agents.episodes[-count:]
     figures = {
         "episodes": dict(outcomes),
-        "served a second, at ease": round(capacity),
+        "served a second, at ease": round(at_ease),
         "begun a second": round(count / (flood[-1].began - flood[0].began)),
-        "served a second, overloaded": round(count / took),
+        "served a second, overloaded": round(served),
         "turns, overloaded": sum(len(episode.turns) for episode in flood),
         "most at once": max(sum(o.began <= e.began < o.ended for o in flood) for e in flood),
     }
