@@ -9,8 +9,8 @@ DROPS = {
     "end it with finish(failed=True, retry=True)",
     "episode_abandoned": "it was silent for abandon_after seconds, as after a kill. If it was only "
     "slow, raise abandon_after",
-    "incomplete_rollout": "one of its calls was lost, or was stored only after its end. Look for a "
-    "killed worker, or a full or slow disk",
+    "incomplete_rollout": "one of its calls was lost, may not have been served, or was stored only "
+    "after its end. Look for a killed worker, or a full or slow disk",
     "unlabelled_call": "while its block was open, its Ledger recorded a call that belongs to no "
     "rollout. Carry labels into pools with streamtap.bind, and make other calls inside "
     "streamtap.aside()",
