@@ -43,11 +43,8 @@ class Commit:
 
     def wait(self) -> None:
         self.wait_up_to(self.timeout)
-        self._raise_if_lost()
-
-    async def wait_async(self) -> None:
-        await self.wait_up_to_async(self.timeout)
-        self._raise_if_lost()
+        if self._strict and self.failure is not None:
+            raise StorageError(f"a record was lost: {self.failure}") from self.failure
 
     def wait_stored(self) -> None:
         """Wait for as long as storage moves. Raises `StorageError` on a loss or a stall."""
@@ -103,7 +100,3 @@ class Commit:
         # `settle` takes these two steps in the other order, so no lock is needed.
         self._wakers.append(wake)
         return not self.settled
-
-    def _raise_if_lost(self) -> None:
-        if self._strict and self.failure is not None:
-            raise StorageError(f"a record was lost: {self.failure}") from self.failure
