@@ -82,7 +82,7 @@ def expand(chunks: Iterable[bytes], coding: str) -> Iterator[bytes]:
     if coding == "zstd":
         yield from _expand_zstd(chunks)
         return
-    compressed = _File(chunks if coding == "gzip" else _unpadded(chunks), coding == "bz2")
+    compressed = _File(chunks, coding)
     try:
         with import_module(_MODULES[coding]).open(compressed) as file:
             while piece := file.read1(PIECE_BYTES):
@@ -98,17 +98,6 @@ def expand(chunks: Iterable[bytes], coding: str) -> Iterator[bytes]:
         raise Undecodable(f"it is not valid {coding} to its end")
 
 
-def _unpadded(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Without the zeros at its end, with which `dd` fills a block. Only gzip skips those."""
-    zeros = 0
-    for chunk in chunks:
-        if data := chunk.rstrip(b"\0"):
-            yield from (bytes(min(left, PIECE_BYTES)) for left in range(zeros, 0, -PIECE_BYTES))
-            yield data
-            zeros = 0
-        zeros += len(chunk) - len(data)
-
-
 def _expand_zstd(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """`zstandard.open` cannot serve: it reads a file that was cut as if it were whole."""
     decompressor = Decompressor("zstd")
@@ -121,10 +110,10 @@ def _expand_zstd(chunks: Iterable[bytes]) -> Iterator[bytes]:
 class _File:
     """Chunks, as the file that `gzip.open` and its like ask for."""
 
-    def __init__(self, chunks: Iterable[bytes], may_end_in_zeros: bool) -> None:
-        # bzip2's last five bytes are a checksum and spare bits, which `_unpadded` may have taken.
-        self._tail = bytes(5 * may_end_in_zeros)
-        self._chunks = iter(chunks)
+    def __init__(self, chunks: Iterable[bytes], coding: str) -> None:
+        self._chunks = iter(chunks) if coding == "gzip" else self._unpadded(chunks)
+        self._may_end_in_zeros = coding == "bz2"
+        self._zeros = 0
         self._held = bytearray()
         self.is_read_through = False
         self.failure: Exception | None = None
@@ -140,6 +129,17 @@ class _File:
         data = bytes(self._held[:size])
         del self._held[:size]
         self.is_read_through = not data
-        if not data:
-            data, self._tail = self._tail[:1], self._tail[1:]
+        if not data and self._may_end_in_zeros and self._zeros:
+            self._zeros -= 1  # it may be a part of the checksum
+            return b"\0"
         return data
+
+    def _unpadded(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """Without the zeros at its end, with which `dd` fills a block. Only gzip skips those."""
+        for chunk in chunks:
+            if data := chunk.rstrip(b"\0"):
+                for left in range(self._zeros, 0, -PIECE_BYTES):
+                    yield bytes(min(left, PIECE_BYTES))
+                yield data
+                self._zeros = 0
+            self._zeros += len(chunk) - len(data)
