@@ -180,7 +180,8 @@ async def _read_json(receive: Receive) -> Any:
         messages.append(await receive())
     try:
         request = loads(b"".join(message.get("body", b"") for message in messages))
-        as_text(request).encode()
+        is_object = isinstance(request, dict)  # its ids hold no text, and are slow to walk
+        as_text(request | {"kv_transfer_params": None} if is_object else request).encode()
     except Unreadable as reason:
         raise UsageError(str(reason)) from None
     return request
