@@ -9,6 +9,7 @@ from msgspec.structs import replace
 import streamtap
 from streamtap import stages
 from streamtap._wire.paths import dialect_at, dialect_to_force, is_generation
+from streamtap.stages._hosted import HostedCapture
 from tests.corpus import codes, timeless
 from tests.wire import DONE, captured, chat, sse
 
@@ -101,9 +102,9 @@ def test_a_last_stage_may_hold_the_record_until_it_is_closed():
 
 def test_a_reconciler_of_ones_own_gives_the_begin_mark():
     own = stages.TokenReconciler(labels={"by": "me"})
-    capture = streamtap.Capture(stages=lambda line: [*line[:3], own])
+    capture = HostedCapture(stages=lambda line: [*line[:3], own])
     capture.feed(BODY)
-    assert capture._begin_mark.labels == capture.close().labels == {"by": "me"}
+    assert capture.begin_mark.labels == capture.close().labels == {"by": "me"}
 
 
 @pytest.mark.parametrize("reads", [[BODY], EVENTS], ids=["one read", "many"])
@@ -328,9 +329,9 @@ def test_a_dialect_that_cannot_close_costs_only_that_part():
 
 def test_a_tap_can_add_to_the_record_before_a_last_stage_sees_it():
     probe = Probe()
-    capture = streamtap.Capture(stages=at(4, probe), http_status=100)
-    capture._change_begin_mark(http_status=200)
-    capture._amend_with(lambda record: replace(record, supply="supplied"))
+    capture = HostedCapture(stages=at(4, probe), http_status=100)
+    capture.change_begin_mark(http_status=200)
+    capture.amend_with(lambda record: replace(record, supply="supplied"))
     capture._add_delta(stages.Snapshot("prompt_token_ids", [5]))
     capture._add_fault(stages.Fault(streamtap.Finding("late", "")))
     capture.feed(BODY)
@@ -341,11 +342,11 @@ def test_a_tap_can_add_to_the_record_before_a_last_stage_sees_it():
 
 @pytest.mark.parametrize(("place", "waits"), [(2, False), (4, True)])
 def test_reads_may_be_put_off_only_if_no_stage_of_a_users_would_notice(place, waits):
-    capture = streamtap.Capture(stages=at(place, Probe()))
+    capture = HostedCapture(stages=at(place, Probe()))
     capture.feed(EVENTS[0])
-    assert not capture._waits_for_done
+    assert not capture.waits_for_done
     capture.feed(EVENTS[1])
-    assert capture._waits_for_done == waits
+    assert capture.waits_for_done == waits
 
     events = [stages.Event(sse(payload)[6:-2]) for payload in chat(*range(300))]
     assert capture._feed_run(events, 3) == (301 if waits else 3)
@@ -355,14 +356,14 @@ def test_reads_may_be_put_off_only_if_no_stage_of_a_users_would_notice(place, wa
 
 def test_a_first_stage_gets_replayed_events_as_bytes():
     probe = Probe()
-    capture = streamtap.Capture(stages=lambda line: iter([probe, *line]), strict=True)
-    capture._feed_events([stages.Event(b"{\n}"), stages.Event(b"{}", "ping")])
+    capture = HostedCapture(stages=lambda line: iter([probe, *line]), strict=True)
+    capture.feed_events([stages.Event(b"{\n}"), stages.Event(b"{}", "ping")])
     assert probe.seen == [b"data: {\ndata: }\n\nevent: ping\ndata: {}\n\n"]
 
 
 def test_a_second_stage_gets_them_as_they_are():
     probe, event = Probe(), stages.Event(b"{}", id="7")
-    streamtap.Capture(stages=at(1, probe), strict=True)._feed_events([event])
+    HostedCapture(stages=at(1, probe), strict=True).feed_events([event])
     assert probe.seen == [event]
 
 
