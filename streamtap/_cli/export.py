@@ -64,7 +64,8 @@ def run(args: argparse.Namespace) -> int:
 
     def groups() -> Iterator[Group]:
         for group in Following(follower, timeout=0, notices=None):
-            dropped.update(group.dropped.values())
+            if args.shape not in READING_SHAPES:  # those take an episode that has no ids
+                dropped.update(group.dropped.values())
             yield group
 
     _report(

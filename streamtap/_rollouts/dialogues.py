@@ -45,9 +45,11 @@ def steps_back(last: Step, linked: Linked) -> Iterator[Step]:
 
 def _continued_by(step: Step, linked: Linked) -> Step | None:
     """Its parent, if its request still has all that the parent was told."""
-    parent = _parent_of(step, linked)
-    if parent is None or linked[step.call.record.id][1].kind == "extends":
+    parent, link = _parent_of(step, linked), linked[step.call.record.id][1]
+    if parent is None or link.kind == "extends":
         return parent
+    if link.cause == "history_edited":  # ids also show a reply that was echoed in other words
+        return None
     earlier, later = parent.call.asked, step.call.asked
     return parent if earlier is None or later is None or _keeps(earlier, later) else None
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import streamtap
+from streamtap.testing import StubEngine
 
 from .apis import APIS, Model, User, chat, gemini, in_chat_form, messages, record_of, responses
 
@@ -47,6 +48,19 @@ def test_a_handoff_to_another_system_prompt_ends_a_branch(api):
 def test_a_reply_keeps_the_tools_that_it_was_given():
     rows = rows_of(call(chat, [Q1], A1), call(chat, [Q1, A1, Q2], A2, tools=[]))
     assert [len(row["tools"]) for row in rows] == [1, 0]
+
+
+def test_a_call_that_the_agent_rewrote_stays_in_a_row_as_it_was_sampled():
+    said, ran = (Model("One", calls=(("c", {"path": it}),)) for it in ("./a", "a"))
+    records = []
+    for turns, reply in [([Q1], said), ([Q1, ran, Q2], A2)]:
+        request, body = chat(None, turns, reply, reply.text)
+        prompt = StubEngine.render(request)
+        body["choices"][0]["token_ids"] = [7]
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": 1}
+        records.append(record_of(request, body | {"prompt_token_ids": prompt, "usage": usage}))
+    expected = [in_chat_form(None, [Q1, said]), in_chat_form(None, [Q1, ran, Q2, A2])]
+    assert dialogues(*records) == expected
 
 
 def test_what_a_client_may_change_ends_no_branch():

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import duckdb
 import pytest
@@ -136,6 +138,13 @@ def test_asides_evaluations_and_unfinished_episodes_give_no_messages(run, tmp_pa
     assert rows[1]["messages"] == tool_loop(["a", "a"])[1]
     left_out = {"aside": 5, "evaluation": 3, "episode_failed": 3, "episode_open": 3}
     assert (summary.samples, summary.left_out) == (2, left_out)
+
+
+def test_an_export_by_groups_does_not_call_dropped_what_it_wrote(run):
+    command = ["export", run, "--shape", "messages", "--group-size", "1", "-o", "-"]
+    done = subprocess.run([sys.executable, "-m", "streamtap", *command], capture_output=True)
+    assert [json.loads(line)["rollout"] for line in done.stdout.splitlines()] == ["good", "poor"]
+    assert b"dropped" not in done.stderr
 
 
 def test_a_row_is_its_users_to_change(run):

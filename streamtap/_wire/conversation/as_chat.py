@@ -66,7 +66,9 @@ def reply_as_chat(choice: Choice, tools: Sequence[Fields] = ()) -> Message:
     return message
 
 
-def joined_to_prefill(asked: Sequence[Message], reply: Message, dialect: str) -> list[Message]:
+def joined_to_prefill(
+    asked: Sequence[Message], reply: Message, dialect: str | None
+) -> list[Message]:
     """The messages and then the reply, which is the rest of the last one if that was a prefill."""
     ends_in_a_turn = bool(asked) and asked[-1].get("role") == "assistant"
     if not ends_in_a_turn or not (asked[-1].get("prefix") or dialect == "anthropic.messages"):
