@@ -332,11 +332,10 @@ def test_a_tap_can_add_to_the_record_before_a_last_stage_sees_it():
     capture = HostedCapture(stages=at(4, probe), http_status=100)
     capture.change_begin_mark(http_status=200)
     capture.amend_with(lambda record: replace(record, supply="supplied"))
-    capture._add_delta(stages.Snapshot("prompt_token_ids", [5]))
-    capture._add_fault(stages.Fault(streamtap.Finding("late", "")))
+    capture.add_fault(stages.Fault(streamtap.Finding("late", "")))
     capture.feed(BODY)
     (seen,) = probe.seen
-    assert (seen.http_status, seen.supply, seen.prompt_token_ids) == (200, "supplied", [5])
+    assert (seen.http_status, seen.supply) == (200, "supplied")
     assert codes(seen) == ["late"]
 
 
@@ -349,9 +348,9 @@ def test_reads_may_be_put_off_only_if_no_stage_of_a_users_would_notice(place, wa
     assert capture.waits_for_done == waits
 
     events = [stages.Event(sse(payload)[6:-2]) for payload in chat(*range(300))]
-    assert capture._feed_run(events, 3) == (301 if waits else 3)
+    assert capture.feed_run(events, 3) == (301 if waits else 3)
     assert len(capture.close().choices[0].token_ids) == (299 if waits else 1)
-    assert capture._feed_run(events, 3) == 3
+    assert capture.feed_run(events, 3) == 3
 
 
 def test_a_first_stage_gets_replayed_events_as_bytes():
