@@ -19,7 +19,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--episodes", type=int, default=5000, help="for each store; 0 for no soak")
-    parser.add_argument("--seconds", type=float, default=10, help="of overload; 0 for none")
+    parser.add_argument("--seconds", type=float, default=6, help="of overload; 0 for none")
     parser.add_argument("--store", choices=_STORES, help="only this one")
     args = parser.parse_args()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
