@@ -42,6 +42,7 @@ _DRIVER_TESTS = [
     *(f"tests/test_{name}.py" for name in ("capture", "pipe", "bad_input")),
 ]
 _SAMPLE_TESTS = ("origins", "recordings", "parents", "admission", "samples", "links", "unreceived")
+_EPISODE_TESTS = ["tests/episodes/test_drops.py", "tests/messages/test_branches.py"]
 _PREFIX = [f"streamtap/_rollouts/{name}.py" for name in ("prefix", "changes", "keys")]
 _CHAT_TESTS = [
     "tests/dialects",
@@ -58,7 +59,7 @@ SUBJECTS = {
     ),
     "samples": Subject(
         ["streamtap/_calls/*", "streamtap/_rollouts/*"],
-        [f"tests/rollouts/test_{name}.py" for name in _SAMPLE_TESTS],
+        [*(f"tests/rollouts/test_{name}.py" for name in _SAMPLE_TESTS), *_EPISODE_TESTS],
         [*_PREFIX, "*/drift.py"],  # which only gives advice
     ),
     "prefix": Subject(_PREFIX, ["tests/rollouts/test_changes.py", "tests/rollouts/test_prefix.py"]),

@@ -106,7 +106,7 @@ def finding(code, choice=None):
     return streamtap.Finding(code, "", choice)
 
 
-def of_first_release(record):
+def with_fewer_digests(record):
     """Without the digests that a stored record may lack."""
     added = {"media": None, "verbatim": None, "cuts": (), "earlier_echoes": (), "thread": None}
     return replace(record, conversation=replace(record.conversation, **added))

@@ -1,5 +1,7 @@
 """A prefix hides no change, and holds nothing that the client never saw or does not want."""
 
+import hashlib
+
 import pytest
 
 from streamtap._rollouts.keys import content_keys, kin_keys
@@ -16,19 +18,19 @@ from .scenes import (
     chat,
     encode,
     generate,
-    of_first_release,
     picture,
     request,
     served,
     stored,
     with_choice,
+    with_fewer_digests,
 )
 
 NEXT = [HI, said("A"), MORE]
 CODE = "if x:\n    a()\n    b()\n"
 TWO_CALLS = said(None, tool_calls=[calling(n, "{}", n)["tool_calls"][0] for n in "ab"])
 TOOL = {"type": "function", "function": {"name": "ls", "parameters": {}}}
-each_release = pytest.mark.parametrize("release", [lambda record: record, of_first_release])
+old_and_new = pytest.mark.parametrize("release", [lambda record: record, with_fewer_digests])
 
 
 def find_prefix(asked, records):
@@ -62,7 +64,7 @@ def test_it_is_the_parents_very_ids_and_what_is_left_to_render():
     assert (found.sampled.choice, found.call_ids_changed) == (choice, False)
 
 
-@each_release
+@old_and_new
 @pytest.mark.parametrize(
     ("reply", "echo", "reason"),
     [
@@ -87,7 +89,7 @@ def test_what_a_client_may_do_to_the_reply(release, reply, echo, reason):
     assert why_not([HI, echo, MORE], release(chat([HI], reply))) == reason
 
 
-@each_release
+@old_and_new
 @pytest.mark.parametrize(
     ("before", "after", "reason"),
     [
@@ -154,7 +156,7 @@ def test_reasoning_may_be_dropped_from_some_turns_but_not_moved(turns):
         assert why_not([*history(now), said("A"), MORE], parent) == reason
 
 
-@each_release
+@old_and_new
 def test_a_reply_of_a_kind_that_we_do_not_know_must_be_echoed_as_it_came(release):
     def tokens(*ids):
         return [{"tokens": ids, "type": "raw_message_tokens"}]
@@ -253,7 +255,7 @@ def test_a_reply_that_ended_on_a_stop_string_gives_none(ending):
 def test_a_record_that_cannot_rule_out_a_stop_string_gives_none():
     parent, stopping = chat([HI], "A"), request(*NEXT, stop=["\n"])
     assert why_not(stopping, parent) is None
-    for untold in (of_first_release(parent), chat([HI], "A", engine="dynamo")):
+    for untold in (with_fewer_digests(parent), chat([HI], "A", engine="dynamo")):
         assert (why_not(stopping, untold), why_not(NEXT, untold)) == ("stop_string", None)
 
 
@@ -273,7 +275,7 @@ def test_a_message_that_is_continued_gets_no_closer(flags, finish, reason):
     assert why_not(request(HI, said("A"), **flags), chat([HI], "A", finish=finish)) == reason
 
 
-@each_release
+@old_and_new
 def test_a_prefill_is_a_part_of_the_reply(release):
     parent = release(chat([HI, said("if x:\n")], "    a()", prompt=[1]))
     assert why_not([HI, said("if x:\n    a()"), MORE], parent) is None
@@ -352,3 +354,34 @@ class TestKeys:
         assert set(kin_keys(front)) & set(kin_keys(source))
         assert set(kin_keys(front)) & set(kin_keys(again(front)))
         assert not set(kin_keys(again(front))) & set(kin_keys(source))
+
+
+LS = {"name": "ls", "parameters": {"properties": {"path": {"default": "."}}}}
+WITH_DEFAULT = {"tools": [{"type": "function", "function": LS}]}
+
+
+def after_ls(arguments, id="call_1"):
+    return request(HI, calling("ls", arguments, id), result(id=id), **WITH_DEFAULT)
+
+
+@pytest.mark.parametrize("id", ["call_1", "renamed"])
+@pytest.mark.parametrize(
+    ("echoed", "is_found"), [('{"path": "."}', True), ('{"path": "/"}', False)]
+)
+def test_only_a_schemas_own_default_may_be_added_to_an_echo(echoed, is_found, id):
+    parent = chat(request(HI, **WITH_DEFAULT), calling("ls", "{}"))
+    search = PrefixSearch(after_ls(echoed, id))
+    assert search.wider_key in offered_keys(parent)
+    assert search.match([parent]).prefix.parent == (parent.id if is_found else None)
+
+
+def test_its_call_id_tells_which_of_two_such_replies_is_echoed():
+    asked = request(HI, **WITH_DEFAULT)
+    replies = [chat(asked, calling("ls", text, id)) for text, id in [("{}", "a"), ("{ }", "b")]]
+    assert find_prefix(after_ls('{"path": "."}', "b"), replies).parent == replies[1].id
+    assert why_not(after_ls('{"path": "."}', "c"), *replies) == "parent_ambiguous"
+
+
+def test_a_key_that_an_index_holds_never_changes():
+    digest = hashlib.sha256(b"id \xed\xa0\xbe").hexdigest()[:32]
+    assert f"r{digest}" in offered_keys(chat([HI], "A", id="id \ud83e"))

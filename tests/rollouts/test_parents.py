@@ -21,7 +21,6 @@ from .scenes import (
     encode,
     finding,
     generate,
-    of_first_release,
     one,
     picture,
     request,
@@ -29,6 +28,7 @@ from .scenes import (
     stored,
     trained,
     with_choice,
+    with_fewer_digests,
 )
 
 ROOT, EXTENDS, UNPROVEN = ("root", None, None), ("extends", 0, None), ("unproven", 0, None)
@@ -234,7 +234,9 @@ class TestMedia:
     @pytest.mark.parametrize("old", [(0,), (1,), (0, 1)])
     def test_digests_of_the_first_release_show_a_changed_image_too(self, old):
         def link(*turns):
-            return links(*(of_first_release(r) if n in old else r for n, r in enumerate(turns)))[1]
+            return links(*(with_fewer_digests(r) if n in old else r for n, r in enumerate(turns)))[
+                1
+            ]
 
         cause = "history_edited" if len(old) == 2 else "media_changed"
         assert link(*self.turns("QQ==", "QQ==")) == EXTENDS
@@ -248,14 +250,14 @@ class TestMedia:
         def turns(data, *more):
             return [HI, said("A"), picture(data), *more]
 
-        first = of_first_release(chat(turns("QQ=="), "B", prompt=[1], ids=[2]))
+        first = with_fewer_digests(chat(turns("QQ=="), "B", prompt=[1], ids=[2]))
         for more in ([said("edited"), MORE], [said("edited")]):
             for data, kind in [("QQ==", "extends"), ("Qg==", "drifted")]:
-                later = of_first_release(chat(turns(data, *more), "C", prompt=[1, 2, 3]))
+                later = with_fewer_digests(chat(turns(data, *more), "C", prompt=[1, 2, 3]))
                 assert links(first, later)[1][0] == kind
         assert links(first, chat([HI], "C", prompt=[1, 2]))[1] == EXTENDS  # it has no media at all
         for opening, kind in [(HI, "extends"), (MORE, "drifted")]:
-            shorter = of_first_release(chat([opening], "C", prompt=[1, 2]))
+            shorter = with_fewer_digests(chat([opening], "C", prompt=[1, 2]))
             assert links(first, shorter)[1][0] == kind
 
     def test_twins_with_different_images_are_not_dealt_out(self):
