@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import streamtap
+from streamtap.testing import StubEngine
 from tests.corpus import CASES, assert_as_expected, capture
 from tests.episodes.playing import groups, reasons, trained
 from tests.messages.apis import Model, Results, User, chat, record_of, stored, tool_loop
@@ -105,15 +106,18 @@ def test_its_saved_cursors_go_on_from_where_they_stood(with_episodes):
 def test_a_version_1_ledger_with_messages_opens_whole_and_goes_on(tmp_path, name):
     path = shutil.copytree(V1_MESSAGES, tmp_path / "v1") / name
     cursor = json.loads((V1_MESSAGES / "cursors.json").read_text())[name]
-    assert [list(group.dropped) for group in groups(path, after=cursor)] == [["second"]]
+    second, served = groups(path, after=cursor)
+    assert second.dropped == {"second": "no_tokens"}
+    assert StubEngine.decode(trained(served.rollouts[0])).startswith("Hello")
     assert [(one.id, one.status, one.train) for one in streamtap.rollouts(path)] == [
         ("first", "finished", True),
         ("evaluation", "finished", False),
         ("retried", "failed", True),
         ("second", "finished", True),
+        ("served", "finished", True),
     ]
     task = User("Look", "AAAA")
-    rows = streamtap.rows(streamtap.rollouts(path), shape="messages")
+    rows = streamtap.rows(streamtap.rollouts(path)[:-1], shape="messages")
     assert [row["messages"] for row in rows] == [tool_loop(["again"] * 2, task=task)[1]] * 2
 
     turns = [task, Model("Step 0.", calls=(("c0", {"path": "0.txt"}),)), Results((("c0", "new"),))]
