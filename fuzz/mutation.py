@@ -49,8 +49,12 @@ _CHAT_TESTS = [
     *(f"tests/stages/test_{name}.py" for name in ("corpus", "engine_facts", "runs", "witnesses")),
     "tests/test_capture.py",
 ]
+_STAGE_TESTS = [
+    *("tests/stages", "tests/dialects", "tests/test_own_dialect.py"),
+    *("tests/live/test_stored_errors.py", "tests/messages/test_storing.py"),
+]
 SUBJECTS = {
-    "stages": Subject(["streamtap/stages/*"], ["tests/stages", "tests/dialects"], _DRIVER),
+    "stages": Subject(["streamtap/stages/*"], _STAGE_TESTS, _DRIVER),
     "driver": Subject(_DRIVER, _DRIVER_TESTS),
     "chat": Subject(
         [f"streamtap/_wire/dialects/{name}" for name in ("openai_chat.py", "choices/*")],

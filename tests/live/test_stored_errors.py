@@ -112,3 +112,11 @@ def test_the_servers_own_words_stay(message):
     capture = streamtap.Capture(request=REQUEST | {"user": "the maximum context"}, http_status=400)
     capture.feed(json.dumps({"error": {"message": message}}).encode())
     assert capture.close().error.message == message
+
+
+@pytest.mark.parametrize("field", ["type", "code"])
+def test_nor_in_an_errors_other_fields(field):
+    capture = streamtap.Capture(request=REQUEST, http_status=400)
+    capture.feed(json.dumps({"error": {"message": "No", field: f"Cannot parse {TEXT!r}"}}).encode())
+    stored = getattr(capture.close().error, field)
+    assert stored.startswith("Cannot parse") and not any(word in stored for word in TELLTALES)

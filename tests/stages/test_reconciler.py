@@ -244,3 +244,10 @@ class TestEcho:
             counted(1, *self.ECHO, prompt([1]), request={"echo": False}),
         ):
             assert record.choices[0].prompt_logprobs is None
+
+
+def test_a_logit_among_the_alternatives_condemns_every_logprob():
+    rival = streamtap.Alternative("u", 3.0)
+    entries = [TokenLogprob("t", -1.0), TokenLogprob("t", -2.0, top_logprobs=(rival,))]
+    record = record_of(Step(0, token_ids=[1, 2], logprobs=entries), finish())
+    assert ("logprob_invalid", 0, 0, 2) in [finding[:4] for finding in found(record)]

@@ -5,8 +5,9 @@ import json
 import pytest
 
 import streamtap
+from streamtap.stages import Count, Snapshot
 from tests.corpus import codes
-from tests.stages.deltas import found
+from tests.stages.deltas import finish, found, record_of, tokens
 from tests.wire import DONE, captured, chat, chunk, sse, usage
 
 A, B = chat(*range(1, 7), id="a"), chat(*range(11, 17), id="b")
@@ -272,3 +273,14 @@ def test_two_whole_replies_in_one_body():
 
     what = "Another response follows this one's finish"
     assert found(captured(reply("a"), reply("b"))) == [("responses_mixed", 0, None, None, what)]
+
+
+def test_a_mixture_counts_against_its_own_choice_alone():
+    done = record_of(
+        tokens(1),
+        Snapshot("change_of_id", "The item changed", 0),
+        tokens(2, choice=1),
+        *(finish(0), finish(1), Count(None, completion_tokens=2, final=True)),
+    )
+    assert found(done) == [("responses_mixed", 0, None, None, "The item changed")]
+    assert [choice.verdict for choice in done.choices] == ["conflict", "exact"]
