@@ -93,7 +93,7 @@ def capped(request: Json, endpoint: str, cap: int) -> Json:
     names = _LAYOUTS.get(endpoint, _Layout()).limits
 
     def lowered(own: Json) -> Json:
-        given = {name: own[name] for name in names if type(own.get(name)) is int}
+        given = read_settings({name: own.get(name) for name in names})  # engines take 99.0 and "99"
         # To llama.cpp and Ollama, a limit below 0 is none.
         limits = {name: limit if 0 <= limit < cap else cap for name, limit in given.items()}
         return own | (limits or {names[0]: cap})

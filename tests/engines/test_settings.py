@@ -155,6 +155,9 @@ def overruled(path, request, sampling, ask=None):
         (CHAT, {}, {"max_tokens": 10}),
         (CHAT, {"max_tokens": 4}, {"max_tokens": 4}),
         (CHAT, {"max_completion_tokens": 99}, {"max_completion_tokens": 10}),
+        (CHAT, {"max_completion_tokens": 99.0}, {"max_completion_tokens": 10}),
+        (CHAT, {"max_completion_tokens": "99"}, {"max_completion_tokens": 10}),
+        (CHAT, {"max_tokens": 4.0}, {"max_tokens": 4}),
         (RESPONSES, {"max_output_tokens": 99}, {"max_output_tokens": 10}),
         (
             MESSAGES,
