@@ -104,13 +104,14 @@ def _read(row: object, number: int) -> _Row:
         raise UsageError(f"The ids, mask and logprobs of row {number} differ in length")
     about = _nested(row, names.nest) or row
     own = TOKEN_SHAPES[shape].columns | TOKEN_SHAPES[shape].optional
+    reward = row.get(names.reward)
     return _Row(
         ids=[id for name in names.ids for id in row[name]],
         mask=mask,
         logprobs=logprobs,
         spans=_prime_rl_spans(row) if shape == "prime-rl" else _nested(about, "spans") or (),
         rollout=about.get("rollout", number),
-        reward=row.get(names.reward),
+        reward=None if reward is None or math.isnan(reward) else reward,  # pandas' None is NaN
         has_named_rewards=bool(_nested(about, "rewards") or about.get("reward_extra_info")),
         added={name: value for name, value in row.items() if name not in own},
     )

@@ -143,6 +143,12 @@ def test_collate_puts_no_nan_beside_a_reward(tmp_path, shape, rewards, said):
         streamtap.collate(streamtap.rows(rewarded(tmp_path, *rewards), shape=shape))
 
 
+def test_a_reward_that_a_data_frame_made_nan_is_a_missing_one(tmp_path):
+    first, second = streamtap.rows(rewarded(tmp_path, {None: 1}, {None: 0}))
+    with pytest.raises(streamtap.Error, match="Only 1 of 2"):
+        streamtap.collate([first, second | {"reward": numpy.nan, "rewards": {}}])
+
+
 @pytest.mark.parametrize("shape", ["sample", "trl", "verl", "slime"])
 def test_a_batch_says_how_each_token_was_drawn_also_from_parquet(tmp_path, shape):
     versions = [{"version": "v3", "start": 0, "end": 1}, {"version": "v4", "start": 1, "end": 2}]
