@@ -65,6 +65,16 @@ def test_no_text_of_the_request(message, request_):
         assert not [word for word in TELLTALES if word in kept], kept
 
 
+@pytest.mark.parametrize("field", ["type", "code"])
+def test_no_quote_passes_for_the_name_of_an_error(field):
+    def kept(name):
+        return stored(400, json.dumps({"error": {"message": "No", field: name}}).encode(), REQUEST)
+
+    assert "4711" not in kept("4711-0815")
+    assert "abc123" not in kept("sk-abc123def456")
+    assert "'E1042'" in kept("E1042")
+
+
 @pytest.mark.parametrize(
     "message",
     [

@@ -10,7 +10,7 @@ from ..._core.record import ServerError
 from ..._wire.redaction import LEFT_OUT, Redactor
 
 _EXCERPT = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""")
-_NAME = re.compile(r"[\w.-]{1,40}")
+_NAME = re.compile(r"[A-Za-z_.]{1,40}|\d{1,3}")  # a kind of error, or an HTTP status
 
 
 def without_quotes(error: ServerError, redactor: Redactor) -> ServerError:
