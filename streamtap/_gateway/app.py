@@ -140,11 +140,11 @@ class Gateway:
             await self._relay(requests.rollout_of(scope, route[1]), route[2], scope, receive, send)
         elif path in ("/rollouts", "/rollouts/"):
             await self._control.start(None, scope, receive, send)
+        elif method == "GET" and (route := _EPISODE_ROUTE.fullmatch(path)):
+            await self._control.show(route[1], scope, send)
         elif route := _CONTROL_ROUTE.fullmatch(path):
             step = self._control.start if route[2] == "start" else self._control.finish
             await step(route[1], scope, receive, send)
-        elif method == "GET" and (route := _EPISODE_ROUTE.fullmatch(path)):
-            await self._control.show(route[1], scope, send)
         else:
             raise Refusal(404, f"This gateway relays only {', '.join(requests.ROUTES)}")
 

@@ -97,6 +97,13 @@ async def test_an_id_with_v1_in_it(worker, store):
     assert {record.labels["rollout"] for record in store.records()} == {"swe/v1/7"}
 
 
+@pytest.mark.parametrize("id", ["task/start", "task/finish"])
+async def test_an_id_that_ends_as_a_route_does_has_a_state(worker, id):
+    await control(worker(), f"/{id}/start", group="g")
+    shown = (await worker().get(f"/rollouts/{id}", headers=TRAINER)).json()
+    assert (shown["id"], shown["status"], shown["group"]) == (id, "open", "g")
+
+
 @pytest.mark.parametrize("path", QUESTIONS)
 async def test_a_call_to_an_ended_episode_costs_nothing(worker, engine, store, path):
     await control(worker(), "/a/start")
