@@ -71,6 +71,7 @@ SUBJECTS = {
 _CONFIG = """
 [tool.mutmut]
 source_paths = ["streamtap"]
+also_copy = ["examples"]
 only_mutate = {files}
 do_not_mutate = {left_out}
 pytest_add_cli_args_test_selection = {tests}
@@ -90,6 +91,7 @@ def _copy(name, copy):
 
 def _set_up(subject, copy):
     _copy("streamtap", copy)
+    _copy("examples", copy)  # some tests run one
     config = _CONFIG.format(**{key: json.dumps(value) for key, value in subject._asdict().items()})
     (copy / "pyproject.toml").write_text((ROOT / "pyproject.toml").read_text() + config)
 
