@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from random import Random
 
@@ -104,8 +105,11 @@ def test_no_mixture_of_two_responses_is_exact(wire, data, first):
 
 
 def _replayed(body):
-    with warnings.catch_warnings(action="ignore"):
-        return list(streamtap.replay(body))
+    """A mixture can look like a log in reverse order. To refuse it claims nothing."""
+    records = []
+    with warnings.catch_warnings(action="ignore"), suppress(streamtap.Error):
+        records.extend(streamtap.replay(body))
+    return records
 
 
 @each_wire(lambda wire: "running" in wire.name or wire.name.startswith(_RUNNING))
