@@ -196,7 +196,7 @@ def compare(streams, tokens, rounds):
         stalls = "".join(f"{stall * 1e3:9.1f}" for stall in result[1:])
         print(f"{name:20}{per_event:14.1f}{added:8.1%}{'':15}{stalls}")
     spread = ", ".join(f"{run[1].cpu / run[0].cpu - 1:.1%}" for run in runs)
-    print(f"Target: the tap adds at most 12%. It added {spread}.")
+    print(f"The tap added {spread}.")
 
 
 def main():
