@@ -9,7 +9,7 @@ from .._rollouts import Rollout
 from .._rollouts.dialogues import Step, ends_among, messages_until, steps_back
 from .._wire.conversation.as_chat import has_references
 from .selection import Choices, Policy, flaw_of, select
-from .shapes import Row, Shape, columns_of
+from .shapes import Row, Shape, columns_of, episode_rewards
 
 
 class Dialogue(NamedTuple):
@@ -59,7 +59,7 @@ def _dialogue_row(dialogue: Dialogue, temperature: float | None) -> Row:
         "rollout_labels": rollout._labels(calls),  # `SFTTrainer` takes `labels` for its targets
         "group": rollout.group,
         "reward": rollout.reward,
-        "rewards": _named(rollout),
+        "rewards": episode_rewards(rollout),
         "model": record.model,
         "finish_reason": dialogue.last.choice.finish_reason,
     }
@@ -91,7 +91,7 @@ def _episode_row(overview: Overview, temperature: float | None) -> Row:
         "train": rollout.train,
         "complete": rollout.complete,
         "reward": rollout.reward,
-        "rewards": _named(rollout),
+        "rewards": episode_rewards(rollout),
         "labels": dict(rollout.labels),
         "models": sorted({record.model for record in records if record.model}),
         "calls": len(records),
@@ -125,11 +125,6 @@ def _times(rollout: Rollout) -> tuple[float, float | None]:
         return min(filter(None, [episode.started_at, *starts]), default=0.0), episode.ended_at
     ends = [record.ended_at for record in rollout.records if record.ended_at is not None]
     return min(starts), max(ends, default=None)
-
-
-def _named(rollout: Rollout) -> dict[str, float]:
-    """Not those of single calls, each of which would become a column of its own."""
-    return {name: value for name, value in rollout.rewards.items() if "@" not in name}
 
 
 _SHARED = columns_of(string="rollout group", float="reward", named_floats="rewards")

@@ -292,10 +292,14 @@ def _versions(branch: Branch) -> list[str]:
     return [v for v in dict.fromkeys(branch.sample.weight_versions) if v is not None]
 
 
+def episode_rewards(rollout: Rollout) -> dict[str, float]:
+    """Not those of single calls, whose names differ from row to row."""
+    return {name: value for name, value in rollout.rewards.items() if "@" not in name}
+
+
 def _named_rewards(rollout: Rollout) -> dict[str, float]:
-    """Not those of single calls: verl wants the same names in every row."""
-    rewards = rollout.rewards.items()
-    return {name: value for name, value in rewards if name != MAIN_REWARD and "@" not in name}
+    """verl wants the same names in every row, and has the main reward apart."""
+    return {name: it for name, it in episode_rewards(rollout).items() if name != MAIN_REWARD}
 
 
 def _origin(branch: Branch) -> Row:

@@ -1,6 +1,6 @@
 """One pass over a ledger's rollouts, which audit and export share."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from functools import partial
@@ -49,21 +49,11 @@ def _task(
 ) -> tuple[list[T], Census]:
     census = Census()
     with noting_damage() as damage:
-        rendered = render_all(rollouts_of(batch, display=False), policy, render, census, select)
+        # Each step is done for the whole batch, which keeps its code in the CPU's cache.
+        rollouts = list(rollouts_of(batch, display=False))
+        selected = [select(rollout, policy, None) for rollout in rollouts]
+        for rollout, chosen in zip(rollouts, selected, strict=True):
+            census.add(rollout, chosen)
+        rendered = [render(it) for chosen in selected for it in chosen.branches] if render else []
     census.add_damage(damage)
     return rendered, census
-
-
-def render_all(
-    rollouts: Iterable[Rollout],
-    policy: Policy,
-    render: Render[T] | None,
-    census: Census,
-    select: Select = select,
-) -> list[T]:
-    """The samples of some rollouts, which are counted in `census`."""
-    # Each step is done for the whole batch, which keeps its code in the CPU's cache.
-    selected = [(rollout, select(rollout, policy, None)) for rollout in list(rollouts)]
-    for rollout, chosen in selected:
-        census.add(rollout, chosen)
-    return [render(it) for _, chosen in selected for it in chosen.branches] if render else []

@@ -9,7 +9,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..._wire.conversation.tools import found_tools_as_text, item_as_call, shown_name, shown_tools
+from ..._wire.conversation.tools import (
+    CALL_ITEMS,
+    found_tools_as_text,
+    item_as_call,
+    shown_name,
+    shown_tools,
+)
 from ..endpoints import MESSAGES
 from ..needs import Json
 from ..prompt_ids import prompt_ids_field
@@ -44,7 +50,6 @@ _NEEDS_RESPONSES = (
 )
 _BILLING_HEADER = "x-anthropic-billing-header"  # Claude Code's, which can change on every call
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-_CALL_ITEMS = ("function_call", "custom_tool_call", "tool_search_call")
 
 
 class StaysOffChat(Exception):
@@ -183,7 +188,7 @@ class ChatConversion:
         messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
         for item in items:
             kind = item.get("type") or "message"
-            if kind in _CALL_ITEMS:
+            if kind in CALL_ITEMS:
                 call = _call(item.get("call_id") or item["id"], *item_as_call(item))
                 _open_turn(messages, "").setdefault("tool_calls", []).append(call)
             elif kind == "reasoning":

@@ -17,11 +17,10 @@ from ..._core.record import Choice, Message
 from ..dialects import REQUEST_FIELDS
 from .fields import Fields, fields_of, first, listed, string, text_of
 from .reading import MODEL_ROLES, TEXT_PARTS, is_conversation, reasoning_beside
-from .tools import call_as_shown, found_tools_as_text, item_as_call, shown_tools
+from .tools import CALL_ITEMS, call_as_shown, found_tools_as_text, item_as_call, shown_tools
 
 Part = dict[str, Any]
 
-_CALL_ITEMS = ("function_call", "custom_tool_call", "tool_search_call")
 _REFERENCE = "item_reference"
 
 
@@ -123,7 +122,7 @@ def _add_item(messages: list[Message], item: Fields) -> None:
     elif kind == "reasoning":
         thought = text_of(item.get("content")) or text_of(item.get("summary"))
         _add_reasoning(_open_turn(messages), thought)
-    elif kind in _CALL_ITEMS:
+    elif kind in CALL_ITEMS:
         name, arguments = item_as_call({"name": "", "arguments": "", **item})
         _add_call(_open_turn(messages), first(item, "call_id", "id"), name, arguments)
     elif kind.endswith("_call"):

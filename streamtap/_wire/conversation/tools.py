@@ -17,6 +17,9 @@ from typing import Any, Literal, NamedTuple
 from ..._core.json import Unreadable, loads
 from .fields import Fields
 
+CALL_ITEMS = ("function_call", "custom_tool_call", "tool_search_call")
+"""The types of the Responses items that `item_as_call` takes."""
+
 _SEARCH = "tool_search"
 _SEARCH_DESCRIPTION = "Search for tools that are not loaded yet and load the matching ones."
 _QUERY = {"type": "string", "description": "What to search the available tools for."}
